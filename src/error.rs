@@ -1,0 +1,88 @@
+//! The one error type. A message names the cause and, where there is one, the cure.
+
+use std::{fmt, io};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Decides the exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Failure,
+    Usage,
+    /// Whoever read our output has gone, which ends the run quietly.
+    ClosedPipe,
+}
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub kind: Kind,
+    message: String,
+}
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { kind: Kind::Failure, message: message.into() }
+    }
+
+    pub fn usage(message: impl Into<String>) -> Self {
+        Self { kind: Kind::Usage, message: message.into() }
+    }
+
+    /// Adds what to do about it, on a line of its own.
+    pub fn cure(mut self, cure: impl fmt::Display) -> Self {
+        self.message = format!("{}\n  {cure}", self.message);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let closed = error.kind() == io::ErrorKind::BrokenPipe;
+        let kind = if closed { Kind::ClosedPipe } else { Kind::Failure };
+        Self { kind, message: error.to_string() }
+    }
+}
+
+pub trait Context<T> {
+    /// Puts what was being done in front of the cause.
+    fn context<D: fmt::Display>(self, doing: impl FnOnce() -> D) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    fn context<D: fmt::Display>(self, doing: impl FnOnce() -> D) -> Result<T> {
+        self.map_err(|error| {
+            let Error { kind, message } = error.into();
+            Error { kind, message: format!("{}: {message}", doing()) }
+        })
+    }
+}
+
+/// Returns a failure with a formatted message.
+macro_rules! fail {
+    ($($message:tt)*) => { return Err($crate::error::Error::new(format!($($message)*))) };
+}
+
+/// Returns a failure unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        if !$condition {
+            $crate::error::fail!($($message)*);
+        }
+    };
+}
+
+/// Writes a line to stderr. Unlike `eprintln!`, it survives a closed pipe.
+macro_rules! note {
+    ($($message:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), $($message)*);
+    }};
+}
+
+pub(crate) use {ensure, fail, note};

@@ -1,0 +1,24 @@
+//! Pulsar runs Mixture-of-Experts models far larger than memory.
+
+mod backend;
+mod cli;
+mod error;
+mod formats;
+mod gguf;
+mod plan;
+mod sys;
+
+use std::process::ExitCode;
+
+use error::{Kind, note};
+
+fn main() -> ExitCode {
+    match cli::run(std::env::args_os().collect()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.kind == Kind::ClosedPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            note!("error: {error}");
+            ExitCode::from(if error.kind == Kind::Usage { 2 } else { 1 })
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Runs later routers early, so that their experts can be read while the disk is idle.
+
+use super::{Linear, Matmul, Norm, Op, Plan, Product, Route, Value};
+
+/// How a router's logits are made: a norm of the residual, then a product.
+#[derive(Clone, Copy)]
+struct Router {
+    index: usize,
+    norm: Norm,
+    linear: Linear,
+    route: Route,
+}
+
+impl Plan {
+    /// After each route, adds a guess at the picks `depth` routers later, made by giving that
+    /// router the present residual. Guesses feed nothing, so the logits do not change.
+    pub fn add_look_ahead(&mut self, depth: usize) {
+        let routers = self.routers();
+        for (now, later) in routers.iter().zip(routers.iter().skip(depth)).rev() {
+            if depth == 0 || now.norm.x.width != later.norm.x.width {
+                continue;
+            }
+            let x = self.value(later.norm.out.width);
+            let logits = self.value(later.route.logits.width);
+            let picks = self.value(later.route.picks.width);
+            let product = Product { linear: later.linear, factor: 1.0, add: None, out: logits };
+            let guess = [
+                Op::Norm(Norm { x: now.norm.x, rms: later.norm.rms, out: x }),
+                Op::Matmul(Matmul { x, products: vec![product] }),
+                Op::Route(Route { logits, x: None, picks, ..later.route }),
+            ];
+            self.head_start += guess.len();
+            self.ops.splice(now.index + 1..now.index + 1, guess);
+        }
+    }
+
+    fn routers(&self) -> Vec<Router> {
+        let mut writers = vec![0; self.values.len()];
+        for (index, op) in self.ops.iter().enumerate() {
+            op.writes().iter().for_each(|value| writers[value.id] = index);
+        }
+        let writer = |value: Value| &self.ops[writers[value.id]];
+        let router = |(index, op): (usize, &Op)| {
+            let &Op::Route(route) = op else { return None };
+            let Op::Matmul(matmul) = writer(route.logits) else { return None };
+            let &Op::Norm(norm) = writer(matmul.x) else { return None };
+            let product = matmul.products.iter().find(|product| product.out == route.logits)?;
+            Some(Router { index, norm, linear: product.linear, route })
+        };
+        self.ops.iter().enumerate().filter_map(router).collect()
+    }
+}

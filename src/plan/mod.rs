@@ -1,0 +1,84 @@
+//! What a model computes, as a list of coarse ops that any back end can run.
+//!
+//! A model records a [`Plan`] once. It holds no position, no row count and no device: those arrive
+//! with each step. Scratch sizes and bytes per token are derived from the same list.
+
+mod activation;
+mod look_ahead;
+mod ops;
+mod record;
+mod scratch;
+mod state;
+mod weights;
+
+pub use activation::{Activation, exp, sigmoid};
+pub use ops::*;
+pub use scratch::{Lifetime, pack};
+pub use state::{KvFormat, State, StateId, StateShape};
+pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};
+
+/// The most rows that the decode path takes. Up to here, a row's arithmetic does not depend on how
+/// many rows there are.
+pub const DECODE_ROWS: usize = 16;
+
+/// One row of `width` floats for each token of a step. A model cannot read it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Value {
+    pub id: usize,
+    pub width: usize,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub ops: Vec<Op>,
+    pub tensors: Vec<Tensor>,
+    pub banks: Vec<Bank>,
+    pub states: Vec<State>,
+    /// Every value, indexed by its id.
+    pub values: Vec<Value>,
+    /// `ops[..head_start]` is the trunk, which runs on every row. The rest is the head, which runs
+    /// only on rows whose logits are wanted, at most [`DECODE_ROWS`] at a time.
+    pub head_start: usize,
+    hidden: Option<Value>,
+    logits: Option<Value>,
+}
+
+impl Plan {
+    pub fn tensor(&self, weight: Weight) -> &Tensor {
+        &self.tensors[weight.0]
+    }
+
+    pub fn bank(&self, bank: BankId) -> &Bank {
+        &self.banks[bank.0]
+    }
+
+    pub fn state(&self, state: StateId) -> &State {
+        &self.states[state.0]
+    }
+
+    /// The one value that passes from the trunk to the head.
+    pub fn hidden(&self) -> Value {
+        self.hidden.expect("a recorded plan has a head")
+    }
+
+    pub fn logits(&self) -> Value {
+        self.logits.expect("a recorded plan has logits")
+    }
+
+    /// The weights that ops other than [`Op::Embed`] read, each once, in order of first use.
+    pub fn resident_weights(&self) -> Vec<Weight> {
+        let mut seen = vec![false; self.tensors.len()];
+        let used = self.ops.iter().flat_map(|op| op.weights(self));
+        used.filter(|weight| !std::mem::replace(&mut seen[weight.0], true)).collect()
+    }
+
+    /// Bytes that every token reads, routed experts aside.
+    pub fn dense_bytes(&self) -> usize {
+        self.resident_weights().into_iter().map(|weight| self.tensor(weight).bytes()).sum()
+    }
+
+    /// Bytes of routed experts that one token reads.
+    pub fn expert_bytes_per_token(&self) -> usize {
+        self.banks.iter().map(|bank| bank.top_k * bank.expert_bytes()).sum()
+    }
+}

@@ -1,0 +1,241 @@
+//! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
+
+use super::{Activation, BankId, Linear, Plan, StateId, Value, Weight};
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Embed(Embed),
+    Norm(Norm),
+    Matmul(Matmul),
+    /// Independent transforms that can run side by side.
+    Heads(Vec<HeadTransform>),
+    Attention(Attention),
+    Glu(Glu),
+    Route(Route),
+    Experts(Experts),
+}
+
+/// Each token's row of `table`, times `scale`. Tables stay on the host.
+#[derive(Clone, Copy, Debug)]
+pub struct Embed {
+    pub table: Weight,
+    pub scale: f32,
+    pub out: Value,
+}
+
+/// RMS normalization, then an optional gain for each channel.
+#[derive(Clone, Copy, Debug)]
+pub struct Rms {
+    pub weight: Option<Weight>,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub x: Value,
+    pub rms: Rms,
+    pub out: Value,
+}
+
+/// Independent products of one input.
+#[derive(Clone, Debug)]
+pub struct Matmul {
+    pub x: Value,
+    pub products: Vec<Product>,
+}
+
+/// `out = add + factor * linear(x)`.
+///
+/// Where `x` is `n` times as wide as the matrix, the product is block diagonal: the i-th slice of
+/// `x` meets the i-th of `n` equal runs of rows. An f32 matrix never sees a rounded `x`.
+#[derive(Clone, Copy, Debug)]
+pub struct Product {
+    pub linear: Linear,
+    pub factor: f32,
+    pub add: Option<Value>,
+    pub out: Value,
+}
+
+/// What happens to each head of a query, key or value: first the norm, then the rotation.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadSpec {
+    pub width: usize,
+    pub rms: Option<Rms>,
+    pub rope: Option<Rope>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct HeadTransform {
+    pub x: Value,
+    pub spec: HeadSpec,
+    pub to: Destination,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Destination {
+    Value(Value),
+    /// The cache's row for the token's position.
+    Cache(StateId),
+}
+
+/// Rotates `pairs` pairs among the `2 * pairs` channels from `first` on.
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    /// Turns per position for each pair, as two f32 whose sum keeps far positions exact.
+    pub turns: Weight,
+    pub pairs: usize,
+    pub first: usize,
+    pub pairing: Pairing,
+    pub magnitude: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Channels `2i` and `2i + 1`.
+    Adjacent,
+    /// Channels `i` and `i + pairs`.
+    Neox,
+}
+
+/// Causal grouped-query attention over caches that already hold this step's rows.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub keys: StateId,
+    /// May be `keys` itself: a value is then the start of its key, as in latent attention.
+    pub values: StateId,
+    pub value_width: usize,
+    pub scale: f32,
+    /// How many keys a query sees, its own included.
+    pub window: Option<usize>,
+    /// For each head, one more logit that has no value.
+    pub sinks: Option<Weight>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    pub q: Value,
+    pub spec: AttentionSpec,
+    pub out: Value,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Glu {
+    pub gate: Value,
+    pub up: Value,
+    pub activation: Activation,
+    pub out: Value,
+}
+
+/// Turns a router's logit into a score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    /// Over all experts.
+    Softmax,
+    Sigmoid,
+}
+
+/// Picks the experts with the highest `score + bias`, the lower index on a tie. A pick's weight is
+/// its score, over the picks' sum (at least 2^-14) if `normalize`, times `scale`.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub scoring: Scoring,
+    pub bias: Option<Weight>,
+    pub normalize: bool,
+    pub scale: f32,
+}
+
+/// Picks experts and starts to fetch them. Ops before the matching [`Experts`] hide the wait.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub logits: Value,
+    pub routing: Routing,
+    pub bank: BankId,
+    /// What the experts will read. `None` marks a guess, made only to read ahead.
+    pub x: Option<Value>,
+    /// `top_k` expert indices as floats, best first, then their `top_k` weights.
+    pub picks: Value,
+}
+
+/// `out = add + factor * sum of weight * expert(x)`, summed in pick order.
+#[derive(Clone, Copy, Debug)]
+pub struct Experts {
+    pub x: Value,
+    pub picks: Value,
+    pub bank: BankId,
+    pub factor: f32,
+    pub add: Option<Value>,
+    pub out: Value,
+}
+
+/// Collects a list of plain, optional or iterable operands.
+macro_rules! operands {
+    ($($operand:expr),*) => { std::iter::empty()$(.chain($operand))*.collect() };
+}
+
+impl Op {
+    pub fn reads(&self) -> Vec<Value> {
+        match self {
+            Self::Embed(_) => Vec::new(),
+            Self::Norm(op) => vec![op.x],
+            Self::Matmul(op) => operands!([op.x], op.products.iter().filter_map(|p| p.add)),
+            Self::Heads(items) => items.iter().map(|item| item.x).collect(),
+            Self::Attention(op) => vec![op.q],
+            Self::Glu(op) => vec![op.gate, op.up],
+            Self::Route(op) => operands!([op.logits], op.x),
+            Self::Experts(op) => operands!([op.x, op.picks], op.add),
+        }
+    }
+
+    pub fn writes(&self) -> Vec<Value> {
+        match self {
+            Self::Embed(op) => vec![op.out],
+            Self::Norm(op) => vec![op.out],
+            Self::Matmul(op) => op.products.iter().map(|product| product.out).collect(),
+            Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
+            Self::Attention(op) => vec![op.out],
+            Self::Glu(op) => vec![op.out],
+            Self::Route(op) => vec![op.picks],
+            Self::Experts(op) => vec![op.out],
+        }
+    }
+
+    /// The weights that must be where the op runs.
+    pub fn weights(&self, plan: &Plan) -> Vec<Weight> {
+        match self {
+            Self::Embed(_) | Self::Glu(_) => Vec::new(),
+            Self::Norm(op) => operands!(op.rms.weight),
+            Self::Matmul(op) => {
+                let linears = op.products.iter().map(|product| product.linear);
+                linears.flat_map(|linear| [Some(linear.weight), linear.bias]).flatten().collect()
+            }
+            Self::Heads(items) => items.iter().flat_map(|item| item.spec.weights()).collect(),
+            Self::Attention(op) => operands!(op.spec.sinks),
+            Self::Route(op) => operands!(op.routing.bias),
+            Self::Experts(op) => {
+                let matrices = plan.bank(op.bank).matrices.iter();
+                matrices.flat_map(|matrix| [matrix.scales, matrix.biases]).flatten().collect()
+            }
+        }
+    }
+}
+
+impl HeadSpec {
+    pub fn plain(width: usize) -> Self {
+        Self { width, rms: None, rope: None }
+    }
+
+    fn weights(&self) -> Vec<Weight> {
+        operands!(self.rms.and_then(|rms| rms.weight), self.rope.map(|rope| rope.turns))
+    }
+}
+
+impl Destination {
+    pub fn value(self) -> Option<Value> {
+        match self {
+            Self::Value(value) => Some(value),
+            Self::Cache(_) => None,
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The calls with which a model records its ops. Shapes are checked when tensors are bound, so a
+//! mismatch here is our bug.
+
+use std::f64::consts::TAU;
+
+use super::*;
+use crate::formats::Format;
+
+/// The most products or head transforms that share one op.
+const SIDE_BY_SIDE: usize = 4;
+
+impl Plan {
+    pub fn add_tensor(&mut self, tensor: Tensor) -> Weight {
+        self.tensors.push(tensor);
+        Weight(self.tensors.len() - 1)
+    }
+
+    /// A vector that is computed rather than read from the file.
+    pub fn constant(&mut self, name: &str, values: &[f32]) -> Weight {
+        let source = Source::Bytes(values.iter().flat_map(|value| value.to_le_bytes()).collect());
+        let (name, cols) = (name.to_owned(), values.len());
+        self.add_tensor(Tensor { name, format: Format::F32, cols, rows: 1, source })
+    }
+
+    /// A rotation of a head's first channels, given each pair's radians per position.
+    pub fn rope(&mut self, frequencies: &[f64], pairing: Pairing, magnitude: f32) -> Rope {
+        let split = |turns: f64| [turns as f32, (turns - f64::from(turns as f32)) as f32];
+        let table: Vec<f32> = frequencies.iter().flat_map(|radians| split(radians / TAU)).collect();
+        let turns = self.constant("rope turns", &table);
+        Rope { turns, pairs: frequencies.len(), first: 0, pairing, magnitude }
+    }
+
+    pub fn add_bank(&mut self, bank: Bank) -> BankId {
+        self.banks.push(bank);
+        BankId(self.banks.len() - 1)
+    }
+
+    pub fn add_state(&mut self, state: State) -> StateId {
+        self.states.push(state);
+        StateId(self.states.len() - 1)
+    }
+
+    pub(super) fn value(&mut self, width: usize) -> Value {
+        let value = Value { id: self.values.len(), width };
+        self.values.push(value);
+        value
+    }
+
+    /// Records the op that `make` builds around a new value, and returns that value.
+    pub(super) fn push(&mut self, width: usize, make: impl FnOnce(Value) -> Op) -> Value {
+        let out = self.value(width);
+        self.ops.push(make(out));
+        out
+    }
+
+    pub fn embed(&mut self, table: Weight, scale: f32) -> Value {
+        self.push(self.tensor(table).cols, |out| Op::Embed(Embed { table, scale, out }))
+    }
+
+    pub fn rms_norm(&mut self, x: Value, weight: impl Into<Option<Weight>>, eps: f32) -> Value {
+        let rms = Rms { weight: weight.into(), eps };
+        self.push(x.width, |out| Op::Norm(Norm { x, rms, out }))
+    }
+
+    pub fn matmul(&mut self, x: Value, linear: impl Into<Linear>) -> Value {
+        self.matmul_add(x, linear, 1.0, None)
+    }
+
+    /// `add + factor * linear(x)`. Consecutive products of one input become one op.
+    pub fn matmul_add(
+        &mut self,
+        x: Value,
+        linear: impl Into<Linear>,
+        factor: f32,
+        add: impl Into<Option<Value>>,
+    ) -> Value {
+        let (linear, add) = (linear.into(), add.into());
+        let Tensor { cols, rows, .. } = *self.tensor(linear.weight);
+        assert!(x.width.is_multiple_of(cols) && rows.is_multiple_of(x.width / cols));
+        assert!(add.is_none_or(|add| add.width == rows));
+        let product = Product { linear, factor, add, out: self.value(rows) };
+        match self.open_op() {
+            Some(Op::Matmul(op))
+                if op.x == x && add.is_none() && op.products.len() < SIDE_BY_SIDE =>
+            {
+                op.products.push(product);
+            }
+            _ => self.ops.push(Op::Matmul(Matmul { x, products: vec![product] })),
+        }
+        product.out
+    }
+
+    /// Normalizes and rotates each head of `x`.
+    pub fn heads(&mut self, x: Value, spec: HeadSpec) -> Value {
+        let out = self.value(x.width);
+        self.transform(HeadTransform { x, spec, to: Destination::Value(out) });
+        out
+    }
+
+    /// Like [`Self::heads`], but the result goes to a new cache.
+    pub fn cache(&mut self, x: Value, spec: HeadSpec, window: Option<usize>) -> StateId {
+        let cache = self.add_state(State::Cache { width: x.width, window });
+        self.transform(HeadTransform { x, spec, to: Destination::Cache(cache) });
+        cache
+    }
+
+    fn transform(&mut self, item: HeadTransform) {
+        assert!(item.x.width.is_multiple_of(item.spec.width));
+        let independent = |other: &HeadTransform| other.to.value() != Some(item.x);
+        match self.open_op() {
+            Some(Op::Heads(items))
+                if items.len() < SIDE_BY_SIDE && items.iter().all(independent) =>
+            {
+                items.push(item);
+            }
+            _ => self.ops.push(Op::Heads(vec![item])),
+        }
+    }
+
+    /// The last op, unless it is on the other side of the head's start.
+    fn open_op(&mut self) -> Option<&mut Op> {
+        self.ops[self.head_start..].last_mut()
+    }
+
+    pub fn attention(&mut self, q: Value, spec: AttentionSpec) -> Value {
+        self.push(spec.heads * spec.value_width, |out| Op::Attention(Attention { q, spec, out }))
+    }
+
+    pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
+        assert_eq!(gate.width, up.width);
+        self.push(gate.width, |out| Op::Glu(Glu { gate, up, activation, out }))
+    }
+
+    /// Picks the experts of `bank` that will read `x`.
+    pub fn route(&mut self, logits: Value, routing: Routing, bank: BankId, x: Value) -> Route {
+        let picks = self.value(2 * self.bank(bank).top_k);
+        let route = Route { logits, routing, bank, x: Some(x), picks };
+        self.ops.push(Op::Route(route));
+        route
+    }
+
+    /// `add + factor *` the weighted sum of the picked experts.
+    pub fn experts(&mut self, route: Route, factor: f32, add: impl Into<Option<Value>>) -> Value {
+        let Route { picks, bank, x, .. } = route;
+        let (x, add) = (x.expect("models record no guesses"), add.into());
+        let width = self.bank(bank).matrices[2].rows;
+        self.push(width, |out| Op::Experts(Experts { x, picks, bank, factor, add, out }))
+    }
+
+    /// Ends the trunk. The head may read no other value than `hidden`, and no state.
+    pub fn start_head(&mut self, hidden: Value) {
+        self.head_start = self.ops.len();
+        self.hidden = Some(hidden);
+    }
+
+    pub fn finish(&mut self, logits: Value) {
+        self.logits = Some(logits);
+    }
+}

@@ -1,0 +1,1 @@
+//! Safe owners of raw system and driver calls.
