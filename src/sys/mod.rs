@@ -1,1 +1,3 @@
 //! Safe owners of raw system and driver calls.
+
+pub mod workers;
