@@ -5,6 +5,7 @@ mod cli;
 mod error;
 mod formats;
 mod gguf;
+mod json;
 mod plan;
 mod sys;
 
