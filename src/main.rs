@@ -8,6 +8,7 @@ mod gguf;
 mod json;
 mod plan;
 mod sys;
+mod util;
 
 use std::process::ExitCode;
 

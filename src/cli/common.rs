@@ -1,0 +1,99 @@
+//! Settings and input that several commands share.
+
+use std::fs::File;
+use std::io::{Read, stdin};
+use std::path::{Path, PathBuf};
+
+use super::{Args, Setting};
+use crate::error::{Context, Error, Result, ensure};
+use crate::util::Size;
+
+pub const MODEL: Setting =
+    Setting::value("--model", "FILE", "The GGUF model, or any shard of a split one").short("-m");
+pub const PROMPT: Setting = Setting::value("--prompt", "TEXT", "The prompt").short("-p");
+pub const PROMPT_FILE: Setting =
+    Setting::value("--file", "FILE", "Read the prompt from a file; - is stdin").short("-f");
+pub const JSON: Setting = Setting::switch("--json", "Print the result and statistics as JSON");
+pub const THREADS: Setting =
+    Setting::value("--threads", "N", "Worker threads (default: one for each core)")
+        .short("-t")
+        .variable("PULSAR_THREADS");
+
+/// Far more than any context holds, and little enough to refuse a model given by mistake.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+pub fn threads(args: &Args) -> Result<Option<usize>> {
+    args.within(THREADS, 1..=1024)
+}
+
+/// The text of `-p` or `-f`.
+pub fn prompt_text(args: &Args) -> Result<Option<String>> {
+    args.at_most_one(&[PROMPT, PROMPT_FILE])?;
+    match args.get::<PathBuf>(PROMPT_FILE)? {
+        Some(path) => read_text(&path).map(Some),
+        None => args.get(PROMPT),
+    }
+}
+
+/// Reads a UTF-8 or UTF-16 file, or stdin for `-`, without its byte order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let read = || {
+        let source: Box<dyn Read> =
+            if path == Path::new("-") { Box::new(stdin()) } else { Box::new(File::open(path)?) };
+        let mut bytes = Vec::new();
+        let length = source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)? as u64;
+        ensure!(length <= MAX_TEXT_BYTES, "it is over the limit of {}", Size(MAX_TEXT_BYTES));
+        decode_text(&bytes)
+    };
+    read().context(|| format!("cannot read {}", path.display()))
+}
+
+fn decode_text(bytes: &[u8]) -> Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit))
+            .collect::<Result<String, _>>()
+            .map_err(|_| "it is damaged UTF-16".to_owned()),
+        _ => Err("it is UTF-16 that ends in half a character".to_owned()),
+    };
+    let utf8 = |bytes: &[u8]| match str::from_utf8(bytes) {
+        Ok(text) => Ok(text.to_owned()),
+        Err(error) => {
+            let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();
+            Err(format!("line {line} is not UTF-8"))
+        }
+    };
+    let text = match bytes {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Err("it is UTF-32".to_owned()),
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [1..=255, 0, 1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
+        [0, 1..=255, 0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => utf8(rest),
+        _ => utf8(bytes),
+    };
+    let cure = "save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8";
+    text.map_err(|cause| Error::new(cause).cure(cure))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_reads_the_same_in_every_unicode_encoding() {
+        let text = "Grüße 🌍\r\nbye";
+        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
+            let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [marked.as_bytes(), &little, &big] {
+                assert_eq!(decode_text(bytes).unwrap(), text);
+            }
+        }
+    }
+
+    #[test]
+    fn another_encoding_is_refused_with_its_line() {
+        let error = decode_text(b"fine\ncaf\xe9\n").unwrap_err();
+        assert!(error.to_string().starts_with("line 2 is not UTF-8"), "{error}");
+    }
+}

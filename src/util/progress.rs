@@ -1,0 +1,61 @@
+//! A progress line on stderr that appears only when the work turns out to be long.
+
+use std::io::{IsTerminal, Write, stderr};
+use std::time::{Duration, Instant};
+
+use super::Size;
+
+/// A terminal's line is redrawn in place and erased at the end; a log gets a line now and then.
+pub struct Progress {
+    label: String,
+    total: u64,
+    /// What is counted, or `None` for bytes.
+    unit: Option<&'static str>,
+    terminal: bool,
+    started: Instant,
+    shown: Option<Instant>,
+}
+
+impl Progress {
+    pub fn bytes(label: impl Into<String>, total: u64) -> Self {
+        let (label, terminal) = (label.into(), stderr().is_terminal());
+        Self { label, total, unit: None, terminal, started: Instant::now(), shown: None }
+    }
+
+    pub fn count(label: impl Into<String>, total: u64, unit: &'static str) -> Self {
+        let mut progress = Self::bytes(label, total);
+        progress.unit = Some(unit);
+        progress
+    }
+
+    /// Cheap enough to call for every piece of work.
+    pub fn update(&mut self, done: u64) {
+        let pause = Duration::from_millis(if self.terminal { 500 } else { 5000 });
+        if done == 0 || done >= self.total || self.shown.unwrap_or(self.started).elapsed() < pause {
+            return;
+        }
+        self.shown = Some(Instant::now());
+        let amounts = match self.unit {
+            Some(unit) => format!("{done} of {} {unit}", self.total),
+            None => format!("{} of {}", Size(done), Size(self.total)),
+        };
+        let share = done as f64 / self.total as f64;
+        let left_s = self.started.elapsed().as_secs_f64() * (1.0 / share - 1.0);
+        let line = format!("{}: {amounts} ({:.0}%), {left_s:.0} s left", self.label, share * 100.0);
+        let (before, after) = if self.terminal { ("\r", "\x1b[K") } else { ("", "\n") };
+        let _ = write!(stderr(), "{before}{line}{after}");
+    }
+
+    /// Erases the line, so that other output can take its place.
+    pub fn clear(&mut self) {
+        if self.terminal && self.shown.take().is_some() {
+            let _ = write!(stderr(), "\r\x1b[K");
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
