@@ -1,1 +1,143 @@
-//! GGUF files.
+//! GGUF files: a model's metadata, and where each of its tensors is.
+
+mod foreign;
+mod header;
+mod metadata;
+mod shard;
+mod tensor;
+mod value;
+mod write;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+pub use header::Header;
+pub use metadata::{FromNumber, FromValue, Metadata};
+pub use shard::{Shard, Split};
+pub use tensor::TensorInfo;
+pub use value::{Number, Strings, Value};
+pub use write::Layout;
+
+use crate::error::{Context, Error, Result, ensure};
+
+/// A model in one file or in several shards.
+#[derive(Debug, Default)]
+pub struct Gguf {
+    /// That of the first shard.
+    pub metadata: Metadata,
+    tensors: Vec<TensorInfo>,
+    index: HashMap<String, usize>,
+    shards: Vec<Shard>,
+    missing: Vec<PathBuf>,
+}
+
+impl Gguf {
+    /// Opens a whole model, given any of its shards.
+    pub fn open(path: &Path) -> Result<Self> {
+        let model = Self::open_headers(path)?;
+        model.check_complete()?;
+        Ok(model)
+    }
+
+    /// Opens a model that may still be downloading. Data may be absent, and so may shards after
+    /// the first, whose tensors are then not listed.
+    pub fn open_headers(path: &Path) -> Result<Self> {
+        let (shard, header) = Shard::open(path)?;
+        let split = Split::from_metadata(&header.metadata).context(|| path.display())?;
+        let mut named = Some((shard, header));
+        let mut model = Self::default();
+        for (index, path) in split.paths(path)?.into_iter().enumerate() {
+            let place = Split { index, ..split };
+            match named.take_if(|_| place == split) {
+                Some(opened) => model.add_shard(opened, place)?,
+                None if path.exists() => model.add_shard(Shard::open(&path)?, place)?,
+                None if index == 0 => return Err(missing_shard(&path, 1, split.count)),
+                None => model.missing.push(path),
+            }
+        }
+        Ok(model)
+    }
+
+    fn add_shard(&mut self, (shard, header): (Shard, Header), place: Split) -> Result<()> {
+        let path = shard.path.display();
+        let found = Split::from_metadata(&header.metadata).context(|| &path)?;
+        if found != place {
+            let message = format!("{path} holds shard {} of {}", found.index + 1, found.count);
+            return Err(Error::new(message).cure("download the shard of that name again"));
+        }
+        let limit = header::MAX_TENSORS as usize;
+        let count = self.tensors.len() + header.tensors.len();
+        ensure!(count <= limit, "{path}: the model passes the limit of {limit} tensors");
+        for tensor in header.tensors {
+            let earlier = self.index.insert(tensor.name.clone(), self.tensors.len());
+            ensure!(earlier.is_none(), "{path}: tensor {} appears twice", tensor.name);
+            self.tensors.push(TensorInfo { shard: self.shards.len(), ..tensor });
+        }
+        if place.index == 0 {
+            self.metadata = header.metadata;
+        }
+        self.shards.push(shard);
+        Ok(())
+    }
+
+    /// Fails unless every shard is there with all its data.
+    pub fn check_complete(&self) -> Result<()> {
+        if let Some(path) = self.missing.first() {
+            let missing = self.missing.len();
+            return Err(missing_shard(path, missing, missing + self.shards.len()));
+        }
+        for tensors in self.tensors.chunk_by(|a, b| a.shard == b.shard) {
+            self.shards[tensors[0].shard].check_complete(tensors)?;
+        }
+        let found = self.tensors.len();
+        let promised = self.metadata.get_or("split.tensors.count", found)?;
+        if self.shards.len() > 1 && promised != found {
+            let path = self.path().display();
+            let message = format!("{path}: the shards hold {found} tensors, not {promised}");
+            return Err(Error::new(message).cure("download all shards from the same revision"));
+        }
+        Ok(())
+    }
+
+    /// The path of the only or first file.
+    pub fn path(&self) -> &Path {
+        &self.shards[0].path
+    }
+
+    /// The files that are there, which [`TensorInfo::shard`] indexes.
+    pub fn shards(&self) -> &[Shard] {
+        &self.shards
+    }
+
+    /// Empty unless the model came from [`Self::open_headers`].
+    pub fn missing_shards(&self) -> &[PathBuf] {
+        &self.missing
+    }
+
+    /// In the order of the headers.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.index.get(name).map(|&at| &self.tensors[at])
+    }
+
+    pub fn read_at(&self, shard: usize, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.shards[shard].read_at(offset, out)
+    }
+
+    /// A tensor's bytes, as they are stored.
+    pub fn read_tensor(&self, tensor: &TensorInfo) -> Result<Vec<u8>> {
+        self.shards[tensor.shard].check_complete(std::slice::from_ref(tensor))?;
+        let mut bytes = vec![0; tensor.bytes()];
+        self.read_at(tensor.shard, tensor.offset, &mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+fn missing_shard(path: &Path, missing: usize, count: usize) -> Error {
+    let others = if missing > 1 { format!(", as are {} more", missing - 1) } else { String::new() };
+    Error::new(format!("the shard {} is missing{others}", path.display()))
+        .cure(format!("download all {count} shards into the same folder"))
+}
