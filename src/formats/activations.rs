@@ -1,0 +1,124 @@
+//! Rows of activations quantized to 8 bits, with a scale for every 32.
+
+use std::cell::UnsafeCell;
+
+use super::blocks::GROUP;
+
+/// The groups in a chunk, which is also the number of accumulators in a product.
+pub(super) const LANES: usize = 8;
+pub(super) const CHUNK: usize = LANES * GROUP;
+
+/// A group whose largest magnitude is below this is stored as zeros.
+pub(super) const NEGLIGIBLE: f32 = 1e-30;
+
+/// 256 activations.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(super) struct Chunk {
+    /// Indexed by `[group % 4][half][group / 4]`. A 256-bit vector so holds the same half of two
+    /// groups, as most formats' bytes do, and their sums never have to cross its middle.
+    pub codes: [[[[i8; 16]; 2]; 2]; 4],
+    pub scales: [f32; LANES],
+    /// The sums of each group's codes, and below of each half's.
+    pub sums: [f32; LANES],
+    pub half_sums: [[f32; LANES]; 2],
+}
+
+impl Chunk {
+    const ZERO: Self = Self {
+        codes: [[[[0; 16]; 2]; 2]; 4],
+        scales: [0.0; LANES],
+        sums: [0.0; LANES],
+        half_sums: [[0.0; LANES]; 2],
+    };
+
+    pub fn half(&self, group: usize, half: usize) -> &[i8; 16] {
+        &self.codes[group % 4][half][group / 4]
+    }
+}
+
+/// One group of activations, quantized.
+pub(super) struct Quantized {
+    pub codes: [[i8; 16]; 2],
+    pub scale: f32,
+    pub half_sums: [i32; 2],
+}
+
+pub struct Activations {
+    chunks: Vec<UnsafeCell<Chunk>>,
+    rows: usize,
+    width: usize,
+}
+
+// SAFETY: only `set_shared` writes through a shared reference, and its callers rule out races.
+unsafe impl Sync for Activations {}
+
+impl Activations {
+    /// `width` is a multiple of 32.
+    pub fn new(rows: usize, width: usize) -> Self {
+        let mut activations = Self { chunks: Vec::new(), rows: 0, width: 0 };
+        activations.reshape(rows, width);
+        activations
+    }
+
+    /// The memory that a shape takes.
+    pub const fn bytes(rows: usize, width: usize) -> usize {
+        rows * width.div_ceil(CHUNK) * size_of::<Chunk>()
+    }
+
+    /// Takes another shape, whose rows must be set afresh. Allocates only if it needs more bytes
+    /// than any shape before it.
+    pub fn reshape(&mut self, rows: usize, width: usize) {
+        assert!(width.is_multiple_of(GROUP), "{width} activations are not whole groups");
+        let chunks = self.chunks.len().max(rows * width.div_ceil(CHUNK));
+        self.chunks.resize_with(chunks, || UnsafeCell::new(Chunk::ZERO));
+        (self.rows, self.width) = (rows, width);
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn set_row(&mut self, row: usize, values: &[f32]) {
+        assert_eq!(values.len(), self.width);
+        // SAFETY: the borrow is exclusive.
+        unsafe { self.set_shared(row, 0, values) }
+    }
+
+    /// Quantizes `values` into a row from column `first` on. Both come in whole groups of 32.
+    ///
+    /// # Safety
+    /// Meanwhile no other thread may set the same columns of this row, or read any of the row.
+    pub unsafe fn set_shared(&self, row: usize, first: usize, values: &[f32]) {
+        let (groups, rest) = values.as_chunks::<GROUP>();
+        assert!(
+            first.is_multiple_of(GROUP) && rest.is_empty() && first + values.len() <= self.width
+        );
+        let cells = self.cells(row);
+        for (g, values) in (first / GROUP..).zip(groups) {
+            let Quantized { codes, scale, half_sums } = super::scalar::quantize(values);
+            let (chunk, g) = (cells[g / LANES].get(), g % LANES);
+            // SAFETY: these fields belong to this group alone, which the caller has to itself.
+            unsafe {
+                (*chunk).scales[g] = scale;
+                (*chunk).sums[g] = (half_sums[0] + half_sums[1]) as f32;
+                for half in 0..2 {
+                    (*chunk).codes[g % 4][half][g / 4] = codes[half];
+                    (*chunk).half_sums[half][g] = half_sums[half] as f32;
+                }
+            }
+        }
+    }
+
+    pub(super) fn row(&self, row: usize) -> &[Chunk] {
+        let cells = self.cells(row);
+        // SAFETY: a cell has its content's layout, and nobody sets a row while it is being read.
+        unsafe { std::slice::from_raw_parts(cells.as_ptr().cast(), cells.len()) }
+    }
+
+    fn cells(&self, row: usize) -> &[UnsafeCell<Chunk>] {
+        assert!(row < self.rows, "row {row} of {}", self.rows);
+        let chunks = self.width.div_ceil(CHUNK);
+        &self.chunks[row * chunks..][..chunks]
+    }
+}

@@ -1,0 +1,114 @@
+//! The product of weight rows with activation rows, on one thread.
+//!
+//! Each result is a function of its two rows alone: neither the other rows in a call nor the
+//! instruction set changes a bit of it.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::blocks::with_quant;
+use super::{Activations, Format, scalar};
+
+/// Consecutive rows of a matrix, each of `width` weights. The bytes need no alignment.
+#[derive(Clone, Copy)]
+pub struct WeightRows<'a> {
+    pub format: Format,
+    pub bytes: &'a [u8],
+    pub width: usize,
+}
+
+impl<'a> WeightRows<'a> {
+    pub(super) fn row_bytes(&self) -> usize {
+        self.format.bytes(self.width)
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.bytes.len() / self.row_bytes()
+    }
+
+    pub(super) fn row(&self, row: usize) -> &'a [u8] {
+        &self.bytes[row * self.row_bytes()..][..self.row_bytes()]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    /// For quantized weights.
+    Quantized(&'a Activations),
+    /// For all others. Row `r` starts at `values[r * stride]`.
+    Float { values: &'a [f32], stride: usize },
+}
+
+/// Which input rows to multiply, and the output row of each.
+#[derive(Clone)]
+pub enum Rows<'a> {
+    /// Each goes to the output row of the same number.
+    Range(Range<usize>),
+    /// Input row `from[i]` goes to output row `to[i]`.
+    Listed { from: &'a [u32], to: &'a [u32] },
+}
+
+impl Rows<'_> {
+    pub(super) fn count(&self) -> usize {
+        match self {
+            Self::Range(range) => range.len(),
+            Self::Listed { from, .. } => from.len(),
+        }
+    }
+
+    /// An input row and its output row.
+    pub(super) fn get(&self, i: usize) -> (usize, usize) {
+        match self {
+            Self::Range(range) => (range.start + i, range.start + i),
+            Self::Listed { from, to } => (from[i] as usize, to[i] as usize),
+        }
+    }
+}
+
+/// Where results go: that of weight row `w` for output row `r` is at `r * stride + w`.
+pub struct Output<'a> {
+    start: *mut f32,
+    len: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+impl<'a> Output<'a> {
+    pub fn new(values: &'a mut [f32], stride: usize) -> Self {
+        // SAFETY: the slice is borrowed exclusively for as long as the result lives.
+        unsafe { Self::shared(values.as_mut_ptr(), values.len(), stride) }
+    }
+
+    /// An output whose other rows or columns may belong to other threads.
+    ///
+    /// # Safety
+    /// `start` must be valid for `len` values, and nothing else may touch those that the product
+    /// writes while it runs.
+    pub unsafe fn shared(start: *mut f32, len: usize, stride: usize) -> Self {
+        Self { start, len, stride, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn write(&mut self, row: usize, column: usize, values: &[f32]) {
+        let at = row * self.stride + column;
+        assert!(at + values.len() <= self.len, "the product's output is too short");
+        // SAFETY: the range is in bounds, and both constructors promise that it is ours alone.
+        unsafe { self.start.add(at).copy_from_nonoverlapping(values.as_ptr(), values.len()) }
+    }
+}
+
+/// Multiplies every weight row by each of the chosen input rows.
+pub fn product(weights: WeightRows, input: Input, rows: Rows, mut output: Output) {
+    assert!(weights.width.is_multiple_of(weights.format.block_weights()));
+    match input {
+        Input::Quantized(x) => {
+            assert_eq!(x.width(), weights.width);
+            with_quant!(weights.format, Q => scalar::product::<Q>(weights, x, &rows, &mut output));
+        }
+        Input::Float { values, stride } => {
+            assert!(!weights.format.is_quantized(), "{} needs quantized input", weights.format);
+            let x = |row: usize| &values[row * stride..][..weights.width];
+            scalar::float_product(weights, x, &rows, &mut output);
+        }
+    }
+}
