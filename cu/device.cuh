@@ -1,0 +1,61 @@
+// What every kernel file starts from.
+#pragma once
+
+#include <stdint.h>
+
+// The few things that need PTX have host twins, so that kernels can be tested without a GPU.
+#ifdef PULSAR_EMULATOR
+#include "emulator.cuh"
+#else
+#include "ptx.cuh"
+#endif
+
+#include "args/common.h"
+
+#define PASTE_EXPANDED(a, b) a##b
+#define PASTE(a, b) PASTE_EXPANDED(a, b)
+
+constexpr int WARP = 32;
+constexpr float NO_SCORE = -1e30f;  // Finite, so that differences of two are never NaN.
+
+DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Sums over each aligned run of `lanes` lanes, widest step first. The CPU lane repeats this order.
+DEVICE float lanes_sum(float x, int lanes = WARP) {
+    for (int step = lanes / 2; step > 0; step /= 2) x += shuffle_xor(x, step);
+    return x;
+}
+
+DEVICE float lanes_max(float x, int lanes = WARP) {
+    for (int step = lanes / 2; step > 0; step /= 2) x = fmaxf(x, shuffle_xor(x, step));
+    return x;
+}
+
+// Every thread of the block must call these, and all get the result.
+template <bool MAX> DEVICE float block_reduce(float x) {
+    __shared__ float partial[WARP];
+    const int lane = threadIdx.x % WARP;
+    x = MAX ? lanes_max(x) : lanes_sum(x);
+    __syncthreads();
+    if (lane == 0) partial[threadIdx.x / WARP] = x;
+    __syncthreads();
+    x = lane < blockDim.x / WARP ? partial[lane] : MAX ? NO_SCORE : 0.0f;
+    return MAX ? lanes_max(x) : lanes_sum(x);
+}
+DEVICE float block_sum(float x) { return block_reduce<false>(x); }
+DEVICE float block_max(float x) { return block_reduce<true>(x); }
+
+DEVICE bool is_halted(const Control& control) { return control.halt && *control.halt; }
+
+// A kernel may start before the one ahead of it ends, and until it calls this it may read only
+// weights. False means that the step was halted, and the kernel must write nothing.
+DEVICE bool await_inputs(const Control& control) {
+    wait_for_previous_kernel();
+    return !is_halted(control);
+}
+
+// The first call of a kernel that has nothing to do early.
+DEVICE bool begin(const Control& control) {
+    release_next_kernel();
+    return await_inputs(control);
+}
