@@ -6,6 +6,7 @@ mod error;
 mod formats;
 mod gguf;
 mod json;
+mod models;
 mod plan;
 mod sys;
 mod util;

@@ -1,0 +1,92 @@
+//! Grouped-query attention, as most architectures have it.
+
+use super::{Builder, Residual, Rotation};
+use crate::error::{Result, ensure};
+use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Value};
+
+const MAX_HEAD_WIDTH: usize = 1024;
+
+/// What a kind of layer has in common. Head counts are read for each layer.
+#[derive(Clone, Copy)]
+pub struct Attention {
+    pub head_width: usize,
+    pub rope: Option<Rope>,
+    /// Whether `attn_q_norm` and `attn_k_norm` apply to each head, before the rotation.
+    pub qk_norm: bool,
+    pub scale: f32,
+    pub window: Option<usize>,
+}
+
+impl Attention {
+    pub fn read(m: &mut Builder, pairing: Pairing) -> Result<Self> {
+        let even_share = m.width / m.count("attention.head_count")?;
+        let head_width = m.count_or("attention.key_length", even_share)?;
+        let fits = head_width <= MAX_HEAD_WIDTH;
+        ensure!(fits, "heads are {head_width} wide; the limit is {MAX_HEAD_WIDTH}");
+        let rope = Some(Rotation::read(m, head_width)?.record(m, pairing));
+        let scale = 1.0 / (head_width as f32).sqrt();
+        Ok(Self { head_width, rope, qk_norm: false, scale, window: None })
+    }
+}
+
+impl Builder<'_> {
+    /// The whole block, from the normalized input `h` to the output projection.
+    pub fn self_attention(
+        &mut self,
+        h: Value,
+        attention: &Attention,
+        onto: impl Into<Residual>,
+    ) -> Result<Value> {
+        let [q_rows, kv_rows] = self.head_counts()?.map(|heads| heads * attention.head_width);
+        let qkv = self.qkv(h, [q_rows, kv_rows, kv_rows])?;
+        let heads = self.attend(qkv, attention)?;
+        self.project_onto(heads, "attn_output", self.width, onto)
+    }
+
+    /// This layer's query heads, and its key and value heads.
+    pub fn head_counts(&self) -> Result<[usize; 2]> {
+        let heads = self.count("attention.head_count")?;
+        let kv_heads = self.count_or("attention.head_count_kv", heads)?;
+        ensure!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} key heads");
+        Ok([heads, kv_heads])
+    }
+
+    /// The three projections, from separate matrices or a fused one.
+    pub fn qkv(&mut self, h: Value, rows: [usize; 3]) -> Result<[Value; 3]> {
+        let [q, k, v] = ["attn_q", "attn_k", "attn_v"];
+        if !self.has("attn_qkv") {
+            let mut project = |name, rows| self.project(h, name, rows);
+            return Ok([project(q, rows[0])?, project(k, rows[1])?, project(v, rows[2])?]);
+        }
+        let mut linears = self.stacked("attn_qkv", h.width, rows)?;
+        for ((linear, name), rows) in linears.iter_mut().zip([q, k, v]).zip(rows) {
+            if linear.bias.is_none() {
+                linear.bias = self.optional_vector(&format!("{name}.bias"), rows)?;
+            }
+        }
+        Ok(linears.map(|linear| self.matmul(h, linear)))
+    }
+
+    /// Normalizes and rotates the heads, caches keys and values, and attends.
+    pub fn attend(&mut self, [q, k, v]: [Value; 3], attention: &Attention) -> Result<Value> {
+        let Attention { head_width: width, rope, qk_norm, scale, window } = *attention;
+        let mut head_spec = |norm| -> Result<HeadSpec> {
+            let weight = qk_norm.then(|| self.vector(norm, width)).transpose()?;
+            Ok(HeadSpec { width, rms: qk_norm.then_some(Rms { weight, eps: self.eps }), rope })
+        };
+        let (q_spec, k_spec) = (head_spec("attn_q_norm")?, head_spec("attn_k_norm")?);
+        let (heads, kv_heads) = (q.width / width, k.width / width);
+        let q = self.heads(q, q_spec);
+        let spec = AttentionSpec {
+            heads,
+            kv_heads,
+            keys: self.cache(k, k_spec, window),
+            values: self.cache(v, HeadSpec::plain(width), window),
+            value_width: width,
+            scale,
+            window,
+            sinks: self.optional_vector("attn_sinks", heads)?,
+        };
+        Ok(self.attention(q, spec))
+    }
+}

@@ -1,0 +1,182 @@
+//! Reads a file's keys, binds its tensors and records ops, in one pass and with every shape checked.
+//!
+//! Keys are named without the architecture's prefix. Tensors are named without `.weight`, and
+//! inside [`Builder::layers`] without `blk.N.`; there, a key may also be an array over layers.
+
+mod attention;
+mod feed_forward;
+mod keys;
+mod rotation;
+mod tensors;
+
+use std::collections::{HashMap, HashSet};
+use std::ops::{Deref, DerefMut};
+
+pub use attention::Attention;
+pub use feed_forward::SOFTMAX;
+pub use rotation::Rotation;
+
+use crate::error::{Error, Result, ensure};
+use crate::gguf::Gguf;
+use crate::plan::{Plan, Value, Weight};
+
+const MAX_BLOCKS: usize = 1024;
+
+/// How much of the file may be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contents {
+    Whole,
+    /// For an estimate only: the plan has the right sizes, but not the right constants.
+    HeaderOnly,
+}
+
+/// It dereferences to the plan, so ops without a block here are recorded directly.
+pub struct Builder<'a> {
+    gguf: &'a Gguf,
+    contents: Contents,
+    key_prefix: &'a str,
+    plan: Plan,
+    /// The block being recorded.
+    layer: Option<usize>,
+    /// Names of the file's tensors that have been used.
+    consumed: HashSet<&'a str>,
+    /// Whole matrices by name, so that one used twice is loaded once.
+    matrices: HashMap<String, Weight>,
+    /// The trunk's layers. Draft blocks may follow them in the file.
+    pub layer_count: usize,
+    /// The width of the residual.
+    pub width: usize,
+    pub eps: f32,
+}
+
+/// What becomes of a block's output: `add + factor * output`. A plain value is added as it is.
+#[derive(Clone, Copy)]
+pub struct Residual {
+    pub add: Option<Value>,
+    pub factor: f32,
+}
+
+impl Residual {
+    pub const NONE: Self = Self { add: None, factor: 1.0 };
+}
+
+impl From<Value> for Residual {
+    fn from(x: Value) -> Self {
+        Self { add: Some(x), factor: 1.0 }
+    }
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(gguf: &'a Gguf, key_prefix: &'a str, contents: Contents) -> Result<Self> {
+        let mut m = Self {
+            gguf,
+            contents,
+            key_prefix,
+            plan: Plan::default(),
+            layer: None,
+            consumed: HashSet::new(),
+            matrices: HashMap::new(),
+            layer_count: 0,
+            width: 0,
+            eps: 0.0,
+        };
+        let blocks = m.count_up_to("block_count", MAX_BLOCKS)?;
+        let drafts = m.get("nextn_predict_layers")?.unwrap_or(0);
+        ensure!(drafts < blocks, "all {blocks} blocks of the file are draft blocks");
+        m.layer_count = blocks - drafts;
+        m.width = m.count("embedding_length")?;
+        m.eps = m.positive("attention.layer_norm_rms_epsilon")?;
+        Ok(m)
+    }
+
+    /// Threads `x` through `record` for each layer of the trunk.
+    pub fn layers<T>(
+        &mut self,
+        mut x: T,
+        mut record: impl FnMut(&mut Self, T) -> Result<T>,
+    ) -> Result<T> {
+        for layer in 0..self.layer_count {
+            self.layer = Some(layer);
+            x = record(self, x)?;
+        }
+        self.layer = None;
+        Ok(x)
+    }
+
+    /// The number of the block being recorded.
+    pub fn layer(&self) -> usize {
+        self.layer.expect("only asked inside a layer")
+    }
+
+    pub fn embedding(&mut self, scale: f32) -> Result<Value> {
+        let table = self.matrix("token_embd", self.width, self.rows("token_embd")?)?;
+        Ok(self.embed(table, scale))
+    }
+
+    /// RMS normalization with the gains of that name.
+    pub fn norm(&mut self, x: Value, name: &str) -> Result<Value> {
+        let gains = self.vector(name, x.width)?;
+        Ok(self.plan.rms_norm(x, gains, self.eps))
+    }
+
+    /// The product with the matrix of that name, and with its scale and bias if it has them.
+    pub fn project(&mut self, x: Value, name: &str, rows: usize) -> Result<Value> {
+        self.project_onto(x, name, rows, Residual::NONE)
+    }
+
+    pub fn project_onto(
+        &mut self,
+        x: Value,
+        name: &str,
+        rows: usize,
+        onto: impl Into<Residual>,
+    ) -> Result<Value> {
+        let (linear, onto) = (self.linear(name, x.width, rows)?, onto.into());
+        Ok(self.matmul_add(x, linear, onto.factor, onto.add))
+    }
+
+    /// Ends the plan with the final norm and the logits, times `factor`.
+    pub fn head(&mut self, x: Value, factor: f32) -> Result<()> {
+        let logits = self.logits_of(x, factor)?;
+        self.finish(logits);
+        Ok(())
+    }
+
+    /// [`Self::head`] for a model that does more to its logits before it calls `finish`.
+    pub fn logits_of(&mut self, x: Value, factor: f32) -> Result<Value> {
+        self.start_head(x);
+        let y = self.norm(x, "output_norm")?;
+        let matrix = if self.has("output") { "output" } else { "token_embd" };
+        self.project_onto(y, matrix, self.rows("token_embd")?, Residual { add: None, factor })
+    }
+
+    /// Fails if a tensor was left out: a skipped bias or scale would give fluent, wrong text.
+    pub fn into_plan(self) -> Result<Plan> {
+        let needed = |name: &&str| {
+            let draft = tensors::block_of(name).is_some_and(|block| block >= self.layer_count);
+            let declared = draft && matches!(self.get("nextn_predict_layers"), Ok(Some(1usize..)));
+            !(declared || name.ends_with(".input_scale") || self.consumed.contains(name))
+        };
+        match self.gguf.tensors().iter().map(|tensor| tensor.name.as_str()).find(needed) {
+            Some(name) => {
+                let message = format!("tensor {name} has no place in a {} model", self.key_prefix);
+                Err(Error::new(message).cure("this variant of the architecture is not supported"))
+            }
+            None => Ok(self.plan),
+        }
+    }
+}
+
+impl Deref for Builder<'_> {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+impl DerefMut for Builder<'_> {
+    fn deref_mut(&mut self) -> &mut Plan {
+        &mut self.plan
+    }
+}

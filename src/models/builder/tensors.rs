@@ -1,0 +1,154 @@
+//! Binds the file's tensors by name. Any of them may be in any format.
+
+use super::{Builder, Contents};
+use crate::error::{Error, Result, ensure};
+use crate::formats::{Format, decode};
+use crate::gguf::TensorInfo;
+use crate::plan::{Linear, Source, Tensor, Weight};
+
+/// The `N` of a name that starts with `blk.N.`.
+pub(super) fn block_of(name: &str) -> Option<usize> {
+    name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}
+
+impl<'a> Builder<'a> {
+    fn full_name(&self, name: &str) -> String {
+        self.layer.map_or(name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    fn find(&self, name: &str) -> Option<&'a TensorInfo> {
+        let look_up = |name: String| {
+            self.gguf.tensor(&format!("{name}.weight")).or_else(|| self.gguf.tensor(&name))
+        };
+        let in_block = |block| look_up(format!("blk.{block}.{name}"));
+        look_up(self.full_name(name)).or_else(|| match self.layer {
+            // Layers in shards that have not arrived are taken to be like the nearest that has.
+            Some(layer) if self.lacks_shards() && !self.has_arrived(layer + 1) => {
+                (0..layer).rev().find_map(in_block)
+            }
+            _ => None,
+        })
+    }
+
+    fn lacks_shards(&self) -> bool {
+        !self.gguf.missing_shards().is_empty()
+    }
+
+    fn has_arrived(&self, layer: usize) -> bool {
+        self.gguf.tensor(&format!("blk.{layer}.attn_norm.weight")).is_some()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    fn info(&self, name: &str) -> Result<&'a TensorInfo> {
+        let lacking = || Error::new(format!("the file lacks the tensor {}", self.full_name(name)));
+        self.find(name).ok_or_else(lacking)
+    }
+
+    /// The rows of a matrix, or of each matrix in a bank, for sizes that the file itself decides.
+    pub fn rows(&self, name: &str) -> Result<usize> {
+        Ok(self.info(name)?.dims[1])
+    }
+
+    /// Checks a tensor's shape and counts it as used. Dimensions of 1 at the end do not matter.
+    pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<&'a TensorInfo> {
+        let info = self.info(name)?;
+        let (name, found) = (&info.name, info.shape());
+        let fits = info.dims.iter().enumerate().all(|(i, dim)| dim == shape.get(i).unwrap_or(&1));
+        ensure!(fits, "tensor {name} has the shape {found:?}, but the model needs {shape:?}");
+        ensure!(info.format != Format::I32, "tensor {name} holds integers, not weights");
+        self.consumed.insert(name);
+        Ok(info)
+    }
+
+    /// Adds `rows` rows of a tensor, from `first_row` on, for ops to see in `format`.
+    pub(super) fn bind_rows(
+        &mut self,
+        info: &TensorInfo,
+        format: Format,
+        first_row: usize,
+        rows: usize,
+    ) -> Weight {
+        let offset = info.offset + (first_row * info.row_bytes()) as u64;
+        let source = Source::File { shard: info.shard, offset, stored: info.format };
+        let (name, cols) = (info.name.clone(), info.dims[0]);
+        self.add_tensor(Tensor { name, format, cols, rows, source })
+    }
+
+    /// A matrix that stays in its stored format.
+    pub fn matrix(&mut self, name: &str, cols: usize, rows: usize) -> Result<Weight> {
+        let info = self.take(name, &[cols, rows])?;
+        let key = self.full_name(name);
+        let bound = self.matrices.get(&key).copied();
+        let weight = bound.unwrap_or_else(|| self.bind_rows(info, info.format, 0, rows));
+        self.matrices.insert(key, weight);
+        Ok(weight)
+    }
+
+    /// A small tensor of any shape, widened to f32.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Weight> {
+        let info = self.take(name, shape)?;
+        Ok(self.bind_rows(info, Format::F32, 0, info.rows()))
+    }
+
+    pub fn vector(&mut self, name: &str, len: usize) -> Result<Weight> {
+        if self.lacks_shards() && !self.has(name) {
+            return Ok(self.constant(name, &vec![1.0; len]));
+        }
+        self.floats(name, &[len])
+    }
+
+    pub fn optional_vector(&mut self, name: &str, len: usize) -> Result<Option<Weight>> {
+        self.has(name).then(|| self.vector(name, len)).transpose()
+    }
+
+    /// Reads a small tensor now, to compute constants from it.
+    pub fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        const MAX_VALUES: usize = 1 << 24;
+        let info = self.take(name, shape)?;
+        ensure!(info.weights() <= MAX_VALUES, "tensor {} is implausibly large", info.name);
+        let mut values = vec![1.0; info.weights()];
+        if self.contents == Contents::Whole {
+            decode(info.format, &self.gguf.read_tensor(info)?, &mut values);
+        }
+        Ok(values)
+    }
+
+    /// The one value of a tensor that may be absent.
+    pub fn scalar_or(&mut self, name: &str, default: f32) -> Result<f32> {
+        Ok(if self.has(name) { self.read(name, &[1])?[0] } else { default })
+    }
+
+    /// A matrix with the `.scale` and `.bias` beside it, if there are any.
+    pub fn linear(&mut self, name: &str, cols: usize, rows: usize) -> Result<Linear> {
+        Ok(Linear {
+            weight: self.matrix(name, cols, rows)?,
+            scale: self.scalar_or(&format!("{name}.scale"), 1.0)?,
+            bias: self.optional_vector(&format!("{name}.bias"), rows)?,
+        })
+    }
+
+    /// Cuts a matrix that stacks several, such as a fused query, key and value, into its parts.
+    pub fn stacked<const N: usize>(
+        &mut self,
+        name: &str,
+        cols: usize,
+        part_rows: [usize; N],
+    ) -> Result<[Linear; N]> {
+        let all_rows = part_rows.iter().sum();
+        let info = self.take(name, &[cols, all_rows])?;
+        let scale = self.scalar_or(&format!("{name}.scale"), 1.0)?;
+        let bias_name = format!("{name}.bias");
+        let biases =
+            self.has(&bias_name).then(|| self.read(&bias_name, &[all_rows])).transpose()?;
+        let mut first_row = 0;
+        Ok(part_rows.map(|rows| {
+            let weight = self.bind_rows(info, info.format, first_row, rows);
+            let bias = biases.as_ref().map(|all| self.constant(name, &all[first_row..][..rows]));
+            first_row += rows;
+            Linear { weight, scale, bias }
+        }))
+    }
+}

@@ -1,0 +1,60 @@
+//! The architectures. Each is one file that records a plan through a [`Builder`], and one row of
+//! the table below.
+
+mod builder;
+mod granite;
+mod hy_v3;
+mod llama;
+mod qwen3moe;
+
+use builder::Builder;
+pub use builder::Contents;
+
+use crate::error::{Error, Result, ensure};
+use crate::gguf::Gguf;
+use crate::plan::Plan;
+
+pub struct Architecture {
+    /// The values of `general.architecture`, in which `-` and `_` count as the same.
+    names: &'static [&'static str],
+    /// Tokens that end a reply, besides those that the file's metadata names.
+    pub stop_texts: &'static [&'static str],
+    record: fn(&mut Builder) -> Result<()>,
+}
+
+#[rustfmt::skip]
+const ARCHITECTURES: &[&Architecture] = &[
+    &granite::ARCHITECTURE,
+    &hy_v3::ARCHITECTURE,
+    &llama::ARCHITECTURE,
+    &qwen3moe::ARCHITECTURE,
+];
+
+/// What a file's architecture made of it.
+pub struct Recorded {
+    pub architecture: &'static Architecture,
+    pub plan: Plan,
+    pub trained_context: usize,
+}
+
+pub fn record(gguf: &Gguf, contents: Contents) -> Result<Recorded> {
+    let name = gguf.metadata.require("general.architecture")?;
+    let architecture = find(name)?;
+    let rotated = gguf.metadata.iter().any(|(key, _)| key.starts_with("prism.hadamard."));
+    ensure!(!rotated, "its weights are Hadamard-rotated (prism.hadamard), which is not supported");
+    let mut builder = Builder::new(gguf, name, contents)?;
+    let trained_context = builder.require::<usize>("context_length")?.max(1);
+    (architecture.record)(&mut builder)?;
+    Ok(Recorded { architecture, plan: builder.into_plan()?, trained_context })
+}
+
+fn find(name: &str) -> Result<&'static Architecture> {
+    let plain = name.replace('_', "-");
+    let found = ARCHITECTURES.iter().find(|known| known.names.contains(&plain.as_str()));
+    found.copied().ok_or_else(|| {
+        let known: Vec<&str> =
+            ARCHITECTURES.iter().flat_map(|known| known.names).copied().collect();
+        Error::new(format!("unknown architecture '{}'", name.escape_debug()))
+            .cure(format!("this version runs {}", known.join(", ")))
+    })
+}
