@@ -3,6 +3,7 @@
 mod backend;
 mod cli;
 mod error;
+mod experts;
 mod formats;
 mod gguf;
 mod json;

@@ -1,0 +1,134 @@
+//! Makes the disk misbehave on request, for tests.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crate::error::Error;
+use crate::sys::files::SECTOR_BYTES;
+
+/// The longest that `reorder` holds a read back.
+const REORDER_US: u64 = 500;
+
+/// Parsed from a list such as `seed=7,short,reorder,stall=40:1500`. Read calls count from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Faults {
+    seed: u64,
+    short: bool,
+    interrupt: bool,
+    reorder: bool,
+    slow: Duration,
+    stall: Option<(u64, Duration)>,
+    fail: Option<u64>,
+    no_direct: bool,
+    no_uring: bool,
+}
+
+impl FromStr for Faults {
+    type Err = Error;
+
+    fn from_str(list: &str) -> Result<Self, Error> {
+        let mut faults = Self::default();
+        for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            faults.add(item).ok_or_else(|| {
+                Error::usage(format!("'{item}' is not a disk fault")).cure(
+                    "use seed=N, short, interrupt, reorder, slow=MS, stall=READ:MS, fail=READ, \
+                     no-direct or no-uring, with commas between",
+                )
+            })?;
+        }
+        Ok(faults)
+    }
+}
+
+impl Faults {
+    fn add(&mut self, item: &str) -> Option<()> {
+        let milliseconds =
+            |text: &str| Some(Duration::from_millis(text.parse::<u32>().ok()?.into()));
+        match item.split_once('=').unwrap_or((item, "")) {
+            ("short", "") => self.short = true,
+            ("interrupt", "") => self.interrupt = true,
+            ("reorder", "") => self.reorder = true,
+            ("no-direct", "") => self.no_direct = true,
+            ("no-uring", "") => self.no_uring = true,
+            ("seed", seed) => self.seed = seed.parse().ok()?,
+            ("slow", delay) => self.slow = milliseconds(delay)?,
+            ("fail", call) => self.fail = Some(call.parse().ok()?),
+            ("stall", value) => {
+                let (call, delay) = value.split_once(':')?;
+                self.stall = Some((call.parse().ok()?, milliseconds(delay)?));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub(super) fn allow_direct(&self) -> io::Result<()> {
+        refuse_if(self.no_direct, libc::EINVAL)
+    }
+
+    pub(super) fn allow_uring(&self) -> io::Result<()> {
+        refuse_if(self.no_uring, libc::EPERM)
+    }
+}
+
+fn refuse_if(refused: bool, errno: i32) -> io::Result<()> {
+    if refused { Err(io::Error::from_raw_os_error(errno)) } else { Ok(()) }
+}
+
+/// What happens to one read call.
+#[derive(Clone, Copy, Default)]
+pub struct Fault {
+    pub delay: Duration,
+    errno: Option<i32>,
+    /// Chooses where the read is cut short.
+    cut: Option<usize>,
+}
+
+impl Fault {
+    /// How many of `bytes` to ask the system for, or the error to get instead.
+    pub fn apply(&self, bytes: usize) -> io::Result<usize> {
+        match (self.errno, self.cut) {
+            (Some(errno), _) => Err(io::Error::from_raw_os_error(errno)),
+            (_, Some(cut)) => Ok(bytes.min((1 + cut % (1 + bytes / SECTOR_BYTES)) * SECTOR_BYTES)),
+            _ => Ok(bytes),
+        }
+    }
+}
+
+pub struct Injector {
+    faults: Faults,
+    calls: AtomicU64,
+}
+
+impl Injector {
+    pub fn new(faults: Faults) -> Self {
+        Self { faults, calls: AtomicU64::new(0) }
+    }
+
+    pub fn draw(&self) -> Fault {
+        let faults = &self.faults;
+        let call = self.calls.fetch_add(1, Ordering::Relaxed) + 1;
+        let roll = |purpose: &str| {
+            let mut hasher = DefaultHasher::new();
+            (faults.seed, call, purpose).hash(&mut hasher);
+            hasher.finish()
+        };
+        let mut fault = Fault { delay: faults.slow, ..Fault::default() };
+        if faults.reorder {
+            fault.delay += Duration::from_micros(roll("reorder") % REORDER_US);
+        }
+        if let Some((_, delay)) = faults.stall.filter(|&(stalled, _)| stalled == call) {
+            fault.delay += delay;
+        }
+        if faults.fail == Some(call) {
+            fault.errno = Some(libc::EIO);
+        } else if faults.interrupt && roll("interrupt") % 4 == 0 {
+            fault.errno = Some(libc::EINTR);
+        }
+        fault.cut = faults.short.then(|| roll("short") as usize);
+        fault
+    }
+}

@@ -1,0 +1,149 @@
+//! Files that are read past the page cache, and files that are replaced in one step.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use super::memory::Arena;
+
+/// Direct reads keep their offset, length and address to multiples of this.
+pub const SECTOR_BYTES: usize = 4096;
+
+/// A file whose reads do not fill the page cache.
+pub struct UncachedFile {
+    file: File,
+    direct: bool,
+}
+
+impl UncachedFile {
+    /// Opens with O_DIRECT. Some file systems refuse only the first read, so one is tried.
+    pub fn direct(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(path)?;
+        let file = Self { file, direct: true };
+        file.read_over(&mut Arena::new(SECTOR_BYTES)?, 0)?;
+        Ok(file)
+    }
+
+    /// Reads go through the page cache, and [`forget`](Self::forget) takes them out again.
+    pub fn buffered(path: &Path) -> io::Result<Self> {
+        let file = Self { file: File::open(path)?, direct: false };
+        file.advise(0, 0, libc::POSIX_FADV_RANDOM);
+        Ok(file)
+    }
+
+    pub fn metadata(&self) -> io::Result<Metadata> {
+        self.file.metadata()
+    }
+
+    /// One `pread`, which may return fewer bytes.
+    ///
+    /// # Safety
+    /// `target` must be valid for `bytes` of writes, and nothing else may use them meanwhile.
+    pub unsafe fn read_into(
+        &self,
+        target: *mut u8,
+        bytes: usize,
+        offset: u64,
+    ) -> io::Result<usize> {
+        // SAFETY: the caller vouches for the target, and the descriptor is open.
+        let read =
+            unsafe { libc::pread(self.file.as_raw_fd(), target.cast(), bytes, offset as i64) };
+        usize::try_from(read).map_err(|_| io::Error::last_os_error())
+    }
+
+    fn read_over(&self, buffer: &mut Arena, offset: u64) -> io::Result<usize> {
+        // SAFETY: the arena is that long, and it is borrowed exclusively.
+        unsafe { self.read_into(buffer.as_ptr(), buffer.bytes(), offset) }
+    }
+
+    /// Drops what a read left in the page cache.
+    pub fn forget(&self, offset: u64, bytes: usize) {
+        if !self.direct && bytes > 0 {
+            self.advise(offset, bytes, libc::POSIX_FADV_DONTNEED);
+        }
+    }
+
+    fn advise(&self, offset: u64, bytes: usize, advice: i32) {
+        // SAFETY: the call takes no pointer. It is only advice, so a failure does not matter.
+        unsafe { libc::posix_fadvise(self.file.as_raw_fd(), offset as i64, bytes as i64, advice) };
+    }
+}
+
+impl AsFd for UncachedFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// The drive's limit in bytes a second: large direct reads of the file in order, several at once,
+/// until the file or the time ends.
+pub fn sequential_read_rate(path: &Path, time: Duration) -> io::Result<f64> {
+    const READERS: usize = 8;
+    const READ_BYTES: usize = 2 << 20;
+    let file = UncachedFile::direct(path)?;
+    let (next_offset, started) = (AtomicU64::new(0), Instant::now());
+    let read_some = || -> io::Result<usize> {
+        let (mut buffer, mut total_bytes) = (Arena::new(READ_BYTES)?, 0);
+        loop {
+            let offset = next_offset.fetch_add(READ_BYTES as u64, Ordering::Relaxed);
+            let bytes = file.read_over(&mut buffer, offset)?;
+            total_bytes += bytes;
+            if bytes == 0 || started.elapsed() >= time {
+                return Ok(total_bytes);
+            }
+        }
+    };
+    let total_bytes = std::thread::scope(|scope| {
+        let readers = [(); READERS].map(|()| scope.spawn(read_some));
+        let totals = readers.map(|reader| reader.join().expect("a reader panicked"));
+        totals.into_iter().sum::<io::Result<usize>>()
+    })?;
+    Ok(total_bytes as f64 / started.elapsed().as_secs_f64())
+}
+
+/// `path` with `suffix` added to its last part.
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = OsString::from(path);
+    name.push(suffix);
+    name.into()
+}
+
+/// Replaces a file so that a reader, or a crash, finds either the old contents or all of the new.
+/// A link is followed, and a device or pipe is simply written to.
+pub fn write_atomically<E: From<io::Error>>(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<(), E>,
+) -> Result<(), E> {
+    static WRITES: AtomicU64 = AtomicU64::new(0);
+    let old = fs::metadata(path).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        let mut out = BufWriter::new(File::create(path)?);
+        write(&mut out)?;
+        return Ok(out.flush()?);
+    }
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    // Processes in different containers can share an id, but hardly the nanosecond too.
+    let clock = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
+    let (process, serial) = (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
+    let draft = path.with_file_name(format!(".pulsar-{process}-{serial}-{clock}.tmp"));
+    let mut out = BufWriter::new(File::create_new(&draft)?);
+    let written = (|| {
+        if let Some(old) = old {
+            // Some file systems have no permissions to keep.
+            let _ = out.get_ref().set_permissions(old.permissions());
+        }
+        write(&mut out)?;
+        out.flush()?;
+        out.get_ref().sync_all()?;
+        Ok(fs::rename(&draft, &path)?)
+    })();
+    if written.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
+    written
+}

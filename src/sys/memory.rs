@@ -1,0 +1,140 @@
+//! How much memory there is, and large blocks of it.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::ptr;
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Zeroed memory in huge pages where the system gives them. It costs nothing until it is touched.
+pub struct Arena {
+    mapping: *mut libc::c_void,
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: the arena owns its mapping, which belongs to no thread.
+unsafe impl Send for Arena {}
+// SAFETY: a shared arena gives out only raw pointers, whose users must keep from racing.
+unsafe impl Sync for Arena {}
+
+impl Arena {
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let mapped_bytes = bytes.checked_add(HUGE_PAGE_BYTES).ok_or(io::ErrorKind::OutOfMemory)?;
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping at an address of the kernel's choice disturbs nothing.
+        let mapping =
+            unsafe { libc::mmap(ptr::null_mut(), mapped_bytes, protection, flags, -1, 0) };
+        if mapping == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let start = mapping.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES));
+        for advice in [libc::MADV_HUGEPAGE, libc::MADV_DONTDUMP] {
+            // SAFETY: the range is inside our mapping, and neither advice changes its contents.
+            unsafe { libc::madvise(start, bytes, advice) };
+        }
+        Ok(Self { mapping, start: start.cast(), bytes })
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The address of a range, which must be inside the arena.
+    pub fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "outside the arena");
+        self.start.wrapping_add(offset)
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping made in `new`, and nothing borrows it any more.
+        unsafe { libc::munmap(self.mapping, self.bytes + HUGE_PAGE_BYTES) };
+    }
+}
+
+/// What this process can still take without swapping or being killed: the least of `MemAvailable`
+/// and the room in each of its cgroups. `None` without /proc.
+pub fn available_bytes() -> Option<usize> {
+    let machine = kib_field("/proc/meminfo", "MemAvailable:");
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    machine.into_iter().chain(cgroup_room_bytes(&groups, Path::new("/sys/fs/cgroup"))).min()
+}
+
+pub fn peak_rss_bytes() -> Option<usize> {
+    kib_field("/proc/self/status", "VmHWM:")
+}
+
+/// What this process has made storage devices read, by the kernel's count.
+pub fn storage_read_bytes() -> Option<usize> {
+    field(&fs::read_to_string("/proc/self/io").ok()?, "read_bytes:")
+}
+
+fn kib_field(path: &str, name: &str) -> Option<usize> {
+    Some(field(&fs::read_to_string(path).ok()?, name)? << 10)
+}
+
+/// The number after `name` on the line that starts with it.
+fn field(text: &str, name: &str) -> Option<usize> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
+
+/// The names that one version of cgroups uses.
+struct Controller {
+    folder: &'static str,
+    limits: &'static [&'static str],
+    usage: &'static str,
+    page_cache: [&'static str; 2],
+}
+
+const CGROUP_V1: Controller = Controller {
+    folder: "memory",
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    page_cache: ["total_active_file", "total_inactive_file"],
+};
+
+const CGROUP_V2: Controller = Controller {
+    folder: "",
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    page_cache: ["active_file", "inactive_file"],
+};
+
+impl Controller {
+    /// The limit less what is in use. The page cache is charged too, but gives way.
+    fn room_bytes(&self, group: &Path) -> Option<usize> {
+        let text = |name: &str| fs::read_to_string(group.join(name)).unwrap_or_default();
+        let number = |name: &str| text(name).trim().parse::<usize>().ok();
+        let limit = self.limits.iter().filter_map(|name| number(name)).min()?;
+        let stat = text("memory.stat");
+        let cached = self.page_cache.iter().filter_map(|name| field(&stat, name)).sum();
+        Some(limit.saturating_sub(number(self.usage).unwrap_or(0).saturating_sub(cached)))
+    }
+}
+
+/// The least room in the groups that `membership` lists and in those above them.
+fn cgroup_room_bytes(membership: &str, mount: &Path) -> Option<usize> {
+    let room = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let controller = match controllers {
+            "" => CGROUP_V2,
+            _ if controllers.split(',').any(|name| name == "memory") => CGROUP_V1,
+            _ => return None,
+        };
+        let root = mount.join(controller.folder);
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        groups.filter_map(|group| controller.room_bytes(&root.join(group))).min()
+    };
+    membership.lines().filter_map(room).min()
+}
