@@ -1,5 +1,10 @@
 //! What runs a plan.
 
+mod profile;
+pub mod weights;
+
+pub use profile::Profile;
+
 use crate::error::Result;
 use crate::plan::StateId;
 

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufReader, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -57,6 +58,15 @@ impl Shard {
             _ => error.into(),
         });
         read.context(|| format!("reading {} at byte {offset}", self.path.display()))
+    }
+
+    /// Reads bytes that will not be read again, so that they need not stay in the page cache.
+    pub fn read_once(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.read_at(offset, out)?;
+        let (file, len) = (self.file.as_raw_fd(), out.len() as _);
+        // SAFETY: the call takes no memory, and only gives advice, which may well be refused.
+        unsafe { libc::posix_fadvise(file, offset as _, len, libc::POSIX_FADV_DONTNEED) };
+        Ok(())
     }
 }
 

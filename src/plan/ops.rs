@@ -175,6 +175,20 @@ macro_rules! operands {
 }
 
 impl Op {
+    /// What a profile calls it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed(_) => "embed",
+            Self::Norm(_) => "norm",
+            Self::Matmul(_) => "matmul",
+            Self::Heads(_) => "heads",
+            Self::Attention(_) => "attention",
+            Self::Glu(_) => "glu",
+            Self::Route(_) => "route",
+            Self::Experts(_) => "experts",
+        }
+    }
+
     pub fn reads(&self) -> Vec<Value> {
         match self {
             Self::Embed(_) => Vec::new(),

@@ -1,0 +1,109 @@
+//! Reads a plan's weights from the model's files, for any back end.
+
+use crate::error::Result;
+use crate::formats::{decode, encode};
+use crate::gguf::Gguf;
+use crate::plan::{Embed, Op, Plan, Source, Tensor, Weight};
+
+/// About how much of a tensor is in transit at once.
+const PIECE_BYTES: usize = 8 << 20;
+
+/// Fills `out` with the whole tensor, in the format that ops see.
+pub fn read(gguf: &Gguf, tensor: &Tensor, out: &mut [u8]) -> Result<()> {
+    assert_eq!(out.len(), tensor.bytes());
+    let rows = piece_rows(tensor);
+    let mut pieces = out.chunks_mut(rows * tensor.row_bytes()).enumerate();
+    pieces.try_for_each(|(index, piece)| read_rows(gguf, tensor, index * rows, piece))
+}
+
+/// Like [`read`], but hands over one bounded piece of whole rows at a time, with its byte offset.
+pub fn read_pieces(
+    gguf: &Gguf,
+    tensor: &Tensor,
+    mut take: impl FnMut(usize, &[u8]) -> Result<()>,
+) -> Result<()> {
+    let (rows, row_bytes) = (piece_rows(tensor), tensor.row_bytes());
+    let mut buffer = vec![0; rows.min(tensor.rows) * row_bytes];
+    for first in (0..tensor.rows).step_by(rows) {
+        let piece = &mut buffer[..rows.min(tensor.rows - first) * row_bytes];
+        read_rows(gguf, tensor, first, piece)?;
+        take(first * row_bytes, piece)?;
+    }
+    Ok(())
+}
+
+fn piece_rows(tensor: &Tensor) -> usize {
+    PIECE_BYTES.div_ceil(tensor.row_bytes())
+}
+
+fn read_rows(gguf: &Gguf, tensor: &Tensor, first: usize, out: &mut [u8]) -> Result<()> {
+    let row_bytes = tensor.row_bytes();
+    match tensor.source {
+        Source::Bytes(ref bytes) => out.copy_from_slice(&bytes[first * row_bytes..][..out.len()]),
+        Source::File { shard, offset, stored } => {
+            let (shard, stored_row) = (&gguf.shards()[shard], stored.bytes(tensor.cols));
+            let offset = offset + (first * stored_row) as u64;
+            if stored == tensor.format {
+                return shard.read_once(offset, out);
+            }
+            let mut bytes = vec![0; out.len() / row_bytes * stored_row];
+            shard.read_once(offset, &mut bytes)?;
+            let mut values = vec![0.0; tensor.cols];
+            for (from, to) in bytes.chunks_exact(stored_row).zip(out.chunks_exact_mut(row_bytes)) {
+                decode(stored, from, &mut values);
+                encode(tensor.format, &values, None, to);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The tables of a plan's [`Op::Embed`]s. A token needs one row, so they stay on the host.
+pub struct Embeddings {
+    tables: Vec<(Weight, Vec<u8>)>,
+}
+
+impl Embeddings {
+    pub fn load(gguf: &Gguf, plan: &Plan) -> Result<Self> {
+        let load = |weight| {
+            let mut bytes = vec![0; plan.tensor(weight).bytes()];
+            read(gguf, plan.tensor(weight), &mut bytes).map(|()| (weight, bytes))
+        };
+        Ok(Self { tables: Self::weights(plan).into_iter().map(load).collect::<Result<_>>()? })
+    }
+
+    /// The memory that [`Self::load`] takes.
+    pub fn bytes(plan: &Plan) -> usize {
+        Self::weights(plan).into_iter().map(|weight| plan.tensor(weight).bytes()).sum()
+    }
+
+    /// The tables, each once.
+    pub fn weights(plan: &Plan) -> Vec<Weight> {
+        let mut weights = Vec::new();
+        for op in &plan.ops {
+            if let Op::Embed(Embed { table, .. }) = op
+                && !weights.contains(table)
+            {
+                weights.push(*table);
+            }
+        }
+        weights
+    }
+
+    /// A weight's bytes if it is one of the tables, as a tied head's is.
+    pub fn table(&self, weight: Weight) -> Option<&[u8]> {
+        self.tables.iter().find(|table| table.0 == weight).map(|table| &table.1[..])
+    }
+
+    /// Writes each token's scaled row to `out`, one after another.
+    pub fn look_up(&self, plan: &Plan, op: &Embed, tokens: &[u32], out: &mut [f32]) {
+        let (tensor, table) =
+            (plan.tensor(op.table), self.table(op.table).expect("a plan's table"));
+        let rows = out[..tokens.len() * tensor.cols].chunks_exact_mut(tensor.cols);
+        for (&token, row) in tokens.iter().zip(rows) {
+            let bytes = &table[token as usize * tensor.row_bytes()..][..tensor.row_bytes()];
+            decode(tensor.format, bytes, row);
+            row.iter_mut().for_each(|value| *value *= op.scale);
+        }
+    }
+}
