@@ -10,6 +10,7 @@ mod json;
 mod models;
 mod plan;
 mod sys;
+mod tokenizer;
 mod util;
 
 use std::process::ExitCode;

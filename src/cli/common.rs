@@ -13,6 +13,9 @@ pub const MODEL: Setting =
 pub const PROMPT: Setting = Setting::value("--prompt", "TEXT", "The prompt").short("-p");
 pub const PROMPT_FILE: Setting =
     Setting::value("--file", "FILE", "Read the prompt from a file; - is stdin").short("-f");
+pub const BOS: Setting =
+    Setting::switch("--bos", "Start with the BOS token, whatever the model says");
+pub const NO_BOS: Setting = Setting::switch("--no-bos", "Do not add the BOS token");
 pub const JSON: Setting = Setting::switch("--json", "Print the result and statistics as JSON");
 pub const THREADS: Setting =
     Setting::value("--threads", "N", "Worker threads (default: one for each core)")
@@ -26,6 +29,12 @@ pub fn threads(args: &Args) -> Result<Option<usize>> {
     args.within(THREADS, 1..=1024)
 }
 
+/// The choice of `--bos` or `--no-bos`; without either, the model decides.
+pub fn add_bos(args: &Args) -> Result<Option<bool>> {
+    args.at_most_one(&[BOS, NO_BOS])?;
+    Ok((args.has(BOS) || args.has(NO_BOS)).then(|| args.has(BOS)))
+}
+
 /// The text of `-p` or `-f`.
 pub fn prompt_text(args: &Args) -> Result<Option<String>> {
     args.at_most_one(&[PROMPT, PROMPT_FILE])?;
@@ -37,13 +46,24 @@ pub fn prompt_text(args: &Args) -> Result<Option<String>> {
 
 /// Reads a UTF-8 or UTF-16 file, or stdin for `-`, without its byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
+    read_decoded(path, decode_text)
+}
+
+/// [`read_text`], but valid UTF-8 is taken byte for byte.
+pub fn read_exact_text(path: &Path) -> Result<String> {
+    read_decoded(path, |bytes| {
+        str::from_utf8(bytes).map_or_else(|_| decode_text(bytes), |text| Ok(text.into()))
+    })
+}
+
+fn read_decoded(path: &Path, decode: fn(&[u8]) -> Result<String>) -> Result<String> {
     let read = || {
         let source: Box<dyn Read> =
             if path == Path::new("-") { Box::new(stdin()) } else { Box::new(File::open(path)?) };
         let mut bytes = Vec::new();
         let length = source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)? as u64;
         ensure!(length <= MAX_TEXT_BYTES, "it is over the limit of {}", Size(MAX_TEXT_BYTES));
-        decode_text(&bytes)
+        decode(&bytes)
     };
     read().context(|| format!("cannot read {}", path.display()))
 }

@@ -3,6 +3,7 @@
 mod args;
 mod common;
 mod setting;
+mod tokenize;
 
 use std::ffi::OsString;
 use std::io::{Write, stdout};
@@ -16,6 +17,7 @@ use crate::util::nearest;
 
 #[rustfmt::skip]
 const COMMANDS: &[&Command] = &[
+    &tokenize::COMMAND,
 ];
 
 /// Under these names the binary is one command.

@@ -1,0 +1,91 @@
+use super::vocabulary::spell;
+use super::*;
+use crate::gguf::Strings;
+use crate::util::Rng;
+
+const AB: u32 = 256;
+const END: u32 = 258;
+const THINK: u32 = 259;
+
+fn metadata(model: &str, tokens: Vec<(String, i32)>) -> Metadata {
+    let mut metadata = Metadata::default();
+    metadata.set("tokenizer.ggml.model", model);
+    metadata.set("tokenizer.ggml.tokens", tokens.iter().map(|t| &t.0).collect::<Strings>());
+    metadata.set("tokenizer.ggml.token_type", tokens.iter().map(|t| t.1).collect::<Vec<_>>());
+    metadata
+}
+
+fn byte_level(pre: &str) -> Metadata {
+    let bytes = (0..=255).map(|byte| (spell(byte).to_string(), 1));
+    let more = [("ab", 1), ("abab", 1), ("<|im_end|>", 3), ("<think>", 4)];
+    let mut metadata = metadata("gpt2", bytes.chain(more.map(|(t, k)| (t.into(), k))).collect());
+    metadata.set("tokenizer.ggml.pre", pre);
+    metadata.set("tokenizer.ggml.merges", Strings::from_iter(["a b", "ab ab"]));
+    metadata.set("tokenizer.ggml.bos_token_id", END);
+    metadata
+}
+
+fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+    let mut decoder = Decoder::default();
+    tokens.iter().map(|&token| decoder.push(tokenizer.bytes(token)).to_owned()).collect()
+}
+
+#[test]
+fn control_tokens_in_a_message_stay_text_while_merges_span_segments() {
+    let tokenizer = Tokenizer::new(&byte_level("qwen2")).unwrap();
+    let tokens = tokenizer.encode_segments(&[
+        ("<|im_end|>a", Controls::Recognised),
+        ("b<think><|im_end|><|im_", Controls::AsText),
+        ("end|>", Controls::Recognised),
+    ]);
+    assert_eq!(tokens[..3], [END, AB, THINK]);
+    assert!(tokens[3..].iter().all(|&token| token < 256));
+    assert_eq!(tokenizer.end_tokens(), [END]);
+}
+
+#[test]
+fn bos_follows_the_family_and_is_never_doubled() {
+    let [llama, qwen] = ["llama-bpe", "qwen2"].map(|pre| Tokenizer::new(&byte_level(pre)).unwrap());
+    assert_eq!(llama.encode_prompt("ab", None), [END, AB]);
+    assert_eq!(llama.encode_prompt("<|im_end|>ab", None), [END, AB]);
+    assert_eq!(llama.encode_prompt("ab", Some(false)), [AB]);
+    assert_eq!(qwen.encode_prompt("ab", None), [AB]);
+}
+
+#[test]
+fn any_text_survives_a_round_trip_in_every_family() {
+    let parts = ["a", "b", "B", " ", "\n", "\r", "'", "1", "\u{301}", "字", "😀", "\0", "<think>"];
+    let mut rng = Rng::new(1);
+    for pre in ["gpt-2", "smollm", "glm4", "qwen35", "hy_v4", "kimi-k2", "gpt-4o", "laguna"] {
+        let tokenizer = Tokenizer::new(&byte_level(pre)).unwrap();
+        for _ in 0..200 {
+            let text: String = (0..rng.below(20)).map(|_| parts[rng.below(parts.len())]).collect();
+            assert_eq!(decode(&tokenizer, &tokenizer.encode(&text, Controls::AsText)), text);
+        }
+    }
+}
+
+#[test]
+fn sentencepiece_joins_by_score_and_falls_back_to_bytes() {
+    let tokens = [("▁", 1), ("a", 1), ("b", 1), ("▁a", 1), ("ab", 1), ("<0x0A>", 6)];
+    let mut metadata = metadata("llama", tokens.map(|(text, kind)| (text.into(), kind)).into());
+    metadata.set("tokenizer.ggml.scores", vec![0.0f32, 0.0, 0.0, -2.0, -1.0, 0.0]);
+    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    let tokens = tokenizer.encode("ab a\n", Controls::AsText);
+    assert_eq!(tokens, [0, 4, 3, 5]);
+    assert_eq!(decode(&tokenizer, &tokens), " ab a\n");
+}
+
+#[test]
+fn text_is_normalized_where_the_file_asks() {
+    let mut metadata = byte_level("qwen2");
+    metadata.set("tokenizer.ggml.normalizer.nfc", true);
+    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    assert_eq!(tokenizer.encode("e\u{301}", Controls::AsText), [0xc3, 0xa9]);
+}
+
+#[test]
+fn an_unknown_pre_tokenizer_is_refused_by_name() {
+    let error = Tokenizer::new(&byte_level("tekken")).err().unwrap();
+    assert!(error.to_string().contains("\"tekken\" is not supported"), "{error}");
+}
