@@ -1,0 +1,186 @@
+"""What the tests that drive the binary share. See README.md."""
+
+import fcntl
+import functools
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+
+from conformance.check import CACHE, SUITE
+from conformance.references import Reference
+from conformance.suite import cached_model
+
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
+BINARY = Path(os.environ.get("PULSAR_TEST_BINARY") or ROOT / "target/release/pulsar").absolute()
+BACKENDS = (os.environ.get("PULSAR_TEST_BACKENDS") or "cpu,gpu").split(",")
+EMULATOR = ROOT / "target/emulator"
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pulsar"
+GRANITE = Path(os.environ.get("PULSAR_TEST_GRANITE") or USER_CACHE / "granite-3.1-1b-a400m")
+"""The safetensors folder, for the tests in `full/`."""
+GRANITE_Q8_0 = Path(os.environ.get("PULSAR_TEST_GRANITE_Q8_0") or f"{GRANITE}-q8_0.gguf")
+
+HANG_SECONDS = 600
+_INHERITED = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "CXX", "CUDA_", "PULSAR_EMULATOR_")
+
+
+@functools.cache
+def has_gpu():
+    """Asks the driver, not Pulsar: a binary that overlooks the card must fail, not skip."""
+    probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+@functools.cache
+def build_emulator(*targets):
+    """Brings the fake driver up to date. It compiles kernels itself, when they are asked for."""
+    if platform.machine() != "x86_64" or not shutil.which(os.environ.get("CXX", "g++")):
+        raise unittest.SkipTest("the emulator needs x86-64 and g++")
+    EMULATOR.mkdir(parents=True, exist_ok=True)
+    with open(EMULATOR / "driver.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["make", "-s", "-C", TESTS / "emulator", *targets], check=True)
+
+
+def backend_variables(backend):
+    """What makes the binary use a back end. Skips the test where that one cannot run."""
+    if backend == "cpu":
+        return {"PULSAR_GPU": "off"}
+    if backend == "emulated":
+        build_emulator()
+        return {"PULSAR_GPU": "0", "LD_LIBRARY_PATH": str(EMULATOR)}
+    if not has_gpu():
+        raise unittest.SkipTest("no GPU")
+    return {"PULSAR_GPU": "0"}
+
+
+def conformance_case(name):
+    """A conformance case and its reference."""
+    return SUITE.select([name])[0], Reference.load(SUITE.references, name)
+
+
+def token_list(tokens):
+    """The value of `--tokens`."""
+    return ",".join(map(str, tokens))
+
+
+class TestCase(unittest.TestCase):
+    """Runs the binary on `self.backend`, with none of the caller's settings."""
+
+    backend = "cpu"
+
+    @functools.cached_property
+    def scratch(self):
+        """A folder that lasts as long as the test."""
+        folder = tempfile.TemporaryDirectory(prefix="pulsar-test-")
+        self.addCleanup(folder.cleanup)
+        return Path(folder.name)
+
+    def environment(self, env=None):
+        """The binary's environment. `env` adds variables, or with None removes them."""
+        variables = {k: v for k, v in os.environ.items() if k.startswith(_INHERITED)}
+        variables["XDG_CACHE_HOME"] = self.scratch / "cache"
+        variables |= backend_variables(self.backend) | (env or {})
+        return {name: str(value) for name, value in variables.items() if value is not None}
+
+    def pulsar(self, *arguments, env=None, stdin="", status=0, **options):
+        """Runs the binary to its end and checks the exit status. Output is text."""
+        command = [str(BINARY), *map(str, arguments)]
+        done = subprocess.run(
+            command,
+            input=stdin.encode() if isinstance(stdin, str) else stdin,
+            env=self.environment(env),
+            capture_output=True,
+            timeout=HANG_SECONDS,
+            **options,
+        )
+        done.stdout = done.stdout.decode(errors="surrogateescape")
+        done.stderr = done.stderr.decode(errors="replace")
+        shown = " ".join(word[:100] for word in command)
+        self.assertEqual(done.returncode, status, f"\n{env or ''} {shown}\n{done.stderr[-3000:]}")
+        return done
+
+    def json(self, *arguments, **options):
+        """Runs the binary with `--json`, and parses the last line or else all that it prints."""
+        output = self.pulsar(*arguments, "--json", **options).stdout
+        last = output.rstrip("\n").rpartition("\n")[2]
+        return json.loads(last if last.startswith("{") else output)
+
+    def refusal(self, *arguments, status=1, **options):
+        """Expects a single error, and returns it from `error:` on."""
+        stderr = self.pulsar(*arguments, status=status, **options).stderr
+        self.assertEqual(stderr.count("error:"), 1, stderr)
+        return stderr[stderr.index("error:") :]
+
+    def model(self, name):
+        """A private copy of a conformance model, with no census yet. The test may damage it."""
+        case, reference = conformance_case(name)
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        cached = cached_model(case, reference.sha256, CACHE)
+        for path in case.paths(cached.parent):
+            shutil.copyfile(path, folder / path.name)
+        return folder / cached.name
+
+    def logits(self, model, tokens, *arguments, env=None):
+        """A row of logits for each token, by teacher forcing."""
+        dump = self.scratch / "logits.bin"
+        forcing = ["--tokens", token_list(tokens), "--teacher-force", "--dump-logits", dump]
+        self.pulsar("-m", model, *forcing, *arguments, env=env)
+        return read_logits(dump)
+
+
+def read_logits(dump):
+    """Parses what `--teacher-force --dump-logits` writes."""
+    vocabulary = int(np.fromfile(dump, "<u4", 1)[0])
+    return np.fromfile(dump, "<f4", offset=4).reshape(-1, vocabulary)
+
+
+def on_backends(*backends):
+    """A class decorator: each `test_x` becomes `test_x_on_cpu` and so on, for those selected."""
+
+    def bound(test, backend):
+        @functools.wraps(test)
+        def run(self):
+            self.backend = backend
+            backend_variables(backend)
+            test(self)
+
+        return run
+
+    def decorate(cls):
+        for name, test in list(vars(cls).items()):
+            if name.startswith("test_"):
+                delattr(cls, name)
+                for backend in set(backends) & set(BACKENDS):
+                    setattr(cls, f"{name}_on_{backend}", bound(test, backend))
+        return cls
+
+    return decorate
+
+
+on_each_backend = on_backends("cpu", "gpu", "emulated")
+on_cuda = on_backends("gpu", "emulated")
+
+
+def for_each(values):
+    """A class decorator: each `check_x(self, value)` becomes a `test_x_VALUE` for each value."""
+
+    def bound(check, value):
+        return lambda self: check(self, value)
+
+    def decorate(cls):
+        for name, check in list(vars(cls).items()):
+            if name.startswith("check_"):
+                for value in values:
+                    setattr(cls, f"test_{name.removeprefix('check_')}_{value}", bound(check, value))
+        return cls
+
+    return decorate

@@ -1,0 +1,44 @@
+"""Each architecture and weight format gives the reference logits. See conformance/README.md."""
+
+import numpy as np
+
+import harness
+
+FORMATS = "bf16 q8_0 q2_K q4_K q6_K iq2_xxs".split()
+SUPPORTED = [
+    "llama",
+    "llama-f32",
+    "granitemoe",
+    "qwen3moe",
+    "qwen3moe-many",
+    "hy_v3",
+    "hy-v3",
+    "split",
+    *(f"quant-{name}" for name in FORMATS),
+]
+
+
+@harness.on_each_backend
+@harness.for_each(SUPPORTED)
+class Conformance(harness.TestCase):
+    def conforms(self, name, model, env=None):
+        _, reference = harness.conformance_case(name)
+        logits = self.logits(model, reference.tokens, env=env)
+        self.assertEqual(len(logits), len(reference.tokens))
+        self.assertTrue(np.isfinite(logits).all(), "some logits are not finite")
+        error, limit = reference.error_of(logits), reference.strict_limit
+        self.assertLessEqual(error.share_of(limit), 1, f"{error} is over the limit, {limit}")
+
+    def check_in_one_batch(self, name):
+        self.conforms(name, self.model(name))
+
+    def check_in_odd_chunks(self, name):
+        self.conforms(name, self.model(name), {"PULSAR_BATCH": 37})
+
+    def check_token_by_token(self, name):
+        self.conforms(name, self.model(name), {"PULSAR_BATCH": 1})
+
+    def check_with_tiny_caches(self, name):
+        model = self.model(name)
+        gib = sum(shard.stat().st_size for shard in model.parent.iterdir()) / 4 / 2**30
+        self.conforms(name, model, {"PULSAR_CACHE_GB": gib, "PULSAR_DEV_CACHE_GB": gib})
