@@ -21,7 +21,7 @@ DEVICE uint8_t* shared_memory() {
 
 template <class T> DEVICE T shuffle(T x, int lane) { return __shfl_sync(~0u, x, lane); }
 template <class T> DEVICE T shuffle_xor(T x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
-DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE uint32_t votes(bool vote) { return __ballot_sync(~0u, vote); }
 
 // Byte i of the result is the byte of high:low that nibble i of `selector` names. A nibble's top
 // bit asks for that byte's sign, repeated eight times.

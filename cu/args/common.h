@@ -10,7 +10,7 @@
 // The first field of every kernel's arguments.
 typedef struct {
     PTR(const int) position;  // Of the step's first row.
-    PTR(int) halt;            // Null where nothing can halt a step.
+    PTR(int) halt;            // One more than the op that halted the step. Null where none can.
 } Control;
 
 // What goes with 32 activation codes: value = scale * code.

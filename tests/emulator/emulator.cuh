@@ -110,4 +110,4 @@ DEVICE int __syncthreads_or(int vote, emulator::Site site = {}) {
 DEVICE int __syncthreads_and(int vote, emulator::Site site = {}) {
     return emulator::sync_block(!vote, site) == 0;
 }
-DEVICE void __syncwarp(emulator::Site site = {}) { emulator::ballot(false, site); }
+DEVICE void __syncwarp(emulator::Site site = {}) { emulator::votes(false, site); }

@@ -33,7 +33,7 @@ extern uint8_t* dynamic_shared;
 // Returns how many threads voted.
 int sync_block(bool vote, Site site);
 uint64_t shuffle(uint64_t value, int source_lane, Site site);
-uint32_t ballot(bool vote, Site site = {});
+uint32_t votes(bool vote, Site site = {});
 void load_tiles(uint32_t (&tiles)[4], const void* shared, Site site = {});
 void load_tiles_transposed(uint32_t (&tiles)[4], const void* shared, Site site = {});
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {});

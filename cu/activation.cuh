@@ -1,0 +1,44 @@
+// Gated units, operation for operation as in `src/plan/activation.rs`.
+#pragma once
+
+#include "device.cuh"
+
+#include "args/rows.h"
+
+DEVICE float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+
+DEVICE float portable_exp(float x) {
+    constexpr float ROUNDER = 12582912.0f;
+    x = clamp(x, -87.0f, 87.0f);
+    const float shifted = fmaf(x, 1.44269504f, ROUNDER);
+    const float n = shifted - ROUNDER;
+    const float r = fmaf(n, 2.1219444e-4f, fmaf(n, -355.0f / 512.0f, x));
+    float series = fmaf(r, 1.0f / 720.0f, 1.0f / 120.0f);
+    series = fmaf(r, fmaf(r, series, 1.0f / 24.0f), 1.0f / 6.0f);
+    series = fmaf(r, fmaf(r, fmaf(r, series, 0.5f), 1.0f), 1.0f);
+    return series * __uint_as_float((__float_as_uint(shifted) + 127) << 23);
+}
+
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + portable_exp(-x)); }
+
+DEVICE float soft_bound(float x, float bound) {
+    return bound * fmaf(sigmoid(2.0f * x / bound), 2.0f, -1.0f);
+}
+
+DEVICE float activate(const GatedUnit& unit, float gate, float up) {
+    switch (unit.kind) {
+    case UNIT_GEGLU:
+        return gate * sigmoid(gate * fmaf(gate * gate, 0.071354814f, 1.5957692f)) * up;
+    case UNIT_CLAMP_GLU:
+        gate = fminf(gate, 7.0f);
+        return gate * sigmoid(1.702f * gate) * (clamp(up, -7.0f, 7.0f) + 1.0f);
+    case UNIT_LIMITED_SWIGLU:
+        gate = fminf(gate, unit.gate_bound);
+        return gate * sigmoid(gate) * clamp(up, -unit.up_bound, unit.up_bound);
+    case UNIT_SITU:
+        if (unit.up_bound > 0.0f) up = soft_bound(up, unit.up_bound);
+        return soft_bound(gate, unit.gate_bound) * sigmoid(gate) * up;
+    default:
+        return gate * sigmoid(gate) * up;
+    }
+}

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "common.h"
+
+enum { KV_F32, KV_F16, KV_FP8, KV_Q8, KV_Q4 };
+
+// Position p is row `p % rows`.
+typedef struct {
+    PTR(unsigned char) data;
+    int format;
+    int rows;
+    int row_bytes;
+    int width;
+} Cache;
+
+enum { MAX_TRANSFORMS = 4, HEADS_WARPS = 4 };
+
+typedef struct {
+    PTR(const float) x;
+    PTR(float) out;  // Null where the result goes to `cache`.
+    Cache cache;
+    int heads;
+    int width;
+    int normalize;
+    float eps;
+    PTR(const float) weight;
+    PTR(const float) turns;
+    int pairs;
+    int first_channel;
+    int neox;
+    float magnitude;
+} Transform;
+
+typedef struct {
+    Control control;
+    int total_heads;
+    int widest;
+    Transform items[MAX_TRANSFORMS];
+} HeadsArgs;
+
+enum { PLAIN_ATTENTION_HEADS = 8, PLAIN_ATTENTION_KEYS = 32, PLAIN_ATTENTION_VALUES = 512 };
+
+// The grid's x counts tiles of queries. Its y counts key heads, then slices of the value's width,
+// and its z counts splits of the visible keys. With several splits, `merge_attention` follows.
+typedef struct {
+    Control control;
+    PTR(const float) q;
+    Cache keys;
+    Cache values;
+    PTR(const float) sinks;
+    int rows;
+    int heads;
+    int kv_heads;
+    int key_width;
+    int value_width;
+    int window;  // 0 for none.
+    float scale;
+    // Queries are numbered by row, then by head within a key head's group.
+    int tile_queries;
+    int tiles_per_row;  // 0 where tiles run across rows.
+    int tile_keys;
+    int splits;
+    // By row, head and split: the unnormalized sum, and the top score with the sum of weights.
+    PTR(float) partial_sums;
+    PTR(float) partial_weights;
+    Rows out;
+} AttentionArgs;

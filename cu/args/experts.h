@@ -1,0 +1,109 @@
+#pragma once
+
+#include "common.h"
+
+enum { MAX_TOP_K = 32, MAX_PAIRS = 512, MAX_EXPERTS = 4096 };
+enum { SCORING_SOFTMAX, SCORING_SIGMOID };
+
+// How the host answers one miss.
+enum {
+    ORDER_CACHE = 1,       // The target is a cache slot, so the directory names it.
+    ORDER_WRITE_BACK = 2,  // What the target held goes to the source's place.
+    ORDER_LANE = 4,        // Nothing is copied: the CPU computes the expert.
+};
+
+typedef struct {
+    PTR(unsigned char) source;
+    PTR(unsigned char) target;
+    int job;
+    int expert;
+    int evicted;  // A directory index, or -1.
+    int flags;
+} Order;
+
+// `progress` holds the step's sequence number above these bits, and the count of orders below.
+enum { PROGRESS_COUNT = 0xffff, PROGRESS_CLOSED = 0x10000 };
+
+// One router's mailbox, in mapped host memory. Each side writes its own cache lines, and publishes
+// by writing the sequence number last.
+typedef struct {
+    unsigned posted;
+    unsigned short picks[MAX_PAIRS + 30];
+    unsigned long long progress;  // Closed early, it declines the remaining misses.
+    unsigned lane_done;
+    unsigned padding[13];
+    Order orders[MAX_PAIRS];
+} Mailbox;
+
+// In device memory: what the router found, and the orders as the waiting block passes them on.
+typedef struct {
+    int misses;
+    int executed;  // Orders carried out before a halt, which must not be repeated.
+    unsigned progress;
+    int lane_pair_count;
+    int lane_pairs[MAX_PAIRS];
+    Order orders[MAX_PAIRS];
+} Relay;
+
+enum { HALT_TIMEOUT = 1, HALT_DECLINED = 2 };
+
+// What the host reads after a step, in mapped memory.
+typedef struct {
+    int reason;
+    int op;
+    int executed;
+} Halt;
+
+// Where a bank's matrices lie in a slot: reads are widened to sectors, so it follows the file.
+typedef struct {
+    unsigned part_starts[3];
+    unsigned file_offsets[3];
+    unsigned file_strides[3];
+} SlotLayout;
+
+typedef struct {
+    Control control;
+    PTR(const float) logits;
+    PTR(const float) bias;
+    PTR(float) picks;
+    int rows_per_block;
+    int experts;
+    int top_k;
+    int scoring;
+    int normalize;
+    float scale;
+
+    // For decode, where one block has all rows. A job's index is that of its first pair.
+    PTR(Job) jobs;
+    PTR(int) pairs;
+    PTR(const unsigned long long) directory;  // This bank's slot addresses, 0 for a miss.
+    SlotLayout layout;
+    PTR(Relay) relay;
+    PTR(Mailbox) mailbox;
+    PTR(const unsigned) sequence;
+    // The experts' input, sent along with misses for the CPU lane.
+    PTR(const float) x;
+    PTR(float) host_x;
+    int x_floats;
+} RouteArgs;
+
+typedef struct {
+    Control control;
+    PTR(Mailbox) mailbox;
+    PTR(Relay) relay;
+    PTR(const unsigned) sequence;
+    PTR(Halt) halt;
+    int op;
+    unsigned patience_ns;
+
+    PTR(Job) jobs;
+    PTR(const int) pairs;
+    PTR(unsigned long long) directory;
+    int first_expert;
+    SlotLayout layout;
+    unsigned slot_bytes;
+
+    PTR(const float) host_outputs;
+    PTR(float) outputs;
+    int width;
+} FetchArgs;

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "common.h"
+
+enum {
+    MAX_PARTS = 4,
+    MAX_DECODE_ROWS = 16,
+    MATVEC_WARPS = 4,
+    // A tile of a bulk product: this many input rows by one of these counts of weight rows.
+    TILE_INPUTS = 128,
+    TENSOR_TILE_ROWS = 128,
+    PLAIN_TILE_ROWS = 64,
+};
+
+// One matrix of a launch: `out = add + factor * (scale * W x + bias)`.
+typedef struct {
+    PTR(const unsigned char) weights;  // Null for experts, whose jobs have the address.
+    PTR(const float) bias;
+    PTR(const float) add;
+    PTR(float) out;
+    int role;  // Which of a job's matrices.
+    int rows;
+    int first_tile;
+    float scale;
+    float factor;
+} Part;
+
+// Products of one input with matrices of one format. The grid's x counts tiles of weight rows, and
+// its y counts jobs or, without them, tiles of input rows.
+typedef struct {
+    Control control;
+    Rows x;
+    int inputs;  // Rows of x, where there are no jobs.
+    int cols;
+    int slices;  // Diagonal blocks; each has tiles of its own.
+    int tiles;
+    int part_count;
+    Part parts[MAX_PARTS];
+
+    // With jobs, gate and up read the pairs' rows and write one row for each entry of `pairs`.
+    // Down (`top_k` is 0) reads those, and writes one row for each pair.
+    PTR(const Job) jobs;
+    PTR(const int) pairs;
+    int top_k;
+
+    // For decode: threads to a weight row, and the pieces of a row that shared memory holds.
+    int lanes;
+    int stage_groups;
+    int stage_bytes;
+} MatmulArgs;

@@ -1,0 +1,92 @@
+// What the attention kernels share: which queries and keys a block has, and where results go.
+#pragma once
+
+#include "cache.cuh"
+
+// Scores are kept in base 2.
+constexpr float LOG2_E = 1.44269504f;
+
+// A half-open range of positions.
+struct Span {
+    int first, end;
+};
+
+DEVICE Span visible_keys(const AttentionArgs& a, int position) {
+    return {a.window ? max(0, position + 1 - a.window) : 0, position + 1};
+}
+
+// Splits are whole tiles, and tiles start at multiples of their size. So a row's sums depend on
+// its position alone, and not on the rows that it shares a step with.
+DEVICE int split_keys(const AttentionArgs& a, Span keys) {
+    const int tiles = ceil_div(keys.end, a.tile_keys) - keys.first / a.tile_keys;
+    return ceil_div(tiles, a.splits) * a.tile_keys;
+}
+
+DEVICE int tile_start(const AttentionArgs& a, int position) { return position / a.tile_keys * a.tile_keys; }
+
+struct Query {
+    int row, head;
+};
+
+struct Work {
+    int kv_head, slice, group;
+    int first_query, queries;
+    int position;  // Of the step's first row.
+    Span visible;  // To any of the queries.
+    Span keys;     // This split's, from the start of a tile.
+
+    // Indices past the end repeat the last query.
+    DEVICE Query query(int i) const {
+        const int index = first_query + min(i, queries - 1);
+        return {index / group, kv_head * group + index % group};
+    }
+
+    // The nearest key that certainly has been written, for those that will be masked.
+    DEVICE int clamped(int key) const { return min(max(key, visible.first), visible.end - 1); }
+};
+
+DEVICE Work find_work(const AttentionArgs& a) {
+    Work w;
+    w.group = a.heads / a.kv_heads;
+    w.kv_head = blockIdx.y % a.kv_heads;
+    w.slice = blockIdx.y / a.kv_heads;
+    // The last rows see the most keys, so they start first.
+    const int tile = gridDim.x - 1 - blockIdx.x;
+    if (a.tiles_per_row) {
+        const int within = tile % a.tiles_per_row * a.tile_queries;
+        w.first_query = tile / a.tiles_per_row * w.group + within;
+        w.queries = min(a.tile_queries, w.group - within);
+    } else {
+        w.first_query = tile * a.tile_queries;
+        w.queries = min(a.tile_queries, a.rows * w.group - w.first_query);
+    }
+    w.position = *a.control.position;
+    w.visible = {visible_keys(a, w.position + w.query(0).row).first, w.position + w.query(w.queries - 1).row + 1};
+    const int length = split_keys(a, w.visible), first = tile_start(a, w.visible.first) + blockIdx.z * length;
+    w.keys = {first, min(first + length, w.visible.end)};
+    return w;
+}
+
+DEVICE const float* query_values(const AttentionArgs& a, Query q) {
+    return a.q + (size_t(q.row) * a.heads + q.head) * a.key_width;
+}
+
+// What the weighted sum is multiplied by, given the top score and the sum of weights.
+DEVICE float normalizer(const AttentionArgs& a, int head, float top, float weight) {
+    return 1.0f / (a.sinks ? weight + fast_exp2(a.sinks[head] * LOG2_E - top) : weight);
+}
+
+// Where a block leaves a query's weighted sum, and what it multiplies it by first.
+struct Result {
+    float* sums;
+    float factor;
+};
+
+// One of the threads that hold a query is its `leader`.
+DEVICE Result place_result(const AttentionArgs& a, Query q, float top, float weight, bool leader) {
+    const size_t index = size_t(q.row) * a.heads + q.head;
+    if (!a.partial_sums) return {a.out.floats + index * a.value_width, normalizer(a, q.head, top, weight)};
+    const size_t part = index * a.splits + blockIdx.z;
+    if (leader) reinterpret_cast<float2*>(a.partial_weights)[part] = make_float2(top, weight);
+    return {a.partial_sums + part * a.value_width, 1.0f};
+}

@@ -1,0 +1,140 @@
+// Products of f32, f16 and bf16 matrices. Only the tensor-core path rounds its input.
+
+#include "floats.cuh"
+#include "tensor_gemm.cuh"
+
+// A warp or a whole block (`a.lanes` threads) to each weight row.
+template <class F, int MAX_INPUTS> DEVICE void float_matvec(const MatmulArgs& a) {
+    constexpr int THREADS = MATVEC_WARPS * WARP;
+    if (!await_weights(a)) return;
+    const Inputs inputs = block_inputs(a);
+    if (inputs.count == 0) return wait_for_previous_kernel();
+    const int lane = threadIdx.x % a.lanes, slot = threadIdx.x / a.lanes;
+    const Tile tile = find_tile(a, blockIdx.x, THREADS / a.lanes);
+    const uint8_t* row = tile.row(slot, size_t(a.cols) * F::BYTES);
+    for (int at = 128 * lane; at < a.cols * F::BYTES; at += 128 * a.lanes) prefetch(row + at);
+    if (!await_inputs(a.control)) return;
+
+    float sums[MAX_INPUTS] = {};
+    const auto each_input = [&](auto add_to) {
+#pragma unroll
+        for (int i = 0; i < MAX_INPUTS; i++) {
+            if (i > 0 && i >= inputs.count) break;
+            sums[i] = add_to(a.x.floats + inputs.source(i) * a.x.width + tile.first_col, sums[i]);
+        }
+    };
+    if (a.cols % 8 == 0) {
+#pragma unroll(MAX_INPUTS == 1 ? 2 : 1)
+        for (int c = 8 * lane; c < a.cols; c += 8 * a.lanes) {
+            const Eight w = F::eight(row, c);
+            each_input([&](const float* x, float sum) { return dot(w, {load4(x + c), load4(x + c + 4)}, sum); });
+        }
+    } else {
+        for (int c = lane; c < a.cols; c += a.lanes) {
+            each_input([&](const float* x, float sum) { return fmaf(F::one(row, c), x[c], sum); });
+        }
+    }
+
+    __shared__ float partial[MAX_INPUTS][MATVEC_WARPS];
+#pragma unroll
+    for (int i = 0; i < MAX_INPUTS; i++) {
+        if (i >= inputs.count) break;
+        const float sum = lanes_sum(sums[i]);
+        if (threadIdx.x % WARP == 0) partial[i][threadIdx.x / WARP] = sum;
+    }
+    __syncthreads();
+    if (lane < inputs.count) {
+        const float* p = partial[lane];
+        tile.store(slot, inputs.target(lane), a.lanes == WARP ? p[slot] : (p[0] + p[1]) + (p[2] + p[3]));
+    }
+}
+
+// Bulk products in f32, for routers and for cards without tensor cores.
+template <class F> DEVICE void float_gemm(const MatmulArgs& a) {
+    constexpr int STEP = 32, STRIDE = STEP + 4, LOADERS = 256 / STEP;
+    __shared__ __align__(16) float weights[PLAIN_TILE_ROWS][STRIDE];
+    __shared__ __align__(16) float x[TILE_INPUTS][STRIDE];
+    __shared__ int sources[TILE_INPUTS];
+    if (!begin(a.control)) return;
+    const Inputs inputs = block_inputs(a);
+    const Tile tile = find_tile(a, blockIdx.x, PLAIN_TILE_ROWS);
+    const int own_col = threadIdx.x % STEP, own_row = threadIdx.x / STEP;
+    if (threadIdx.x < TILE_INPUTS) sources[threadIdx.x] = inputs.source(min(int(threadIdx.x), inputs.count - 1));
+    __syncthreads();
+
+    // The next step waits in registers while this one is summed.
+    float next_weights[PLAIN_TILE_ROWS / LOADERS], next_x[TILE_INPUTS / LOADERS];
+    const auto fetch = [&](int c) {
+#pragma unroll
+        for (int r = 0; r < PLAIN_TILE_ROWS / LOADERS; r++) {
+            const uint8_t* row = tile.row(own_row + LOADERS * r, size_t(a.cols) * F::BYTES);
+            next_weights[r] = c < a.cols ? F::one(row, c) : 0.0f;
+        }
+#pragma unroll
+        for (int i = 0; i < TILE_INPUTS / LOADERS; i++) {
+            const size_t start = size_t(sources[own_row + LOADERS * i]) * a.x.width + tile.first_col;
+            next_x[i] = c < a.cols ? a.x.floats[start + c] : 0.0f;
+        }
+    };
+
+    float sums[8][4] = {};
+    fetch(own_col);
+    for (int first = 0; first < a.cols; first += STEP) {
+        __syncthreads();
+#pragma unroll
+        for (int r = 0; r < PLAIN_TILE_ROWS / LOADERS; r++) weights[own_row + LOADERS * r][own_col] = next_weights[r];
+#pragma unroll
+        for (int i = 0; i < TILE_INPUTS / LOADERS; i++) x[own_row + LOADERS * i][own_col] = next_x[i];
+        __syncthreads();
+        fetch(first + STEP + own_col);
+#pragma unroll 2
+        for (int c = 0; c < STEP; c += 4) {
+            float4 w[4];
+#pragma unroll
+            for (int r = 0; r < 4; r++) w[r] = load4(&weights[threadIdx.x % 16 + 16 * r][c]);
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                const float4 v = load4(&x[threadIdx.x / 16 + 16 * i][c]);
+#pragma unroll
+                for (int r = 0; r < 4; r++) {
+                    sums[i][r] = fmaf(w[r].w, v.w, fmaf(w[r].z, v.z, fmaf(w[r].y, v.y, fmaf(w[r].x, v.x, sums[i][r]))));
+                }
+            }
+        }
+    }
+    store_plain_tile(tile, inputs, sums);
+}
+
+#define FLOAT_KERNELS(name)                                                                          \
+    KERNEL(matvec_##name, MatmulArgs, MATVEC_WARPS * WARP, 8) { float_matvec<format_##name, 1>(a); } \
+    KERNEL(matvec_rows_##name, MatmulArgs, MATVEC_WARPS * WARP, 4) {                                 \
+        float_matvec<format_##name, MAX_DECODE_ROWS>(a);                                             \
+    }                                                                                                \
+    KERNEL(plain_gemm_##name, MatmulArgs, 256, 1) { float_gemm<format_##name>(a); }
+
+FLOAT_KERNELS(f32)
+FLOAT_KERNELS(f16)
+FLOAT_KERNELS(bf16)
+
+#if HAS_TENSOR_CORES
+template <class F> struct Halves {
+    static constexpr int BLOCK_WEIGHTS = 32, BLOCK_BYTES = 64;
+    static constexpr float GAIN = 1.0f;
+    uint4 words[4];
+
+    DEVICE void load(const uint8_t* row, int index, bool inside) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            words[i] = inside ? reinterpret_cast<const uint4*>(row)[4 * index + i] : make_uint4(0, 0, 0, 0);
+        }
+    }
+
+    DEVICE uint4 halves(int eighth) const {
+        const uint4 v = words[eighth];
+        return make_uint4(F::as_halves(v.x), F::as_halves(v.y), F::as_halves(v.z), F::as_halves(v.w));
+    }
+};
+
+KERNEL(tensor_gemm_f16, MatmulArgs, 128, 2) { tensor_gemm<Halves<format_f16>>(a); }
+KERNEL(tensor_gemm_bf16, MatmulArgs, 128, 2) { tensor_gemm<Halves<format_bf16>>(a); }
+#endif

@@ -1,0 +1,149 @@
+// Ops that work along one row at a time. A thread takes four channels.
+
+#include "activation.cuh"
+#include "rows.cuh"
+
+// Loops that shuffle run over this many channels, so that warps stay whole.
+DEVICE int padded(int width) { return ceil_div(width, 4 * WARP) * 4 * WARP; }
+
+// `first` is this thread's first four channels, which the caller already has.
+DEVICE void normalize_row(const NormArgs& a, size_t row, float4 first) {
+    const int width = a.out.width, start = 4 * threadIdx.x, stride = 4 * blockDim.x;
+    const float* x = a.x + row * width;
+    const auto gain = [&](int c) { return a.weight && c < width ? load4(a.weight + c) : splat(1.0f); };
+    const float4 first_gain = gain(start);
+    float4 squares = times(first, first);
+    for (int c = start + stride; c < width; c += stride) squares = fma4(load4(x + c), load4(x + c), squares);
+    const float mean = block_sum(squares.x + squares.y + squares.z + squares.w) / width;
+    const float4 scale = splat(rsqrtf(mean + a.eps));
+    store_channels(a.out, row, start, times(times(first, scale), first_gain));
+    for (int c = start + stride; c < padded(width); c += stride) {
+        store_channels(a.out, row, c, c < width ? times(times(load4(x + c), scale), gain(c)) : splat(0.0f));
+    }
+}
+
+DEVICE void prefetch_gain(const NormArgs& a) {
+    for (int c = 32 * threadIdx.x; a.weight && c < a.out.width; c += 32 * blockDim.x) prefetch(a.weight + c);
+}
+
+// A block for each row.
+KERNEL(rms_norm, NormArgs, 1024, 1) {
+    prefetch_gain(a);
+    if (!begin(a.control)) return;
+    const size_t row = blockIdx.x;
+    const int c = 4 * threadIdx.x;
+    normalize_row(a, row, c < a.out.width ? load4(a.x + row * a.out.width + c) : splat(0.0f));
+}
+
+// Grid: rows by runs of channels.
+KERNEL(to_codes, ConvertArgs, 256, 1) {
+    if (!begin(a.control)) return;
+    Rows out = a.rows;
+    out.floats = nullptr;
+    const size_t row = blockIdx.x;
+    const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    store_channels(out, row, c, c < out.width ? load4(a.rows.floats + row * out.width + c) : splat(0.0f));
+}
+
+// A block for each row. Rows are scaled to fit, as some models' activations overflow a half.
+KERNEL(to_halves, ConvertArgs, 256, 1) {
+    if (!begin(a.control)) return;
+    const size_t row = blockIdx.x;
+    const int width = a.rows.width, stride = ceil_div(width, HALVES_STEP) * HALVES_STEP;
+    const float* x = a.rows.floats + row * width;
+    float largest = 1e-20f;
+    for (int c = 4 * threadIdx.x; c < width; c += 4 * blockDim.x) largest = fmaxf(largest, magnitude(load4(x + c)));
+    const float scale = block_max(largest) / 4096.0f;
+    if (threadIdx.x == 0) a.rows.half_scales[row] = scale;
+    const float4 inverse = splat(1.0f / scale);
+    for (int c = 4 * threadIdx.x; c < stride; c += 4 * blockDim.x) {
+        const float4 y = c < width ? times(load4(x + c), inverse) : splat(0.0f);
+        *reinterpret_cast<uint2*>(a.rows.halves + row * stride + c) = make_uint2(pack_halves(y.x, y.y), pack_halves(y.z, y.w));
+    }
+}
+
+DEVICE bool is_present(const ExpertAffine& affine) { return affine.scales || affine.biases; }
+
+DEVICE float4 apply(const ExpertAffine& affine, int expert, int width, int channel, float4 y) {
+    if (!is_present(affine)) return y;
+    const float4 bias = affine.biases ? load4(affine.biases + size_t(expert) * width + channel) : splat(0.0f);
+    return fma4(y, splat(affine.scales ? affine.scales[expert] : 1.0f), bias);
+}
+
+// Grid: rows by runs of channels.
+KERNEL(glu, GluArgs, 256, 1) {
+    if (!begin(a.control)) return;
+    const size_t row = blockIdx.x;
+    const int width = a.out.width, c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    float4 y = splat(0.0f);
+    if (c < width) {
+        float4 gate = load4(a.gate + row * width + c), up = load4(a.up + row * width + c);
+        if (is_present(a.gate_affine) || is_present(a.up_affine)) {
+            const int pair = a.pairs[row];
+            const int expert = int(a.picks[pair / a.top_k * 2 * a.top_k + pair % a.top_k]);
+            gate = apply(a.gate_affine, expert, width, c, gate);
+            up = apply(a.up_affine, expert, width, c, up);
+        }
+        y = make_float4(activate(a.unit, gate.x, up.x), activate(a.unit, gate.y, up.y),
+                        activate(a.unit, gate.z, up.z), activate(a.unit, gate.w, up.w));
+    }
+    store_channels(a.out, row, c, y);
+}
+
+// Sums in pick order, so that the result does not depend on where or when each expert ran.
+DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
+    const int width = a.out.width;
+    if (c >= width) return splat(0.0f);
+    const float* picks = a.picks + row * 2 * a.top_k;
+    const float* outputs = a.outputs + row * a.top_k * width + c;
+    const float4 add = a.add ? load4(a.add + row * width + c) : splat(0.0f);
+    float4 sum = splat(0.0f);
+    constexpr int AT_ONCE = 8;
+    for (int first = 0; first < a.top_k; first += AT_ONCE) {
+        float4 y[AT_ONCE];
+        float weights[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const int pick = min(first + i, a.top_k - 1);
+            y[i] = load4(outputs + pick * width);
+            weights[i] = picks[a.top_k + pick];
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i >= a.top_k) break;
+            if (is_present(a.affine)) y[i] = apply(a.affine, int(picks[first + i]), width, c, y[i]);
+            sum = fma4(y[i], splat(weights[i]), sum);
+        }
+    }
+    return fma4(sum, splat(a.factor), add);
+}
+
+// Grid: rows by runs of channels.
+KERNEL(combine, CombineArgs, 256, 1) {
+    if (!begin(a.control)) return;
+    const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    store_channels(a.out, blockIdx.x, c, combined(a, blockIdx.x, c));
+}
+
+// A block for each row. Each thread reads back only the channels that it wrote.
+KERNEL(combine_norm, CombineNormArgs, 1024, 1) {
+    prefetch_gain(a.norm);
+    if (!begin(a.norm.control)) return;
+    const size_t row = blockIdx.x;
+    float4 first = splat(0.0f);
+    for (int c = 4 * threadIdx.x; c < padded(a.norm.out.width); c += 4 * blockDim.x) {
+        const float4 y = combined(a.combine, row, c);
+        store_channels(a.combine.out, row, c, y);
+        if (c == 4 * threadIdx.x) first = y;
+    }
+    normalize_row(a.norm, row, first);
+}
+
+// Both ends are aligned to 16 bytes and padded to a multiple of that.
+KERNEL(copy_from_host, CopyArgs, 256, 1) {
+    if (!begin(a.control)) return;
+    const size_t stride = 16 * size_t(gridDim.x) * blockDim.x;
+    for (size_t at = 16 * (size_t(blockIdx.x) * blockDim.x + threadIdx.x); at < a.bytes; at += stride) {
+        *reinterpret_cast<uint4*>(a.to + at) = load_fresh(reinterpret_cast<const uint4*>(a.from + at));
+    }
+}
