@@ -1,5 +1,6 @@
 //! What runs a plan.
 
+pub mod cpu;
 mod profile;
 pub mod weights;
 
@@ -46,4 +47,7 @@ pub trait Backend {
 
     /// Waits until the background loading of experts has finished.
     fn settle(&mut self) -> Result<()>;
+
+    /// Time by op so far, if it was asked for at load.
+    fn profile(&self) -> Option<&Profile>;
 }

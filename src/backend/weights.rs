@@ -4,6 +4,7 @@ use crate::error::Result;
 use crate::formats::{decode, encode};
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Source, Tensor, Weight};
+use crate::sys::buffer::Buffer;
 
 /// About how much of a tensor is in transit at once.
 const PIECE_BYTES: usize = 8 << 20;
@@ -60,13 +61,13 @@ fn read_rows(gguf: &Gguf, tensor: &Tensor, first: usize, out: &mut [u8]) -> Resu
 
 /// The tables of a plan's [`Op::Embed`]s. A token needs one row, so they stay on the host.
 pub struct Embeddings {
-    tables: Vec<(Weight, Vec<u8>)>,
+    tables: Vec<(Weight, Buffer)>,
 }
 
 impl Embeddings {
     pub fn load(gguf: &Gguf, plan: &Plan) -> Result<Self> {
         let load = |weight| {
-            let mut bytes = vec![0; plan.tensor(weight).bytes()];
+            let mut bytes = Buffer::new(plan.tensor(weight).bytes())?;
             read(gguf, plan.tensor(weight), &mut bytes).map(|()| (weight, bytes))
         };
         Ok(Self { tables: Self::weights(plan).into_iter().map(load).collect::<Result<_>>()? })

@@ -2,6 +2,7 @@
 
 pub mod workers;
 
+pub mod buffer;
 pub mod files;
 pub mod memory;
 pub mod signals;

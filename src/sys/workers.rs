@@ -268,6 +268,20 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: the range is inside the borrowed slice, and the caller has it alone.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
+
+    /// # Safety
+    /// No [`part`](Self::part) in use at the same time may overlap `range`.
+    pub unsafe fn view(&self, range: Range<usize>) -> &'a [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is inside the borrowed slice, and nobody writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
+
+    /// The address and count of the items from `first` on, for parts that are not ranges.
+    pub fn raw_from(&self, first: usize) -> (*mut T, usize) {
+        assert!(first <= self.len);
+        (self.start.wrapping_add(first), self.len - first)
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,137 @@
+//! Normalizes and rotates heads, on their way to a value or a cache.
+
+use std::f32::consts::TAU;
+
+use super::rows::{rms_norm, row, rows_per_task};
+use super::simd::vectorized;
+use super::weights::Weights;
+use super::{Context, kv};
+
+use crate::plan::{Destination, HeadSpec, HeadTransform, Op, Pairing, Plan, Rope};
+use crate::sys::workers::Disjoint;
+
+/// How many floats of scratch a thread needs: a row, then a head's cosines and sines.
+pub fn scratch_floats(plan: &Plan) -> usize {
+    let items =
+        plan.ops.iter().flat_map(|op| if let Op::Heads(items) = op { &items[..] } else { &[] });
+    items.map(|item| item.x.width + item.spec.width).max().unwrap_or(0)
+}
+
+pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
+    let (x, width) = (cx.values.read(item.x), item.x.width);
+    let (weights, position, rows) = (cx.weights, cx.position, cx.rows);
+    let mut each_row = |store: &(dyn Fn(usize, &[f32]) + Sync)| {
+        let per_task = rows_per_task(width);
+        cx.workers.run_with(scratch, rows.div_ceil(per_task), |task, scratch| {
+            let (out, angles) = scratch.split_at_mut(width);
+            for index in (task * per_task..rows).take(per_task) {
+                transform(weights, &item.spec, position + index, row(x, index, width), angles, out);
+                store(index, out);
+            }
+        });
+    };
+    match item.to {
+        Destination::Value(value) => {
+            let out = Disjoint::new(cx.values.write(value));
+            each_row(&|index, heads| {
+                // SAFETY: each row is stored once.
+                unsafe { out.part(index * width..(index + 1) * width) }.copy_from_slice(heads);
+            });
+        }
+        Destination::Cache(state) => {
+            let format = cx.states.cache(state).format;
+            let (bytes, row_bytes) = (cx.states.bytes_mut(state), format.row_bytes(width));
+            let capacity = bytes.len() / row_bytes;
+            assert!(rows <= capacity);
+            let cache = Disjoint::new(bytes);
+            each_row(&|index, heads| {
+                let start = (position + index) % capacity * row_bytes;
+                // SAFETY: each row is stored once, and the step is too short to lap the ring.
+                kv::encode(format, heads, unsafe { cache.part(start..start + row_bytes) });
+            });
+        }
+    }
+}
+
+fn transform(
+    weights: &Weights,
+    spec: &HeadSpec,
+    position: usize,
+    x: &[f32],
+    angles: &mut [f32],
+    out: &mut [f32],
+) {
+    match spec.rms {
+        Some(rms) => {
+            let gains = rms.weight.map(|weight| weights.floats(weight));
+            for (x, out) in x.chunks_exact(spec.width).zip(out.chunks_exact_mut(spec.width)) {
+                rms_norm(x, gains, rms.eps, out);
+            }
+        }
+        None => out.copy_from_slice(x),
+    }
+    if let Some(rope) = &spec.rope {
+        rotate(rope, weights.floats(rope.turns), position, spec.width, angles, out);
+    }
+}
+
+vectorized! {
+    fn rotate(
+        rope: &Rope,
+        turns: &[f32],
+        position: usize,
+        head_width: usize,
+        angles: &mut [f32],
+        heads: &mut [f32],
+    ) {
+        let (sines, cosines) = angles[..2 * rope.pairs].split_at_mut(rope.pairs);
+        let angles = sines.iter_mut().zip(cosines.iter_mut());
+        for ((sin, cos), &[high, low]) in angles.zip(turns.as_chunks().0) {
+            let turns = (f64::from(high) + f64::from(low)) * position as f64;
+            let unit = ((turns - turns.round_ties_even()) as f32 * TAU).sin_cos();
+            (*sin, *cos) = (unit.0 * rope.magnitude, unit.1 * rope.magnitude);
+        }
+        let turn = |a: &mut f32, b: &mut f32, (&sin, &cos): (&f32, &f32)| {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+        };
+        for head in heads.chunks_exact_mut(head_width) {
+            let channels = &mut head[rope.first..][..2 * rope.pairs];
+            let angles = sines.iter().zip(cosines.iter());
+            match rope.pairing {
+                Pairing::Adjacent => {
+                    let pairs = channels.as_chunks_mut().0.iter_mut();
+                    pairs.zip(angles).for_each(|([a, b], angle)| turn(a, b, angle));
+                }
+                Pairing::Neox => {
+                    let (front, back) = channels.split_at_mut(rope.pairs);
+                    let pairs = front.iter_mut().zip(back);
+                    pairs.zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::Weight;
+
+    #[test]
+    fn a_partial_rotation_is_exact_a_million_positions_in() {
+        let (position, radians) = (1_000_003, [1.0, 0.37]);
+        let turns = radians.map(|radians: f64| radians / std::f64::consts::TAU);
+        let turns = turns.map(|turns| [turns as f32, (turns - f64::from(turns as f32)) as f32]);
+        let [(sin_0, cos_0), (sin_1, cos_1)] = radians.map(|r| (r * position as f64).sin_cos());
+        for (pairing, mut head, want) in [
+            (Pairing::Adjacent, [5.0, 1.0, 0.0, 0.0, 1.0], [2.5, cos_0, sin_0, -sin_1, cos_1]),
+            (Pairing::Neox, [5.0, 1.0, 0.0, 0.0, 1.0], [2.5, cos_0, -sin_1, sin_0, cos_1]),
+        ] {
+            let rope = Rope { turns: Weight(0), pairs: 2, first: 1, pairing, magnitude: 2.0 };
+            rotate(&rope, turns.as_flattened(), position, 5, &mut [0.0; 4], &mut head);
+            for (got, want) in head.into_iter().zip(want) {
+                assert!((f64::from(got) - 2.0 * want).abs() < 1e-6, "{pairing:?}: {head:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The bytes of one cache row in each [`KvFormat`]. The GPU writes the same ones.
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::simd::{LANES, Vector, vectorized};
+use crate::plan::KvFormat;
+
+/// How many channels share a scale.
+const GROUP: usize = 32;
+const F16_MAX: f32 = 65504.0;
+const FP8_MAX: f32 = 448.0;
+
+vectorized! {
+    pub fn encode<V>(format: KvFormat, values: &[f32], row: &mut [u8]) {
+        match format {
+            KvFormat::F32 => {
+                for (bytes, value) in row.as_chunks_mut().0.iter_mut().zip(values) {
+                    *bytes = value.to_le_bytes();
+                }
+            }
+            KvFormat::F16 => {
+                let (whole, rest) = values.as_chunks::<LANES>();
+                let (front, back) = row.split_at_mut(2 * LANES * whole.len());
+                for (bytes, values) in front.as_chunks_mut().0.iter_mut().zip(whole) {
+                    let mut values = *values;
+                    values.iter_mut().for_each(|value| *value = value.clamp(-F16_MAX, F16_MAX));
+                    *bytes = V::load(&values).to_f16();
+                }
+                for (bytes, &value) in back.as_chunks_mut().0.iter_mut().zip(rest) {
+                    *bytes = saturated_f16(value).to_le_bytes();
+                }
+            }
+            KvFormat::Fp8 | KvFormat::Q8 | KvFormat::Q4 => {
+                let (codes, scales) = row.split_at_mut(code_bytes(format, values.len()));
+                let codes = codes.chunks_mut(code_bytes(format, GROUP));
+                let scales = scales.as_chunks_mut().0;
+                for ((values, codes), scale) in values.chunks(GROUP).zip(codes).zip(scales) {
+                    *scale = encode_group(format, values, codes).to_le_bytes();
+                }
+            }
+        }
+    }
+}
+
+/// Writes the codes of a scaled format and returns their scale.
+#[inline(always)]
+fn encode_group(format: KvFormat, values: &[f32], codes: &mut [u8]) -> f16 {
+    let peak = values.iter().fold(0.0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak });
+    let scale = saturated_f16(match format {
+        KvFormat::Q4 => peak / -8.0,
+        KvFormat::Fp8 => peak.abs() / FP8_MAX,
+        _ => peak.abs() / 127.0,
+    });
+    let divisor = scale.to_f32();
+    let scaled = |x: f32| if divisor == 0.0 { 0.0 } else { x / divisor };
+    let integer = |x: f32, min: f32, max: f32| scaled(x).round_ties_even().clamp(min, max) as i8;
+    match format {
+        KvFormat::Q4 => {
+            let nibble = |x: f32| (integer(x, -8.0, 7.0) + 8) as u8;
+            for (code, &[low, high]) in codes.iter_mut().zip(values.as_chunks().0) {
+                *code = nibble(low) | nibble(high) << 4;
+            }
+        }
+        KvFormat::Fp8 => codes.iter_mut().zip(values).for_each(|(c, &x)| *c = to_fp8(scaled(x))),
+        _ => codes.iter_mut().zip(values).for_each(|(c, &x)| *c = integer(x, -127.0, 127.0) as u8),
+    }
+    scale
+}
+
+/// Reads `out.len()` channels, from `first` on, of a row that holds `width`.
+#[inline(always)]
+pub fn decode<V: Vector>(
+    format: KvFormat,
+    row: &[u8],
+    width: usize,
+    first: usize,
+    out: &mut [f32],
+) {
+    let codes = &row[code_bytes(format, first)..];
+    match format {
+        KvFormat::F32 => {
+            for (out, bytes) in out.iter_mut().zip(codes.as_chunks().0) {
+                *out = f32::from_le_bytes(*bytes);
+            }
+        }
+        KvFormat::F16 => {
+            let (whole, rest) = out.as_chunks_mut::<LANES>();
+            for (out, bytes) in whole.iter_mut().zip(codes.as_chunks().0) {
+                *out = V::from_f16(bytes).to_array();
+            }
+            for (out, bytes) in rest.iter_mut().zip(codes[2 * LANES * whole.len()..].as_chunks().0)
+            {
+                *out = f16::from_le_bytes(*bytes).to_f32();
+            }
+        }
+        KvFormat::Fp8 | KvFormat::Q8 | KvFormat::Q4 => {
+            let scales = row[code_bytes(format, width)..].as_chunks::<2>().0;
+            let (mut channel, mut rest) = (first, out);
+            while !rest.is_empty() {
+                let (out, later) = rest.split_at_mut(rest.len().min(GROUP - channel % GROUP));
+                let mut scale = [0; 2 * LANES];
+                scale[..2].copy_from_slice(&scales[channel / GROUP]);
+                decode_group(format, row, channel, V::from_f16(&scale).to_array()[0], out);
+                (channel, rest) = (channel + out.len(), later);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn decode_group(format: KvFormat, row: &[u8], first: usize, scale: f32, out: &mut [f32]) {
+    let codes = &row[code_bytes(format, first)..];
+    match format {
+        KvFormat::Q4 => {
+            let mut nibbles = [0; GROUP + 2];
+            let skipped = first % 2;
+            let codes = &codes[..(skipped + out.len()).div_ceil(2)];
+            for (pair, code) in nibbles.as_chunks_mut().0.iter_mut().zip(codes) {
+                *pair = [code & 15, code >> 4];
+            }
+            for (out, &nibble) in out.iter_mut().zip(&nibbles[skipped..]) {
+                *out = f32::from(nibble as i8 - 8) * scale;
+            }
+        }
+        KvFormat::Fp8 => out.iter_mut().zip(codes).for_each(|(x, &c)| *x = from_fp8(c) * scale),
+        _ => out.iter_mut().zip(codes).for_each(|(x, &c)| *x = f32::from(c as i8) * scale),
+    }
+}
+
+/// Where in a row the codes of some channels are.
+#[inline(always)]
+pub fn code_range(format: KvFormat, channels: Range<usize>) -> Range<usize> {
+    code_bytes(format, channels.start)..code_bytes(format, channels.end)
+}
+
+#[inline(always)]
+fn code_bytes(format: KvFormat, channels: usize) -> usize {
+    match format {
+        KvFormat::F32 => channels * 4,
+        KvFormat::F16 => channels * 2,
+        KvFormat::Fp8 | KvFormat::Q8 => channels,
+        KvFormat::Q4 => channels / 2,
+    }
+}
+
+fn saturated_f16(value: f32) -> f16 {
+    f16::from_f32(value.clamp(-F16_MAX, F16_MAX))
+}
+
+/// e4m3's subnormals are the multiples of this below eight.
+const FP8_STEP: f32 = 1.0 / 512.0;
+/// The difference between the exponent biases of f32 and e4m3, where it lies in a code.
+const FP8_REBIAS: u32 = (127 - 7) << 3;
+
+#[inline(always)]
+fn to_fp8(value: f32) -> u8 {
+    let magnitude = value.abs().min(FP8_MAX);
+    let bits = magnitude.to_bits();
+    let code = if magnitude < 8.0 * FP8_STEP {
+        (magnitude / FP8_STEP).round_ties_even() as u32
+    } else {
+        ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - FP8_REBIAS
+    };
+    code as u8 | u8::from(value.is_sign_negative()) << 7
+}
+
+#[inline(always)]
+fn from_fp8(code: u8) -> f32 {
+    let (sign, code) = (u32::from(code >> 7), u32::from(code & 0x7f));
+    let magnitude =
+        if code < 8 { (code as f32 * FP8_STEP).to_bits() } else { (code + FP8_REBIAS) << 20 };
+    f32::from_bits(magnitude | sign << 31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::simd::Portable;
+    use super::*;
+
+    fn encoded(format: KvFormat, values: &[f32]) -> Vec<u8> {
+        let mut row = vec![0; format.row_bytes(values.len())];
+        encode(format, values, &mut row);
+        row
+    }
+
+    #[test]
+    fn any_run_of_channels_comes_back_within_half_a_step() {
+        use KvFormat::*;
+        let values: Vec<f32> = (0..110).map(|i| (i as f32 * 1.7).sin()).collect();
+        for (format, limit) in [(F32, 0.0), (F16, 3e-4), (Q8, 4e-3), (Fp8, 0.036), (Q4, 0.126)] {
+            let row = encoded(format, &values);
+            for channels in [0..110, 32..64, 21..70] {
+                let mut got = vec![0.0; channels.len()];
+                decode::<Portable>(format, &row, values.len(), channels.start, &mut got);
+                for (got, want) in got.iter().zip(&values[channels]) {
+                    assert!((got - want).abs() <= limit, "{format:?}: {got} for {want}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn fp8_rounds_to_the_nearest_code_and_to_the_even_one_on_a_tie() {
+        assert_eq!([0x01, 0x38, 0xfe].map(from_fp8), [FP8_STEP, 1.0, -FP8_MAX]);
+        for code in 0..0x7e {
+            let middle = (from_fp8(code) + from_fp8(code + 1)) / 2.0;
+            let got = [middle.next_down(), middle, middle.next_up()].map(to_fp8);
+            assert_eq!(got, [code, code + code % 2, code + 1]);
+        }
+        assert_eq!(to_fp8(-1e9), 0xfe);
+    }
+
+    #[test]
+    fn q4_gives_the_first_peak_code_minus_eight_in_the_low_nibble() {
+        let mut values = [0.0; GROUP];
+        values[..4].copy_from_slice(&[4.0, -4.0, 0.25, 0.75]);
+        let row = encoded(KvFormat::Q4, &values);
+        assert_eq!(row[..3], [0xf0, 0x68, 0x88]);
+        assert_eq!(row[16..18], f16::from_f32(-0.5).to_le_bytes());
+    }
+
+    #[test]
+    fn f16_saturates_instead_of_overflowing() {
+        let mut got = [0.0; 9];
+        decode::<Portable>(KvFormat::F16, &encoded(KvFormat::F16, &[-1e9; 9]), 9, 0, &mut got);
+        assert_eq!(got, [-F16_MAX; 9]);
+    }
+}

@@ -1,0 +1,294 @@
+//! The CPU back end, which interprets a plan.
+//!
+//! An op is a function of a [`Context`], in its family's file, and an arm in [`Cpu::run_op`]. Each
+//! number is computed by one task in a fixed order, so no bit depends on the threads, the rows in a
+//! step, the cache or the order in which experts arrive.
+
+mod attention;
+mod best;
+mod experts;
+mod heads;
+mod kv;
+mod matmul;
+mod products;
+mod route;
+mod rows;
+mod schedule;
+mod simd;
+mod states;
+mod values;
+mod weights;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use experts::{Affine, ExpertPass, ExpertRunner, Job};
+
+use self::experts::Supply;
+use self::schedule::Schedule;
+use self::states::States;
+use self::values::{Frame, Values};
+use self::weights::Weights;
+use super::{Backend, Profile, Step, Wanted};
+use crate::error::Result;
+use crate::experts::Store;
+use crate::gguf::Gguf;
+use crate::plan::{DECODE_ROWS, Op, Plan, StateId, StateShape};
+use crate::sys::workers::Workers;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub shape: StateShape,
+    pub threads: usize,
+    pub profile: bool,
+}
+
+/// The memory that the back end takes, the expert cache aside.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weight_bytes: usize,
+    pub state_bytes: usize,
+    pub scratch_bytes: usize,
+}
+
+/// One row on its way into a product.
+pub struct Sample<'a> {
+    /// The name of the weights in the file.
+    pub tensor: &'a str,
+    /// Which of the tensor's experts or diagonal blocks the row meets, and how many there are.
+    pub matrix: usize,
+    pub matrices: usize,
+    pub input: &'a [f32],
+}
+
+pub type Observer = Box<dyn FnMut(Sample)>;
+
+pub struct Cpu {
+    plan: Arc<Plan>,
+    schedule: Schedule,
+    workers: Workers,
+    weights: Weights,
+    states: States,
+    values: Values,
+    supply: Supply,
+    scratch: Scratch,
+    observer: Option<Observer>,
+    profile: Option<Profile>,
+    last: LastStep,
+}
+
+/// What ops work in besides their values.
+struct Scratch {
+    /// Floats for each thread, as many as any op asks for.
+    threads: Vec<Vec<f32>>,
+    matmul: matmul::Buffers,
+    attention: attention::Buffers,
+    experts: experts::Buffers,
+}
+
+#[derive(Default)]
+struct LastStep {
+    position: usize,
+    rows: usize,
+    /// The rows that went through the whole trunk.
+    complete: Range<usize>,
+    /// Those whose logits the head holds.
+    headed: Range<usize>,
+}
+
+/// What an op sees of the step.
+struct Context<'a> {
+    plan: &'a Plan,
+    weights: &'a Weights,
+    workers: &'a mut Workers,
+    states: &'a mut States,
+    values: Frame<'a>,
+    observer: Option<&'a mut Observer>,
+    /// That of the first row.
+    position: usize,
+    rows: usize,
+}
+
+impl Cpu {
+    /// Reads the resident weights, then starts to preload the store by its heat.
+    pub fn new(gguf: &Gguf, plan: Arc<Plan>, store: Store, options: Options) -> Result<Self> {
+        let Options { shape, threads, profile } = options;
+        Ok(Self {
+            schedule: Schedule::new(&plan),
+            workers: Workers::new(threads, Workers::DEFAULT_SPIN)?,
+            weights: Weights::load(gguf, &plan)?,
+            states: States::new(&plan, &shape)?,
+            values: Values::new(&plan, shape.batch)?,
+            supply: Supply::new(store, &plan.banks, shape.batch),
+            scratch: Scratch {
+                threads: vec![vec![0.0; thread_floats(&plan)]; threads],
+                matmul: matmul::Buffers::new(&plan, shape.batch),
+                attention: attention::Buffers::new(&plan, threads),
+                experts: experts::Buffers::new(gguf, &plan, shape.batch)?,
+            },
+            observer: None,
+            profile: profile.then(Profile::default),
+            last: LastStep::default(),
+            plan,
+        })
+    }
+
+    pub fn footprint(plan: &Plan, options: Options) -> Footprint {
+        let Options { shape, threads, .. } = options;
+        Footprint {
+            weight_bytes: Weights::footprint(plan),
+            state_bytes: States::footprint(plan, &shape),
+            scratch_bytes: Values::footprint(plan, shape.batch)
+                + threads * thread_floats(plan) * size_of::<f32>()
+                + matmul::Buffers::bytes(plan, shape.batch)
+                + attention::Buffers::bytes(plan, threads)
+                + experts::Buffers::bytes(plan, shape.batch),
+        }
+    }
+
+    /// From now on, shows `observer` the input of every product, a matrix's rows in order. The
+    /// head's products run only when logits are asked for.
+    pub fn observe(&mut self, observer: Observer) {
+        self.observer = Some(observer);
+    }
+
+    fn run_trunk(&mut self, step: Step) -> Result<()> {
+        let (rows, observed) = (step.tokens.len(), self.observer.is_some());
+        let bulk = rows > DECODE_ROWS;
+        let complete = match step.wanted {
+            Wanted::None if bulk && !observed => rows..rows,
+            Wanted::Last if bulk && !observed => rows - 1..rows,
+            _ => 0..rows,
+        };
+        let guess = !bulk && !observed && !experts::holds_everything(self.supply.store());
+        self.supply.begin_step(bulk);
+        for index in 0..self.plan.head_start {
+            let rows = if index < self.schedule.tail_start { 0..rows } else { complete.clone() };
+            if !rows.is_empty() && (guess || !self.schedule.guessing[index]) {
+                self.run_op(index, rows, step.tokens)?;
+            }
+        }
+        self.last.complete = complete;
+        Ok(())
+    }
+
+    fn run_op(&mut self, index: usize, rows: Range<usize>, tokens: &[u32]) -> Result<()> {
+        let start = self.profile.is_some().then(Instant::now);
+        let (op, scratch) = (&self.plan.ops[index], &mut self.scratch);
+        let cx = &mut Context {
+            plan: &self.plan,
+            weights: &self.weights,
+            workers: &mut self.workers,
+            states: &mut self.states,
+            observer: self.observer.as_mut(),
+            position: self.last.position + rows.start,
+            rows: rows.len(),
+            values: self.values.frame(rows),
+        };
+        let (mut bytes, mut waited) = (0, Duration::ZERO);
+        match op {
+            Op::Embed(op) => {
+                cx.weights.embeddings.look_up(cx.plan, op, tokens, cx.values.write(op.out));
+            }
+            Op::Norm(op) => rows::norm(cx, op),
+            Op::Matmul(op) => bytes = matmul::run(cx, op, &mut scratch.matmul),
+            Op::Heads(items) => {
+                items.iter().for_each(|item| heads::run(cx, item, &mut scratch.threads));
+            }
+            Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
+            Op::Glu(op) => rows::glu(cx, op),
+            Op::Route(op) => {
+                let (picks, top_k) = (route::run(cx, op, &mut scratch.threads), op.picks.width / 2);
+                match op.x {
+                    Some(_) => self.supply.request(op.bank, top_k, picks),
+                    None => self.supply.guess(op.bank, top_k, picks),
+                }
+            }
+            Op::Experts(op) => {
+                (bytes, waited) = experts::run(cx, op, &mut self.supply, &mut scratch.experts)?;
+            }
+        }
+        if let (Some(profile), Some(start)) = (&mut self.profile, start) {
+            let name = match index {
+                _ if index >= self.plan.head_start => "head",
+                _ if self.schedule.guessing[index] => "look-ahead",
+                _ => op.name(),
+            };
+            profile.add(self.last.rows, name, start.elapsed() - waited, bytes);
+            profile.add(self.last.rows, "waiting for experts", waited, 0);
+        }
+        Ok(())
+    }
+}
+
+impl Backend for Cpu {
+    fn run(&mut self, step: Step) -> Result<()> {
+        let rows = step.tokens.len();
+        self.last = LastStep { position: step.position, rows, ..LastStep::default() };
+        if step.position == 0 {
+            self.states.restart();
+        }
+        if let Some(profile) = &mut self.profile {
+            profile.step(rows);
+        }
+        let result = self.run_trunk(step);
+        self.supply.end_step(rows);
+        result
+    }
+
+    fn logits(&mut self, row: usize) -> Result<&[f32]> {
+        assert!(self.last.complete.contains(&row), "the logits of row {row} were not wanted");
+        if !self.last.headed.contains(&row) {
+            // Rows are asked for in order, and one pass over the head's weights serves many.
+            let rows = row..self.last.complete.end.min(row + DECODE_ROWS);
+            for index in self.plan.head_start..self.plan.ops.len() {
+                self.run_op(index, rows.clone(), &[])?;
+            }
+            self.last.headed = rows;
+        }
+        let (logits, headed) = (self.plan.logits(), self.last.headed.clone());
+        let all = self.values.frame(headed.clone()).read(logits);
+        Ok(rows::row(all, row - headed.start, logits.width))
+    }
+
+    fn best(&mut self, row: usize, limit: usize, best: &mut [(u32, f32)]) -> Result<()> {
+        let logits = self.logits(row)?;
+        best::select(&logits[..limit.min(logits.len())], best);
+        Ok(())
+    }
+
+    fn read_state(&mut self, state: StateId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&self.states.bytes_mut(state)[offset..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn write_state(&mut self, state: StateId, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.states.bytes_mut(state)[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.supply.store().settle();
+        Ok(())
+    }
+
+    fn profile(&self) -> Option<&Profile> {
+        self.profile.as_ref()
+    }
+}
+
+fn thread_floats(plan: &Plan) -> usize {
+    heads::scratch_floats(plan).max(route::scratch_floats(plan))
+}
+
+/// Places buffers of these sizes one after another, each on a cache line. Also returns the total.
+fn lay_out(sizes: impl IntoIterator<Item = usize>) -> (Vec<Range<usize>>, usize) {
+    let mut end = 0usize;
+    let place = |bytes| {
+        let start = end.next_multiple_of(64);
+        end = start + bytes;
+        start..end
+    };
+    (sizes.into_iter().map(place).collect(), end)
+}

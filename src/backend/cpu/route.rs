@@ -1,0 +1,101 @@
+//! Picks experts from a router's logits.
+
+use super::Context;
+use super::rows::{row, rows_per_task};
+use super::simd::vectorized;
+use crate::plan::{Plan, Route, Routing, Scoring, exp, sigmoid};
+use crate::sys::workers::Disjoint;
+
+/// The least that picks' scores are divided by.
+const MIN_SUM: f32 = 1.0 / 16384.0;
+
+/// How many floats of scratch a thread needs: each expert's score, then its rank.
+pub fn scratch_floats(plan: &Plan) -> usize {
+    plan.banks.iter().map(|bank| 2 * bank.experts).max().unwrap_or(0)
+}
+
+/// Fills `op.picks` and returns it.
+pub fn run<'a>(cx: &mut Context<'a>, op: &Route, scratch: &mut [Vec<f32>]) -> &'a [f32] {
+    let (logits, out, rows) = (cx.values.read(op.logits), cx.values.write(op.picks), cx.rows);
+    let bias = op.routing.bias.map(|bias| cx.weights.floats(bias));
+    let per_task = rows_per_task(op.logits.width * op.picks.width);
+    let parts = Disjoint::new(out);
+    cx.workers.run_with(scratch, rows.div_ceil(per_task), |task, scratch| {
+        for index in (task * per_task..rows).take(per_task) {
+            // SAFETY: each row belongs to one task.
+            let picks = unsafe { parts.part(index * op.picks.width..(index + 1) * op.picks.width) };
+            pick(&op.routing, row(logits, index, op.logits.width), bias, scratch, picks);
+        }
+    });
+    out
+}
+
+vectorized! {
+    fn pick(
+        routing: &Routing,
+        logits: &[f32],
+        bias: Option<&[f32]>,
+        scratch: &mut [f32],
+        picks: &mut [f32],
+    ) {
+        let (scores, ranks) = scratch[..2 * logits.len()].split_at_mut(logits.len());
+        score(routing.scoring, logits, scores);
+        for (expert, rank) in ranks.iter_mut().enumerate() {
+            // Scores rise with logits, but may round to a tie where logits differ.
+            let unbiased = logits[expert];
+            // Raising NaN and -inf leaves the latter to mark the picked, so picks are distinct.
+            *rank = bias.map_or(unbiased, |bias| scores[expert] + bias[expert]).max(f32::MIN);
+        }
+        let (indices, weights) = picks.split_at_mut(picks.len() / 2);
+        for (index, weight) in indices.iter_mut().zip(weights.iter_mut()) {
+            let top = ranks.iter().copied().fold(f32::MIN, f32::max);
+            let best = ranks.iter().position(|&rank| rank == top).expect("experts cover top_k");
+            ranks[best] = f32::NEG_INFINITY;
+            (*index, *weight) = (best as f32, scores[best]);
+        }
+        let sum = if routing.normalize { weights.iter().sum::<f32>().max(MIN_SUM) } else { 1.0 };
+        weights.iter_mut().for_each(|weight| *weight = *weight / sum * routing.scale);
+    }
+}
+
+#[inline(always)]
+fn score(scoring: Scoring, logits: &[f32], scores: &mut [f32]) {
+    let pairs = scores.iter_mut().zip(logits);
+    match scoring {
+        Scoring::Sigmoid => pairs.for_each(|(score, &logit)| *score = sigmoid(logit)),
+        Scoring::Softmax => {
+            let peak = logits.iter().copied().fold(f32::MIN, f32::max);
+            pairs.for_each(|(score, &logit)| *score = exp(logit - peak));
+            let sum: f32 = scores.iter().sum();
+            scores.iter_mut().for_each(|score| *score /= sum);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn two_of(scoring: Scoring, logits: [f32; 4], bias: Option<&[f32]>) -> [f32; 4] {
+        let routing = Routing { scoring, bias: None, normalize: true, scale: 3.0 };
+        let mut picks = [0.0; 4];
+        pick(&routing, &logits, bias, &mut [0.0; 8], &mut picks);
+        picks
+    }
+
+    #[test]
+    fn a_tie_goes_to_the_lower_index() {
+        assert_eq!(two_of(Scoring::Softmax, [0.0, 2.0, 2.0, 2.0], None), [1.0, 2.0, 1.5, 1.5]);
+    }
+
+    #[test]
+    fn a_bias_changes_the_choice_but_not_the_weights() {
+        let picks = two_of(Scoring::Sigmoid, [0.0, 4.0, 0.0, 5.0], Some(&[1.0, 0.0, 2.0, 0.0]));
+        assert_eq!(picks, [2.0, 0.0, 1.5, 1.5]);
+    }
+
+    #[test]
+    fn broken_logits_still_pick_distinct_experts() {
+        assert_eq!(two_of(Scoring::Softmax, [f32::NAN; 4], None)[..2], [0.0, 1.0]);
+    }
+}

@@ -1,0 +1,42 @@
+//! Which of a plan's ops a step can do without.
+
+use crate::plan::{Op, Plan};
+
+pub struct Schedule {
+    /// By op: whether it serves only a guess at later picks.
+    pub guessing: Vec<bool>,
+    /// From here on the trunk changes no state, so it matters only to rows that want logits.
+    pub tail_start: usize,
+}
+
+impl Schedule {
+    pub fn new(plan: &Plan) -> Self {
+        let (mut guessing, mut needed) =
+            (vec![false; plan.ops.len()], vec![false; plan.values.len()]);
+        needed[plan.hidden().id] = true;
+        needed[plan.logits().id] = true;
+        for (op, guessing) in plan.ops.iter().zip(&mut guessing).rev() {
+            *guessing = is_pure(op) && op.writes().iter().all(|value| !needed[value.id]);
+            if !*guessing {
+                op.reads().iter().for_each(|value| needed[value.id] = true);
+            }
+        }
+        let trunk = &plan.ops[..plan.head_start];
+        let mut tail_start = trunk.iter().rposition(|op| !is_pure(op)).map_or(0, |last| last + 1);
+        // Experts must run for the same rows as their route.
+        let last_route = trunk[..tail_start].iter().rev().find_map(|op| match op {
+            Op::Route(route) => route.x.map(|_| route.picks),
+            _ => None,
+        });
+        let of_last_route = |op: &Op| matches!(op, Op::Experts(op) if Some(op.picks) == last_route);
+        tail_start = tail_start.max(trunk.iter().position(of_last_route).map_or(0, |at| at + 1));
+        Self { guessing, tail_start }
+    }
+}
+
+/// Whether an op changes no state, and can be given any run of a step's rows. It is always safe to
+/// leave an op out of this list.
+fn is_pure(op: &Op) -> bool {
+    use Op::*;
+    matches!(op, Norm(_) | Matmul(_) | Attention(_) | Glu(_) | Route(_) | Experts(_))
+}

@@ -1,0 +1,200 @@
+//! One source for each kernel, compiled for AVX2 and for any processor. Both give the same bits.
+
+pub const LANES: usize = 8;
+
+/// Defines a function that picks its AVX2 build at run time. Plain loops in the body are vectorized
+/// by the compiler; `fn name<V>(…)` also names the build's [`Vector`] type. What the body calls
+/// must be `#[inline(always)]` to share in the build.
+macro_rules! vectorized {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis fn $name:ident $(<$vector:ident>)? ($($arg:ident: $type:ty),* $(,)?)
+        $(-> $output:ty)? $body:block
+    ) => {
+        $(#[$attribute])*
+        $visibility fn $name($($arg: $type),*) $(-> $output)? {
+            #[cfg(target_arch = "x86_64")]
+            if $crate::backend::cpu::simd::x86::available() {
+                #[target_feature(enable = "avx2,fma,f16c")]
+                fn avx2($($arg: $type),*) $(-> $output)? {
+                    $(type $vector = $crate::backend::cpu::simd::x86::Avx2;)?
+                    $body
+                }
+                // SAFETY: the processor has these features.
+                return unsafe { avx2($($arg),*) };
+            }
+            $(type $vector = $crate::backend::cpu::simd::Portable;)?
+            $body
+        }
+    };
+}
+pub(super) use vectorized;
+
+/// [`LANES`] floats, for kernels whose register use cannot be left to the compiler.
+pub trait Vector: Copy {
+    fn splat(value: f32) -> Self;
+    fn load(values: &[f32; LANES]) -> Self;
+    fn from_f16(bytes: &[u8; 2 * LANES]) -> Self;
+    fn to_f16(self) -> [u8; 2 * LANES];
+    fn to_array(self) -> [f32; LANES];
+    /// `self * factor + add`, rounded once.
+    fn mul_add(self, factor: Self, add: Self) -> Self;
+    /// Each vector's [`sum`].
+    fn sums(vectors: [Self; LANES]) -> Self;
+}
+
+#[inline(always)]
+pub fn sum([a, b, c, d, e, f, g, h]: [f32; LANES]) -> f32 {
+    ((a + b) + (c + d)) + ((e + f) + (g + h))
+}
+
+/// Summed in an order that depends only on the length.
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut lanes = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..LANES {
+            lanes[lane] = a[lane].mul_add(b[lane], lanes[lane]);
+        }
+    }
+    a_rest.iter().zip(b_rest).fold(sum(lanes), |total, (a, b)| a.mul_add(*b, total))
+}
+
+/// Asks for bytes that will be read soon.
+#[inline(always)]
+pub fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: SSE is part of x86-64, and a prefetch changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = bytes;
+}
+
+#[derive(Clone, Copy)]
+pub struct Portable([f32; LANES]);
+
+impl Vector for Portable {
+    fn splat(value: f32) -> Self {
+        Self([value; LANES])
+    }
+
+    fn load(values: &[f32; LANES]) -> Self {
+        Self(*values)
+    }
+
+    fn from_f16(bytes: &[u8; 2 * LANES]) -> Self {
+        let halves = bytes.as_chunks().0;
+        Self(std::array::from_fn(|lane| half::f16::from_le_bytes(halves[lane]).to_f32()))
+    }
+
+    fn to_f16(self) -> [u8; 2 * LANES] {
+        let halves = self.0.map(|value| half::f16::from_f32(value).to_le_bytes());
+        std::array::from_fn(|byte| halves[byte / 2][byte % 2])
+    }
+
+    fn to_array(self) -> [f32; LANES] {
+        self.0
+    }
+
+    fn mul_add(self, factor: Self, add: Self) -> Self {
+        Self(std::array::from_fn(|lane| self.0[lane].mul_add(factor.0[lane], add.0[lane])))
+    }
+
+    fn sums(vectors: [Self; LANES]) -> Self {
+        Self(vectors.map(|vector| sum(vector.0)))
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod x86 {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    use super::{LANES, Vector};
+
+    #[inline(always)]
+    pub fn available() -> bool {
+        is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+    }
+
+    /// Only [`vectorized`](super::vectorized) may name this type, once [`available`] has held.
+    #[derive(Clone, Copy)]
+    pub struct Avx2(__m256);
+
+    impl Vector for Avx2 {
+        #[inline(always)]
+        fn splat(value: f32) -> Self {
+            Self::load(&[value; LANES])
+        }
+
+        #[inline(always)]
+        fn load(values: &[f32; LANES]) -> Self {
+            // SAFETY: both types are eight floats.
+            Self(unsafe { transmute::<[f32; LANES], __m256>(*values) })
+        }
+
+        #[inline(always)]
+        fn from_f16(bytes: &[u8; 2 * LANES]) -> Self {
+            // SAFETY: F16C is available, and the load covers exactly `bytes`.
+            Self(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().cast())) })
+        }
+
+        #[inline(always)]
+        fn to_f16(self) -> [u8; 2 * LANES] {
+            // SAFETY: F16C is available, and any 16 bytes are a valid array.
+            unsafe { transmute(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+        }
+
+        #[inline(always)]
+        fn to_array(self) -> [f32; LANES] {
+            // SAFETY: both types are eight floats.
+            unsafe { transmute(self.0) }
+        }
+
+        #[inline(always)]
+        fn mul_add(self, factor: Self, add: Self) -> Self {
+            // SAFETY: FMA is available.
+            Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, add.0) })
+        }
+
+        #[inline(always)]
+        fn sums([a, b, c, d, e, f, g, h]: [Self; LANES]) -> Self {
+            // SAFETY: AVX2 is available.
+            unsafe {
+                let front = _mm256_hadd_ps(_mm256_hadd_ps(a.0, b.0), _mm256_hadd_ps(c.0, d.0));
+                let back = _mm256_hadd_ps(_mm256_hadd_ps(e.0, f.0), _mm256_hadd_ps(g.0, h.0));
+                let crossed = _mm256_permute2f128_ps::<0x21>(front, back);
+                Self(_mm256_add_ps(_mm256_blend_ps::<0xf0>(front, back), crossed))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[inline(always)]
+    fn every_operation<V: Vector>(values: &[[f32; LANES]; LANES]) -> [f32; LANES] {
+        let rounded = values.map(|row| V::from_f16(&V::load(&row).to_f16()));
+        V::sums(rounded.map(|row| row.mul_add(row, V::splat(0.1)))).to_array()
+    }
+
+    vectorized! {
+        fn chosen<V>(values: &[[f32; LANES]; LANES]) -> [f32; LANES] {
+            every_operation::<V>(values)
+        }
+    }
+
+    #[test]
+    fn the_chosen_build_gives_the_portable_bits() {
+        let values = std::array::from_fn(|i| std::array::from_fn(|j| ((i * 8 + j) as f32).tan()));
+        assert_eq!(chosen(&values), every_operation::<Portable>(&values));
+    }
+}

@@ -1,0 +1,73 @@
+//! The caches and recurrent state of the sequence.
+
+use std::ops::Range;
+
+use super::lay_out;
+use crate::error::Result;
+use crate::plan::{KvFormat, Plan, State, StateId, StateShape};
+use crate::sys::buffer::Buffer;
+
+pub struct States {
+    buffer: Buffer,
+    places: Vec<Range<usize>>,
+    kinds: Vec<State>,
+    format: KvFormat,
+}
+
+/// Rows of `width` channels, a ring if there are fewer than positions.
+#[derive(Clone, Copy)]
+pub struct Cache<'a> {
+    pub format: KvFormat,
+    pub width: usize,
+    pub bytes: &'a [u8],
+}
+
+impl States {
+    pub fn new(plan: &Plan, shape: &StateShape) -> Result<Self> {
+        let (places, bytes) = places(plan, shape);
+        let kinds = plan.states.clone();
+        Ok(Self { buffer: Buffer::new(bytes)?, places, kinds, format: shape.kv })
+    }
+
+    pub fn footprint(plan: &Plan, shape: &StateShape) -> usize {
+        places(plan, shape).1
+    }
+
+    pub fn bytes_mut(&mut self, state: StateId) -> &mut [u8] {
+        &mut self.buffer[self.places[state.0].clone()]
+    }
+
+    pub fn cache(&self, state: StateId) -> Cache<'_> {
+        let State::Cache { width, .. } = self.kinds[state.0] else {
+            unreachable!("{state:?} is not a cache")
+        };
+        Cache { format: self.format, width, bytes: &self.buffer[self.places[state.0].clone()] }
+    }
+
+    /// Makes ready for position 0. Cache rows are written before they are read, so they can stay.
+    pub fn restart(&mut self) {
+        for (kind, place) in self.kinds.iter().zip(&self.places) {
+            if let State::Recurrent { .. } = kind {
+                self.buffer[place.clone()].fill(0);
+            }
+        }
+    }
+}
+
+fn places(plan: &Plan, shape: &StateShape) -> (Vec<Range<usize>>, usize) {
+    lay_out(plan.states.iter().map(|state| state.bytes(shape)))
+}
+
+impl<'a> Cache<'a> {
+    /// The rows of `position` and those after it, round and round.
+    #[inline(always)]
+    pub fn rows_from(self, position: usize) -> impl Iterator<Item = &'a [u8]> {
+        let row_bytes = self.format.row_bytes(self.width);
+        let mut rest = &self.bytes[position * row_bytes % self.bytes.len()..];
+        std::iter::repeat_with(move || {
+            let (row, later) = rest.split_at(row_bytes);
+            rest = if later.is_empty() { self.bytes } else { later };
+            row
+        })
+    }
+}

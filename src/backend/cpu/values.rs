@@ -1,0 +1,98 @@
+//! The scratch area that holds a plan's values.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::plan::{DECODE_ROWS, Op, Plan, Value, pack};
+use crate::sys::buffer::Buffer;
+use crate::sys::workers::Disjoint;
+
+/// More operands than any op has.
+const LOANS: usize = 32;
+
+pub struct Values {
+    buffer: Buffer,
+    /// By value id.
+    homes: Vec<Home>,
+    loans: Vec<Loan>,
+}
+
+#[derive(Clone, Copy)]
+struct Home {
+    offset_floats: usize,
+    /// The head's values hold only the rows that it is run on.
+    in_head: bool,
+}
+
+struct Loan {
+    floats: Range<usize>,
+    exclusive: bool,
+}
+
+impl Values {
+    pub fn new(plan: &Plan, batch: usize) -> Result<Self> {
+        let (homes, bytes) = homes(plan, batch);
+        Ok(Self { buffer: Buffer::new(bytes)?, homes, loans: Vec::with_capacity(LOANS) })
+    }
+
+    pub fn footprint(plan: &Plan, batch: usize) -> usize {
+        homes(plan, batch).1
+    }
+
+    /// Lends these rows of its operands to one op.
+    pub fn frame(&mut self, rows: Range<usize>) -> Frame<'_> {
+        self.loans.clear();
+        let floats = Disjoint::new(self.buffer.floats_mut());
+        Frame { floats, homes: &self.homes, loans: &mut self.loans, rows }
+    }
+}
+
+fn homes(plan: &Plan, batch: usize) -> (Vec<Home>, usize) {
+    let mut in_head = vec![false; plan.values.len()];
+    for value in plan.ops[plan.head_start..].iter().flat_map(Op::writes) {
+        in_head[value.id] = true;
+    }
+    let bytes = |value: &Value| {
+        let rows = if in_head[value.id] { batch.min(DECODE_ROWS) } else { batch };
+        rows * value.width * size_of::<f32>()
+    };
+    let buffers: Vec<_> = plan.lifetimes().into_iter().zip(plan.values.iter().map(bytes)).collect();
+    let (offsets, total) = pack(&buffers);
+    let home = |(offset, in_head)| Home { offset_floats: offset / size_of::<f32>(), in_head };
+    (offsets.into_iter().zip(in_head).map(home).collect(), total)
+}
+
+/// Checks, as a `RefCell` would, that what an op writes overlaps none of its other operands.
+pub struct Frame<'a> {
+    floats: Disjoint<'a, f32>,
+    homes: &'a [Home],
+    loans: &'a mut Vec<Loan>,
+    rows: Range<usize>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn read(&mut self, value: Value) -> &'a [f32] {
+        let floats = self.lend(value, false);
+        // SAFETY: `lend` found no writer of these floats, and will admit none.
+        unsafe { self.floats.view(floats) }
+    }
+
+    pub fn write(&mut self, value: Value) -> &'a mut [f32] {
+        let floats = self.lend(value, true);
+        // SAFETY: `lend` found no other loan of these floats, and will admit none.
+        unsafe { self.floats.part(floats) }
+    }
+
+    fn lend(&mut self, value: Value, exclusive: bool) -> Range<usize> {
+        let Home { offset_floats, in_head } = self.homes[value.id];
+        let start = offset_floats + if in_head { 0 } else { self.rows.start * value.width };
+        let floats = start..start + self.rows.len() * value.width;
+        let conflicts = |loan: &Loan| {
+            let overlaps = loan.floats.start < floats.end && floats.start < loan.floats.end;
+            overlaps && (exclusive || loan.exclusive)
+        };
+        assert!(!self.loans.iter().any(conflicts), "{value:?} overlaps another operand");
+        self.loans.push(Loan { floats: floats.clone(), exclusive });
+        floats
+    }
+}
