@@ -47,7 +47,8 @@ def build_emulator(*targets):
     EMULATOR.mkdir(parents=True, exist_ok=True)
     with open(EMULATOR / "driver.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        subprocess.run(["make", "-s", "-C", TESTS / "emulator", *targets], check=True)
+        make = ["make", "-s", "-C", TESTS / "emulator", *targets]
+        subprocess.run(make, stdout=subprocess.DEVNULL, check=True)
 
 
 def backend_variables(backend):

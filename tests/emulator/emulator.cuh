@@ -9,7 +9,7 @@
 #include "builtins.h"
 #include "threads.h"
 
-#define DEVICE static inline
+#define DEVICE inline
 #define HAS_TENSOR_CORES 1
 
 #define KERNEL(name, Args, threads, blocks) EMULATED_KERNEL(name, Args, threads)
@@ -77,7 +77,7 @@ DEVICE float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
 DEVICE uint32_t shared_address(const void* pointer) { return uintptr_t(pointer); }
 
-using emulator::ballot;
+using emulator::votes;
 using emulator::commit_copies;
 using emulator::copy_async;
 using emulator::load_tiles;

@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#pragma GCC visibility push(default)
+
 struct uint3 {
     unsigned x, y, z;
 };
@@ -46,3 +48,5 @@ uint64_t nanoseconds();
 void pause_briefly();
 
 }  // namespace emulator
+
+#pragma GCC visibility pop
