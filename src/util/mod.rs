@@ -1,10 +1,14 @@
 //! Small tools that any layer may use.
 
+#[cfg(test)]
+mod allocations;
 mod progress;
 mod rng;
 mod size;
 mod spelling;
 
+#[cfg(test)]
+pub use allocations::allocations_during;
 pub use progress::Progress;
 pub use rng::Rng;
 pub use size::{GIB, Size};

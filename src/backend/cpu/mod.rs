@@ -16,6 +16,8 @@ mod rows;
 mod schedule;
 mod simd;
 mod states;
+#[cfg(test)]
+mod tests;
 mod values;
 mod weights;
 

@@ -1,0 +1,139 @@
+mod tiny;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use tiny::*;
+
+use super::*;
+use crate::experts::{self as tiers, Catalog, Usage};
+use crate::formats::Format;
+use crate::plan::KvFormat;
+use crate::util::allocations_during;
+
+const TOKENS: usize = 150;
+
+#[derive(Clone, Copy, Debug)]
+struct Setup {
+    attend: bool,
+    threads: usize,
+    batch: usize,
+    cache_bytes: usize,
+    faults: &'static str,
+}
+
+const RESIDENT: Setup =
+    Setup { attend: true, threads: 1, batch: TOKENS, cache_bytes: 1 << 30, faults: "" };
+const STREAMED: Setup = Setup { cache_bytes: 0, ..RESIDENT };
+
+fn load(model: &Tiny, setup: Setup) -> Cpu {
+    let Setup { attend, threads, batch, cache_bytes, faults } = setup;
+    let plan = model.plan(attend);
+    let catalog = Catalog::new(&plan.banks);
+    let usage = Arc::new(Usage::new(&catalog));
+    let options =
+        tiers::Options { cache_bytes, faults: faults.parse().unwrap(), ..Default::default() };
+    let store = Store::new(catalog, &[&model.path], options, usage).unwrap();
+    let shape = StateShape { context: TOKENS, batch, kv: KvFormat::F16 };
+    Cpu::new(&model.gguf, plan, store, Options { shape, threads, profile: false }).unwrap()
+}
+
+fn tokens() -> [u32; TOKENS] {
+    std::array::from_fn(|index| (index * 7 % VOCABULARY) as u32)
+}
+
+fn all_logits(cpu: &mut Cpu, batch: usize) -> Vec<Vec<f32>> {
+    let mut logits = Vec::new();
+    for tokens in tokens().chunks(batch) {
+        cpu.run(Step { tokens, position: logits.len(), wanted: Wanted::All }).unwrap();
+        logits.extend((0..tokens.len()).map(|row| cpu.logits(row).unwrap().to_vec()));
+    }
+    logits
+}
+
+#[test]
+fn logits_match_plain_arithmetic_with_every_scale_bias_and_block() {
+    for (format, limit) in [(Format::F16, 1e-5), (Format::Q8_0, 0.02)] {
+        let model = Tiny::new("plain", format);
+        let logits = all_logits(&mut load(&model, Setup { attend: false, ..RESIDENT }), TOKENS);
+        for (got, token) in logits.iter().zip(tokens()).step_by(11) {
+            let want = model.logits(token);
+            let error: f64 = got.iter().zip(&want).map(|(&a, b)| (f64::from(a) - b).powi(2)).sum();
+            let error = (error / want.iter().map(|b| b * b).sum::<f64>()).sqrt();
+            assert!(error < limit, "{format}, token {token}: off by {error}");
+        }
+    }
+}
+
+#[test]
+fn bits_depend_on_no_thread_count_batch_cache_size_or_arrival_order() {
+    let model = Tiny::new("bits", Format::Q8_0);
+    let want = all_logits(&mut load(&model, RESIDENT), TOKENS);
+    for setup in [
+        Setup { threads: 3, batch: 1, ..STREAMED },
+        Setup { threads: 2, batch: 16, faults: "reorder,short", ..STREAMED },
+        Setup { threads: 5, batch: 37, cache_bytes: 200_000, faults: "reorder", ..STREAMED },
+    ] {
+        let mut cpu = load(&model, setup);
+        assert!(all_logits(&mut cpu, setup.batch) == want, "{setup:?}");
+        assert!(cpu.supply.store().usage().host_evictions.get() > 0, "{setup:?} never evicted");
+    }
+}
+
+#[test]
+fn skipping_unwanted_rows_leaves_the_last_logits_as_they_were() {
+    let (model, tokens) = (Tiny::new("unwanted", Format::Q8_0), tokens());
+    let mut cpu = load(&model, STREAMED);
+    cpu.run(Step { tokens: &tokens[..133], position: 0, wanted: Wanted::None }).unwrap();
+    cpu.run(Step { tokens: &tokens[133..], position: 133, wanted: Wanted::Last }).unwrap();
+    let last = cpu.logits(16).unwrap().to_vec();
+    assert_eq!(last, all_logits(&mut cpu, TOKENS)[TOKENS - 1]);
+}
+
+#[test]
+fn a_bulk_prefill_reads_each_expert_once_through_the_smallest_cache() {
+    let model = Tiny::new("once", Format::Q8_0);
+    let mut cpu = load(&model, STREAMED);
+    all_logits(&mut cpu, TOKENS);
+    let usage = cpu.supply.store().usage().snapshot();
+    let experts = (LAYERS * EXPERTS) as u64;
+    assert_eq!((usage.disk_hits, usage.host_evictions), (experts, experts - TOP_K as u64));
+}
+
+#[test]
+fn a_step_whose_read_failed_can_be_run_again() {
+    let model = Tiny::new("failed", Format::Q8_0);
+    let mut cpu = load(&model, Setup { faults: "fail=5", ..STREAMED });
+    assert!(cpu.run(Step { tokens: &tokens(), position: 0, wanted: Wanted::All }).is_err());
+    assert!(all_logits(&mut cpu, TOKENS) == all_logits(&mut load(&model, RESIDENT), TOKENS));
+}
+
+#[test]
+fn decoding_allocates_nothing() {
+    let model = Tiny::new("allocation", Format::Q8_0);
+    let mut cpu = load(&model, Setup { batch: DECODE_ROWS, ..STREAMED });
+    let allocations = allocations_during(|| {
+        for (position, rows) in [(0, 1), (1, DECODE_ROWS), (17, 1)] {
+            cpu.run(Step { tokens: &tokens()[..rows], position, wanted: Wanted::Last }).unwrap();
+            cpu.best(rows - 1, VOCABULARY, &mut [(0, 0.0); 3]).unwrap();
+        }
+    });
+    assert_eq!(allocations, 0);
+}
+
+#[test]
+fn the_observer_sees_each_input_of_each_product_once() {
+    let model = Tiny::new("observer", Format::F16);
+    let mut cpu = load(&model, STREAMED);
+    let counts = Rc::new(RefCell::new(BTreeMap::new()));
+    let shared = Rc::clone(&counts);
+    cpu.observe(Box::new(move |Sample { tensor, matrices, input, .. }| {
+        let key = format!("{tensor} {matrices}x{}", input.len());
+        *shared.borrow_mut().entry(key).or_insert(0) += 1;
+    }));
+    cpu.run(Step { tokens: &tokens()[..20], position: 0, wanted: Wanted::None }).unwrap();
+    let rows = 20 * LAYERS;
+    let want = [("down 8x96", TOP_K), ("gate_up 8x64", TOP_K), ("mix 2x32", 2), ("router 1x64", 1)];
+    assert_eq!(counts.take(), want.map(|(key, each)| (key.to_owned(), each * rows)).into());
+}
