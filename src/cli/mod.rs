@@ -2,6 +2,7 @@
 
 mod args;
 mod common;
+mod hotlist;
 mod setting;
 mod tokenize;
 
@@ -18,6 +19,7 @@ use crate::util::nearest;
 #[rustfmt::skip]
 const COMMANDS: &[&Command] = &[
     &tokenize::COMMAND,
+    &hotlist::COMMAND,
 ];
 
 /// Under these names the binary is one command.

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use crate::plan::{Bank, BankId};
+use crate::formats::Format;
+use crate::plan::{Activation, Bank, BankId, BankMatrix};
 use crate::sys::files::SECTOR_BYTES;
 
 /// Kernels load this many bytes at a time, and may read as far past a matrix's end.
@@ -82,6 +83,11 @@ impl Catalog {
             catalog.entries.push(Entry { bank, first, class, matrix_bytes, part_starts });
         }
         catalog
+    }
+
+    /// Equal banks that are in no file, for running the policy alone.
+    pub fn uniform(layers: usize, experts: usize, top_k: usize) -> Self {
+        Self::new(&Vec::from_iter((0..layers).map(|layer| byte_bank(layer, experts, top_k, 4, 0))))
     }
 
     fn join_class(&mut self, bank: &Bank, slot_bytes: usize) -> usize {
@@ -203,5 +209,63 @@ impl Catalog {
             }
         }
         slots
+    }
+}
+
+/// A bank of matrices of `bytes` each, a multiple of 4, that lie end to end from `offset` on.
+pub(super) fn byte_bank(
+    layer: usize,
+    experts: usize,
+    top_k: usize,
+    bytes: usize,
+    offset: u64,
+) -> Bank {
+    let matrix = |role: usize| BankMatrix {
+        format: Format::F32,
+        cols: bytes / 4,
+        rows: 1,
+        shard: 0,
+        offset: offset + (role * experts * bytes) as u64,
+        stride: bytes as u64,
+        scales: None,
+        biases: None,
+    };
+    Bank { layer, experts, top_k, matrices: [0, 1, 2].map(matrix), activation: Activation::SwiGlu }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_part_holds_its_widened_read_and_a_load_past_its_matrix() {
+        for bytes in [4, 4080, 4092, 4096, 4100, 8188] {
+            let catalog = Catalog::new(&[byte_bank(0, 1100, 1, bytes, 3)]);
+            let [_, up, down] = catalog.part_starts(BankId(0));
+            let ends = [up, down, catalog.classes()[0].slot_bytes];
+            for (extent, end) in
+                catalog.ids().flat_map(|id| catalog.extents(id).into_iter().zip(ends))
+            {
+                assert_eq!((end % SECTOR_BYTES, extent.slot_offset() % LOAD_BYTES), (0, 0));
+                assert!(extent.part_start + extent.lead_bytes() + bytes <= end);
+                assert!(extent.slot_offset() + bytes + LOAD_BYTES <= end);
+            }
+        }
+    }
+
+    #[test]
+    fn a_budget_is_shared_in_proportion_and_exceeded_only_for_the_floor() {
+        let small = |layer| byte_bank(layer, 100, 2, 4096, 0);
+        let catalog = Catalog::new(&[small(0), byte_bank(1, 100, 4, 40960, 0), small(2)]);
+        let total_bytes = catalog.total_slot_bytes();
+        assert_eq!(catalog.slots_for(0, false), [0, 0]);
+        assert_eq!(catalog.slots_for(0, true), [2, 4]);
+        assert_eq!(catalog.slots_for(total_bytes / 4, false), [50, 25]);
+        assert_eq!(catalog.slots_for(usize::MAX, true), [200, 100]);
+        for budget_bytes in (catalog.bytes_of(&[2, 4])..total_bytes).step_by(99_991) {
+            let unused_bytes =
+                budget_bytes - catalog.bytes_of(&catalog.slots_for(budget_bytes, true));
+            assert!(unused_bytes < catalog.classes()[1].slot_bytes, "budget {budget_bytes}");
+        }
     }
 }

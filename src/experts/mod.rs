@@ -1,15 +1,20 @@
 //! Where each routed expert is: the cache policy, the host cache, disk reads and the census.
 
 mod catalog;
+mod census;
 mod disk;
 mod heat;
 mod pool;
+mod replay;
 mod store;
 mod usage;
+mod warm;
 
 pub use catalog::{Catalog, ExpertId};
 pub use disk::{Faults, Io};
 pub use heat::Heat;
 pub use pool::{Pool, Slot};
+pub use replay::Trace;
 pub use store::{Lease, Options, Store};
 pub use usage::{Snapshot, Tier, Usage};
+pub use warm::{Hotlist, Lists, WarmStart};

@@ -1,11 +1,7 @@
 //! Which expert is in which slot of one cache. It moves no bytes.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
-use std::ops::Range;
-
 use super::{Catalog, ExpertId, Heat};
+use crate::plan::BankId;
 
 /// Counts through the slots of all classes, in order of their offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,21 +20,28 @@ struct Place {
     pins: u32,
 }
 
-impl Place {
-    fn evictable(&self) -> Option<ExpertId> {
-        self.holder.filter(|_| self.pins == 0)
-    }
-}
-
 /// The slots of one class.
 struct Shelf {
-    slots: Range<usize>,
+    slots: usize,
     free: Vec<Slot>,
-    /// Has, for each evictable slot, an entry at or below its holder's score. Entries are corrected
-    /// when they reach the top. Scores are kept as their bits, which sort the same way.
-    coldest: BinaryHeap<Reverse<(u32, Slot)>>,
-    /// The heat's epoch for which that holds.
-    epoch: Option<u64>,
+    banks: Vec<BankId>,
+}
+
+/// An unpinned expert, ordered coldest first. Among equals the lowest slot goes first, so that a
+/// stream of cold experts keeps reusing a few slots and leaves the rest alone.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Victim {
+    /// The bits of a float that is not negative sort as it does.
+    score_bits: u32,
+    slot: Slot,
+    id: ExpertId,
+}
+
+/// A bank's coldest expert. Keeping it means that finding a victim rescans only changed banks.
+#[derive(Clone, Copy)]
+struct Scan {
+    heat_version: u64,
+    coldest: Option<Victim>,
 }
 
 /// Use one [`Heat`] with a pool throughout.
@@ -47,6 +50,7 @@ pub struct Pool {
     places: Vec<Place>,
     shelves: Vec<Shelf>,
     slot_of: Vec<Option<Slot>>,
+    scans: Vec<Option<Scan>>,
     bytes: usize,
 }
 
@@ -54,18 +58,19 @@ impl Pool {
     pub fn new(catalog: &Catalog, slots_per_class: &[usize]) -> Self {
         assert_eq!(slots_per_class.len(), catalog.classes().len());
         let (mut places, mut shelves, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for (class, &count) in slots_per_class.iter().enumerate() {
-            let slots = places.len()..places.len() + count;
-            for _ in 0..count {
+        for (class, &slots) in slots_per_class.iter().enumerate() {
+            let free = (places.len()..places.len() + slots).rev().map(|index| Slot(index as u32));
+            shelves.push(Shelf { slots, free: free.collect(), banks: Vec::new() });
+            for _ in 0..slots {
                 places.push(Place { offset: bytes, class, holder: None, pins: 0 });
                 bytes += catalog.classes()[class].slot_bytes;
             }
-            let free = slots.clone().rev().map(|index| Slot(index as u32)).collect();
-            let coldest = BinaryHeap::with_capacity(2 * count);
-            shelves.push(Shelf { slots, free, coldest, epoch: None });
         }
-        let slot_of = vec![None; catalog.len()];
-        Self { catalog: catalog.clone(), places, shelves, slot_of, bytes }
+        for (bank, _) in catalog.banks() {
+            shelves[catalog.class(catalog.id(bank, 0))].banks.push(bank);
+        }
+        let (slot_of, scans) = (vec![None; catalog.len()], vec![None; catalog.banks().count()]);
+        Self { catalog: catalog.clone(), places, shelves, slot_of, scans, bytes }
     }
 
     pub fn bytes(&self) -> usize {
@@ -73,7 +78,7 @@ impl Pool {
     }
 
     pub fn slots(&self, class: usize) -> usize {
-        self.shelves[class].slots.len()
+        self.shelves[class].slots
     }
 
     pub fn find(&self, id: ExpertId) -> Option<Slot> {
@@ -91,12 +96,13 @@ impl Pool {
     /// Keeps an occupied slot from being given to another expert. Pins are counted.
     pub fn pin(&mut self, slot: Slot) {
         self.places[slot.index()].pins += 1;
+        self.changed(slot);
     }
 
     pub fn unpin(&mut self, slot: Slot) {
         let place = &mut self.places[slot.index()];
         place.pins = place.pins.checked_sub(1).expect("only a pinned slot is unpinned");
-        self.offer(slot);
+        self.changed(slot);
     }
 
     /// Gives an expert that has no slot a free one. Like every new slot, it is not pinned.
@@ -127,7 +133,7 @@ impl Pool {
         if let Some(slot) = self.take_free(id) {
             return Some((slot, None));
         }
-        let (slot, victim) = self.coldest(self.catalog.class(id), heat)?;
+        let Victim { slot, id: victim, .. } = self.coldest(self.catalog.class(id), heat)?;
         (score > heat.score(victim)).then(|| {
             self.rebind(slot, id);
             (slot, Some(victim))
@@ -136,53 +142,109 @@ impl Pool {
 
     /// Forgets an expert. Its slot becomes free once it is unpinned.
     pub fn remove(&mut self, id: ExpertId) {
-        if let Some(slot) = self.slot_of[id.index()].take() {
-            self.places[slot.index()].holder = None;
-            self.offer(slot);
+        if let Some(slot) = self.find(id) {
+            self.vacate(slot);
+            self.changed(slot);
         }
     }
 
     /// Hands a slot that is in use to an expert of its class that has none. Pins stay.
     pub fn rebind(&mut self, slot: Slot, id: ExpertId) {
+        self.vacate(slot);
         let place = &mut self.places[slot.index()];
         assert_eq!(place.class, self.catalog.class(id), "{id:?} does not fit {slot:?}");
-        if let Some(old) = place.holder.replace(id) {
-            self.slot_of[old.index()] = None;
-        }
+        place.holder = Some(id);
         let other = self.slot_of[id.index()].replace(slot);
         assert!(other.is_none(), "{id:?} was given a second slot");
-        self.offer(slot);
+        self.changed(slot);
     }
 
-    /// Makes a slot whose holder or pins have changed available again, unless it is pinned.
-    fn offer(&mut self, slot: Slot) {
+    fn vacate(&mut self, slot: Slot) {
+        if let Some(id) = self.places[slot.index()].holder.take() {
+            self.slot_of[id.index()] = None;
+            self.scans[self.catalog.locate(id).0.0] = None;
+        }
+    }
+
+    /// Follows a change of a slot's holder or pins.
+    fn changed(&mut self, slot: Slot) {
         let place = &self.places[slot.index()];
-        let shelf = &mut self.shelves[place.class];
         match place.holder {
-            _ if place.pins > 0 => {}
-            None => shelf.free.push(slot),
-            Some(_) if shelf.coldest.len() == shelf.coldest.capacity() => shelf.epoch = None,
-            Some(_) => shelf.coldest.push(Reverse((0, slot))),
+            Some(id) => self.scans[self.catalog.locate(id).0.0] = None,
+            None if place.pins == 0 => self.shelves[place.class].free.push(slot),
+            None => {}
         }
     }
 
-    fn coldest(&mut self, class: usize, heat: &Heat) -> Option<(Slot, ExpertId)> {
-        let (shelf, places) = (&mut self.shelves[class], &self.places);
-        if shelf.epoch.replace(heat.epoch()) != Some(heat.epoch()) {
-            shelf.coldest.clear();
-            shelf.coldest.extend(shelf.slots.clone().filter_map(|index| {
-                let score = heat.score(places[index].evictable()?);
-                Some(Reverse((score.to_bits(), Slot(index as u32))))
-            }));
-        }
-        loop {
-            let mut top = shelf.coldest.peek_mut()?;
-            let Reverse((bits, slot)) = *top;
-            match places[slot.index()].evictable() {
-                None => drop(PeekMut::pop(top)),
-                Some(id) if heat.score(id).to_bits() == bits => return Some((slot, id)),
-                Some(id) => *top = Reverse((heat.score(id).to_bits(), slot)),
+    fn coldest(&mut self, class: usize, heat: &Heat) -> Option<Victim> {
+        let victim = |index: usize| {
+            let slot = self.slot_of[index].filter(|slot| self.places[slot.index()].pins == 0)?;
+            let id = ExpertId(index as u32);
+            Some(Victim { score_bits: heat.score(id).to_bits(), slot, id })
+        };
+        let coldest_of = |&bank: &BankId| {
+            let (scan, heat_version) = (&mut self.scans[bank.0], heat.version(bank));
+            scan.take_if(|scan| scan.heat_version != heat_version);
+            let coldest = || self.catalog.span(bank).filter_map(victim).min();
+            scan.get_or_insert_with(|| Scan { heat_version, coldest: coldest() }).coldest
+        };
+        self.shelves[class].banks.iter().filter_map(coldest_of).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::Rng;
+
+    #[test]
+    fn the_victim_is_always_the_coldest_unpinned_expert() {
+        let catalog = Catalog::uniform(5, 8, 2);
+        let (mut pool, mut heat) = (Pool::new(&catalog, &[9]), Heat::new(&catalog));
+        let (mut rng, mut pinned, mut evictions, mut refusals) = (Rng::new(3), Vec::new(), 0, 0);
+        for step in 0..20_000 {
+            let id = ExpertId(rng.below(catalog.len()) as u32);
+            match (rng.below(8), pool.find(id)) {
+                (0, _) => heat.tick(),
+                (1 | 2, _) => heat.touch(id),
+                (3, _) => pinned.pop().into_iter().for_each(|slot| pool.unpin(slot)),
+                (4, Some(_)) => pool.remove(id),
+                (_, Some(slot)) => {
+                    pool.pin(slot);
+                    pinned.push(slot);
+                }
+                (_, None) => {
+                    let evictable = |id: &_| pool.find(*id).is_some_and(|s| !pinned.contains(&s));
+                    let scores = catalog.ids().filter(evictable).map(|id| heat.score(id));
+                    let least = scores.fold(f32::INFINITY, f32::min);
+                    match pool.admit(id, &heat) {
+                        Some((slot, Some(victim))) => {
+                            assert!(!pinned.contains(&slot), "step {step}");
+                            assert!(heat.score(victim) == least && heat.score(id) > least);
+                            assert_eq!((pool.find(id), pool.find(victim)), (Some(slot), None));
+                            evictions += 1;
+                        }
+                        Some((slot, None)) => assert!(!pinned.contains(&slot), "step {step}"),
+                        None => {
+                            assert!(heat.score(id) <= least, "step {step}");
+                            refusals += 1;
+                        }
+                    }
+                }
             }
         }
+        assert!(evictions > 100 && refusals > 100, "{evictions} evictions, {refusals} refusals");
+    }
+
+    #[test]
+    fn a_removed_experts_slot_is_not_reused_while_pinned() {
+        let catalog = Catalog::uniform(1, 2, 1);
+        let (mut pool, heat) = (Pool::new(&catalog, &[1]), Heat::new(&catalog));
+        let slot = pool.take_free(ExpertId(0)).unwrap();
+        pool.pin(slot);
+        pool.remove(ExpertId(0));
+        assert_eq!(pool.force(ExpertId(1), &heat), None);
+        pool.unpin(slot);
+        assert_eq!(pool.force(ExpertId(1), &heat), Some((slot, None)));
     }
 }

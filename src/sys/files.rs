@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -34,6 +34,10 @@ impl UncachedFile {
         let file = Self { file: File::open(path)?, direct: false };
         file.advise(0, 0, libc::POSIX_FADV_RANDOM);
         Ok(file)
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.direct
     }
 
     pub fn metadata(&self) -> io::Result<Metadata> {
@@ -106,6 +110,12 @@ pub fn sequential_read_rate(path: &Path, time: Duration) -> io::Result<f64> {
     Ok(total_bytes as f64 / started.elapsed().as_secs_f64())
 }
 
+/// Whether two paths lead to one existing file, by whatever links.
+pub fn is_same_file(a: &Path, b: &Path) -> bool {
+    let inode = |path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    inode(a).is_some_and(|found| inode(b) == Some(found))
+}
+
 /// `path` with `suffix` added to its last part.
 pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = OsString::from(path);
@@ -146,4 +156,33 @@ pub fn write_atomically<E: From<io::Error>>(
         let _ = fs::remove_file(&draft);
     }
     written
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::TestFolder;
+
+    #[test]
+    fn a_failed_write_leaves_the_old_file_and_nothing_else() {
+        let folder = TestFolder::new();
+        let path = folder.write("kept", "old");
+        let failed = write_atomically(&path, |out| {
+            out.write_all(&[0; 1 << 16])?;
+            Err(io::Error::other("the disk is full"))
+        });
+        assert!(failed.is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn writing_through_a_link_keeps_the_link() {
+        let folder = TestFolder::new();
+        let (target, link) = (folder.write("target", "old"), folder.path().join("link"));
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        write_atomically(&link, |out| out.write_all(b"new")).unwrap();
+        assert!(link.is_symlink() && is_same_file(&link, &target));
+        assert_eq!(fs::read(&target).unwrap(), b"new");
+    }
 }

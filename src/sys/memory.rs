@@ -138,3 +138,29 @@ fn cgroup_room_bytes(membership: &str, mount: &Path) -> Option<usize> {
     };
     membership.lines().filter_map(room).min()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::TestFolder;
+
+    #[test]
+    fn the_tightest_cgroup_above_us_counts_and_its_page_cache_gives_way() {
+        let mount = TestFolder::new();
+        mount.write("user/app/memory.max", "max\n");
+        assert_eq!(cgroup_room_bytes("0::/user/app\n", mount.path()), None);
+        mount.write("user/memory.max", "1000\n");
+        mount.write("user/memory.current", "900\n");
+        mount.write("user/memory.stat", "anon 400\nactive_file 200\ninactive_file 300\n");
+        assert_eq!(cgroup_room_bytes("0::/user/app\n", mount.path()), Some(600));
+    }
+
+    #[test]
+    fn a_version_1_limit_is_found_in_a_container_that_hides_our_group() {
+        let mount = TestFolder::new();
+        mount.write("memory/memory.limit_in_bytes", "5000\n");
+        mount.write("memory/memory.usage_in_bytes", "1000\n");
+        let membership = "5:cpu,cpuacct:/docker/f00\n4:memory:/docker/f00\n0::/\n";
+        assert_eq!(cgroup_room_bytes(membership, mount.path()), Some(4000));
+    }
+}

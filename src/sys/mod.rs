@@ -6,3 +6,4 @@ pub mod buffer;
 pub mod files;
 pub mod memory;
 pub mod signals;
+pub mod uring;

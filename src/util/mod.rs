@@ -6,6 +6,8 @@ mod progress;
 mod rng;
 mod size;
 mod spelling;
+#[cfg(test)]
+mod test_folder;
 
 #[cfg(test)]
 pub use allocations::allocations_during;
@@ -13,3 +15,5 @@ pub use progress::Progress;
 pub use rng::Rng;
 pub use size::{GIB, Size};
 pub use spelling::nearest;
+#[cfg(test)]
+pub use test_folder::TestFolder;

@@ -1,6 +1,5 @@
 //! Makes the disk misbehave on request, for tests.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,6 +7,7 @@ use std::time::Duration;
 
 use crate::error::Error;
 use crate::sys::files::SECTOR_BYTES;
+use crate::util::Rng;
 
 /// The longest that `reorder` holds a read back.
 const REORDER_US: u64 = 500;
@@ -111,24 +111,20 @@ impl Injector {
     pub fn draw(&self) -> Fault {
         let faults = &self.faults;
         let call = self.calls.fetch_add(1, Ordering::Relaxed) + 1;
-        let roll = |purpose: &str| {
-            let mut hasher = DefaultHasher::new();
-            (faults.seed, call, purpose).hash(&mut hasher);
-            hasher.finish()
-        };
+        let mut rng = Rng::new(faults.seed.rotate_left(32) ^ call);
         let mut fault = Fault { delay: faults.slow, ..Fault::default() };
         if faults.reorder {
-            fault.delay += Duration::from_micros(roll("reorder") % REORDER_US);
+            fault.delay += Duration::from_micros(rng.next_u64() % REORDER_US);
         }
         if let Some((_, delay)) = faults.stall.filter(|&(stalled, _)| stalled == call) {
             fault.delay += delay;
         }
         if faults.fail == Some(call) {
             fault.errno = Some(libc::EIO);
-        } else if faults.interrupt && roll("interrupt") % 4 == 0 {
+        } else if faults.interrupt && rng.below(4) == 0 {
             fault.errno = Some(libc::EINTR);
         }
-        fault.cut = faults.short.then(|| roll("short") as usize);
+        fault.cut = faults.short.then(|| rng.next_u64() as usize);
         fault
     }
 }

@@ -2,12 +2,13 @@
 
 mod faults;
 mod queue;
+mod ring;
 mod shard;
 mod threads;
 
 use std::path::Path;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -20,6 +21,7 @@ use shard::Shard;
 use super::{ExpertId, Options, Slot, Usage};
 use crate::error::{Context, Error, Result, note};
 use crate::sys::memory::Arena;
+use crate::sys::uring::Doorbell;
 
 pub const DEFAULT_QUEUE_DEPTH: usize = 16;
 const MAX_QUEUE_DEPTH: usize = 256;
@@ -68,13 +70,22 @@ struct State {
     busy_since: Instant,
     judged: bool,
     stopping: bool,
+    /// The ring's thread will not look at the queue until the doorbell rings.
+    ring_asleep: bool,
+    /// Blocking readers that are waiting for work.
+    idle_readers: usize,
 }
 
 struct Shared {
     state: Mutex<State>,
     /// Written only while `state` is locked.
     statuses: Vec<AtomicU8>,
+    /// These three say that the queue has changed: to blocking readers, to the ring's thread while
+    /// it spins, and to that thread while it sleeps.
     work: Condvar,
+    news: AtomicBool,
+    doorbell: Doorbell,
+    /// A job has ended, or the queue has become idle.
     progress: Condvar,
     shards: Vec<Shard>,
     arena: Arena,
@@ -100,11 +111,21 @@ impl Disk {
         let depth = options.queue_depth.clamp(1, MAX_QUEUE_DEPTH);
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let queue = Queue::new(slots, drives, depth);
-        let state = State { queue, busy_since: Instant::now(), judged: false, stopping: false };
+        let busy_since = Instant::now();
+        let state = State {
+            queue,
+            busy_since,
+            judged: false,
+            stopping: false,
+            ring_asleep: false,
+            idle_readers: 0,
+        };
         let shared = Shared {
             state: Mutex::new(state),
             statuses: (0..slots).map(|_| AtomicU8::new(Status::Reading as u8)).collect(),
             work: Condvar::new(),
+            news: AtomicBool::new(false),
+            doorbell: Doorbell::new().context(|| "cannot prepare disk reads")?,
             progress: Condvar::new(),
             shards,
             arena: Arena::new(arena_bytes).context(|| "cannot reserve the expert cache")?,
@@ -114,11 +135,24 @@ impl Disk {
         };
         let mut disk = Self { shared: Arc::new(shared), workers: Vec::new() };
         if slots > 0 {
-            for _ in 0..drives * depth.min(threads::MAX_PER_DRIVE) {
-                disk.spawn(threads::serve)?;
-            }
+            disk.start_workers(options, drives, depth)?;
         }
         Ok(disk)
+    }
+
+    fn start_workers(&mut self, options: &Options, drives: usize, depth: usize) -> Result<()> {
+        // The kernel would hand buffered reads to threads of its own.
+        if options.io == Io::Uring && self.shared.shards.iter().any(|shard| shard.file.is_direct())
+        {
+            let open = || ring::open(&self.shared, drives * depth);
+            match options.faults.allow_uring().and_then(|()| open()) {
+                Ok(ring) => return self.spawn(move |shared| ring::serve(shared, ring)),
+                Err(error) => {
+                    note!("note: io_uring is not available: {error}; using pread threads")
+                }
+            }
+        }
+        (0..drives * depth.min(threads::MAX_PER_DRIVE)).try_for_each(|_| self.spawn(threads::serve))
     }
 
     fn spawn(&mut self, serve: impl FnOnce(&Shared) + Send + 'static) -> Result<()> {
@@ -164,7 +198,9 @@ impl Disk {
     /// Gives up the slot's read. What is in flight lands before the slot is read into again.
     pub fn cancel(&mut self, slot: Slot) {
         if self.status(slot) == Status::Reading {
-            self.shared.lock().queue.cancel(slot);
+            let mut state = self.shared.lock();
+            state.queue.cancel(slot);
+            self.shared.wake(state);
         }
     }
 
@@ -224,9 +260,17 @@ impl Shared {
         self.set_status(slot, Status::Reading);
     }
 
-    fn wake(&self, state: MutexGuard<State>) {
+    fn wake(&self, mut state: MutexGuard<State>) {
+        let ring_asleep = std::mem::take(&mut state.ring_asleep);
+        let idle_readers = state.idle_readers;
+        self.news.store(true, Release);
         drop(state);
-        self.work.notify_one();
+        if ring_asleep {
+            self.doorbell.ring();
+        }
+        if idle_readers > 0 {
+            self.work.notify_one();
+        }
     }
 
     /// The next piece to read, if a drive has room for one.

@@ -227,3 +227,77 @@ impl Job {
         piece
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Priority::{Demand, Guess, Preload};
+    use super::*;
+    use crate::experts::catalog::byte_bank;
+
+    const DEPTH: usize = 16;
+
+    struct Bench(Queue, Catalog);
+
+    impl Bench {
+        /// Two drives, and experts of 3 MiB.
+        fn new(jobs: &[(u32, usize, Priority)]) -> Self {
+            let mut queue = Queue::new(8, 2, DEPTH);
+            for &(slot, drive, priority) in jobs {
+                queue.start(Slot(slot), ExpertId(slot), 0, drive, priority);
+            }
+            Self(queue, Catalog::new(&[byte_bank(0, 8, 1, 1 << 20, 0)]))
+        }
+
+        fn issue(&mut self) -> Vec<Piece> {
+            std::iter::from_fn(|| self.0.take(&self.1)).collect()
+        }
+
+        /// Returns how many jobs that completed.
+        fn land(&mut self, pieces: &[Piece]) -> usize {
+            pieces.iter().filter_map(|piece| self.0.finish(piece, Ok(()))).count()
+        }
+    }
+
+    fn slots(pieces: &[Piece]) -> Vec<u32> {
+        pieces.chunk_by(|a, b| a.slot == b.slot).map(|run| run[0].slot.0).collect()
+    }
+
+    #[test]
+    fn a_drive_serves_demand_in_order_then_guesses_then_preloads() {
+        let mut bench =
+            Bench::new(&[(0, 0, Preload), (1, 0, Guess), (3, 0, Demand), (2, 0, Demand)]);
+        let mut rounds = Vec::new();
+        while !bench.0.is_idle() {
+            let pieces = bench.issue();
+            bench.land(&pieces);
+            rounds.push(slots(&pieces));
+        }
+        rounds.dedup();
+        assert_eq!(rounds, [vec![3, 2], vec![1], vec![0]]);
+    }
+
+    #[test]
+    fn a_demand_read_finds_at_most_a_mebibyte_of_guesses_ahead_of_it() {
+        let mut bench = Bench::new(&[(0, 0, Guess), (1, 0, Guess)]);
+        assert_eq!(bench.issue().iter().map(|piece| piece.bytes).sum::<usize>(), 1 << 20);
+        bench.0.promote(Slot(1), Demand);
+        assert_eq!(slots(&bench.issue()), [1]);
+    }
+
+    #[test]
+    fn each_drive_has_a_full_queue_of_its_own() {
+        let jobs = Vec::from_iter((0..8).map(|slot| (slot, slot as usize / 4, Demand)));
+        assert_eq!(Bench::new(&jobs).issue().len(), 2 * DEPTH);
+    }
+
+    #[test]
+    fn a_slot_is_not_read_into_until_abandoned_pieces_have_landed() {
+        let mut bench = Bench::new(&[(0, 0, Guess)]);
+        let abandoned = bench.issue();
+        bench.0.start(Slot(0), ExpertId(5), 0, 0, Demand);
+        assert!(bench.issue().is_empty());
+        assert_eq!(bench.land(&abandoned), 0);
+        let pieces = bench.issue();
+        assert_eq!((pieces[0].file_offset, bench.land(&pieces)), (5 << 20, 1));
+    }
+}

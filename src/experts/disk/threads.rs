@@ -24,7 +24,9 @@ fn next_piece(shared: &Shared) -> Option<Piece> {
             shared.wake(state);
             return piece;
         }
+        state.idle_readers += 1;
         state = shared.work.wait(state).expect(POISONED);
+        state.idle_readers -= 1;
     }
 }
 

@@ -267,3 +267,6 @@ impl Store {
         self.disk.settle();
     }
 }
+
+#[cfg(test)]
+mod tests;

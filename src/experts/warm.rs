@@ -1,0 +1,202 @@
+//! Where a run gets its first idea of which experts are hot, and how it hands its own on.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::census::{self, Census, Identity};
+use super::{Catalog, ExpertId, Usage};
+use crate::error::{Context, Error, Result, ensure, note};
+use crate::gguf::Gguf;
+use crate::sys::files::{with_suffix, write_atomically};
+use crate::util::Size;
+
+/// A census of 100,000 experts is under 1 MiB, or 7 MiB in the original Pulsar's format.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const LOCK_TRIES: usize = 200;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
+
+/// Only lists measured on real weights belong here.
+const BUILT_IN: &[&str] = &[];
+
+/// Which hotlist seeds a run that has no census.
+#[derive(Clone, Debug, Default)]
+pub enum Hotlist {
+    /// `MODEL.hotlist`, or else a built-in one.
+    #[default]
+    Found,
+    File(PathBuf),
+    Off,
+}
+
+/// The lists that belong to one model.
+pub struct Lists {
+    model: PathBuf,
+    identity: Identity,
+    catalog: Catalog,
+    shard_bytes: Vec<u64>,
+}
+
+impl Lists {
+    pub fn new(gguf: &Gguf, catalog: &Catalog) -> Self {
+        let text = |key: &str| gguf.metadata.get::<&str>(key).ok().flatten().unwrap_or_default();
+        let architecture = text("general.architecture");
+        let size =
+            |key| gguf.metadata.get_or(&format!("{architecture}.{key}"), 0_usize).unwrap_or(0);
+        let (blocks, width) = (size("block_count"), size("embedding_length"));
+        let one_line = |text: &str| Vec::from_iter(text.split_whitespace().take(32)).join(" ");
+        let identity = Identity {
+            shape: one_line(&format!(
+                "{} blocks={blocks} width={width}",
+                architecture.replace('_', "-")
+            )),
+            name: one_line(&format!("{:.200}", text("general.name"))),
+        };
+        let shard_bytes = gguf.shards().iter().map(|shard| shard.len_bytes).collect();
+        Self { model: gguf.path().to_owned(), identity, catalog: catalog.clone(), shard_bytes }
+    }
+
+    pub fn census_path(&self) -> PathBuf {
+        with_suffix(&self.model, ".warm")
+    }
+
+    /// The contents of `MODEL.warm`, if there is one.
+    pub fn census(&self) -> Result<Option<Census>> {
+        let Some(bytes) = read_if_present(&self.census_path())? else { return Ok(None) };
+        let census = if Census::is_marked(&bytes) {
+            Census::parse(&String::from_utf8_lossy(&bytes), true)?
+        } else {
+            Census::import(&bytes, self.identity.clone(), &self.catalog, &self.shard_bytes)?
+        };
+        ensure!(self.fits(&census) && census.identity == self.identity, "it is from another model");
+        Ok(Some(census))
+    }
+
+    fn fits(&self, census: &Census) -> bool {
+        census.fits(&self.identity.shape, &self.catalog)
+    }
+
+    fn hotlist_at(&self, path: &Path) -> Result<Option<Census>> {
+        let Some(bytes) = read_if_present(path)? else { return Ok(None) };
+        let list = Census::parse(&String::from_utf8_lossy(&bytes), false)?;
+        let (theirs, ours) = (list.identity.shape.escape_debug(), &self.identity.shape);
+        ensure!(
+            self.fits(&list),
+            "it is for another model: {:.80}, not {ours}",
+            theirs.to_string()
+        );
+        Ok(Some(list))
+    }
+
+    /// A list that the user named has to be usable.
+    fn named_hotlist(&self, path: &Path) -> Result<Census> {
+        let list =
+            self.hotlist_at(path).and_then(|list| list.ok_or(Error::new("there is no such file")));
+        list.context(|| format!("cannot use the hotlist {}", path.display()))
+            .map_err(|error| error.cure("export one with pulsar hotlist, from a run of this model"))
+    }
+
+    fn found_hotlist(&self) -> Option<Census> {
+        let path = with_suffix(&self.model, ".hotlist");
+        let mut built_in = BUILT_IN.iter().filter_map(|text| Census::parse(text, true).ok());
+        or_ignore(self.hotlist_at(&path), &path).or_else(|| built_in.find(|list| self.fits(list)))
+    }
+
+    /// Adds to the census as it is now, since another process may have saved since we read it.
+    fn add_to_census(&self, counts: &[u64]) -> Result<()> {
+        let _turn = take_turn(&self.model);
+        let found = self.census().ok().flatten();
+        let mut census = found.unwrap_or_else(|| Census::new(self.identity.clone()));
+        census.add(&self.catalog, counts);
+        let path = self.census_path();
+        ensure!(fs::metadata(&path).ok().is_none_or(|old| old.is_file()), "it is not a file");
+        Ok(write_atomically(&path, |out| out.write_all(census.to_text().as_bytes()))?)
+    }
+}
+
+fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
+    let metadata = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        metadata => metadata?,
+    };
+    ensure!(metadata.is_file(), "it is not a file");
+    ensure!(metadata.len() <= MAX_FILE_BYTES, "it is over the limit of {}", Size(MAX_FILE_BYTES));
+    Ok(Some(fs::read(path)?))
+}
+
+fn or_ignore(list: Result<Option<Census>>, path: &Path) -> Option<Census> {
+    list.inspect_err(|error| note!("note: ignoring {}: {error}", path.display())).ok().flatten()
+}
+
+/// Locks the model, which unlike the census is never replaced. Without the lock, the worst that
+/// can happen is that one run's counts are lost, so we do not wait for long.
+fn take_turn(model: &Path) -> Option<File> {
+    let file = File::open(model).ok()?;
+    for _ in 0..LOCK_TRIES {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
+            locked => return locked.ok().map(|()| file),
+        }
+    }
+    None
+}
+
+/// One run's use of the lists: the counts that it starts from, and the census that it adds to.
+pub struct WarmStart {
+    lists: Lists,
+    usage: Arc<Usage>,
+    counts: Vec<u64>,
+    /// How many of each expert's picks are in the file, or `None` if we write no census.
+    saved: Option<Vec<u64>>,
+}
+
+impl WarmStart {
+    /// Without `keep_census`, `MODEL.warm` is neither read nor written.
+    pub fn load(
+        gguf: &Gguf,
+        usage: Arc<Usage>,
+        keep_census: bool,
+        hotlist: &Hotlist,
+    ) -> Result<Self> {
+        let lists = Lists::new(gguf, usage.catalog());
+        let keep_census = keep_census && !lists.catalog.is_empty();
+        let census = keep_census.then(|| or_ignore(lists.census(), &lists.census_path())).flatten();
+        let seed = match hotlist {
+            Hotlist::File(path) => census.or(Some(lists.named_hotlist(path)?)),
+            Hotlist::Found => census.or_else(|| lists.found_hotlist()),
+            Hotlist::Off => census,
+        };
+        let zeroes = || vec![0; lists.catalog.len()];
+        let counts = seed.map_or_else(zeroes, |seed| seed.counts(&lists.catalog));
+        let saved = keep_census.then(zeroes);
+        Ok(Self { lists, usage, counts, saved })
+    }
+
+    /// For [`Heat::seed`](super::Heat::seed). All zero on a cold start.
+    pub fn counts(&self) -> &[u64] {
+        &self.counts
+    }
+
+    /// Every expert, hottest first: the order in which to fill the tiers.
+    pub fn hottest(&self) -> Vec<ExpertId> {
+        census::hottest(&self.lists.catalog, &self.counts)
+    }
+
+    /// Adds the picks since the last save to the census. If that fails, as in a read-only folder,
+    /// it says so and does not try again.
+    pub fn save(&mut self) {
+        let Some(saved) = self.saved.take() else { return };
+        let picks: Vec<u64> = self.lists.catalog.ids().map(|id| self.usage.picks(id)).collect();
+        let added: Vec<u64> = picks.iter().zip(&saved).map(|(now, before)| now - before).collect();
+        let outcome = if picks == saved { Ok(()) } else { self.lists.add_to_census(&added) };
+        match outcome {
+            Ok(()) => self.saved = Some(picks),
+            Err(error) => note!(
+                "note: the next start will be no warmer, as {} cannot be written: {error}",
+                self.lists.census_path().display()
+            ),
+        }
+    }
+}
