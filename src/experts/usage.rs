@@ -33,6 +33,7 @@ struct Record {
     in_vram: AtomicBool,
     in_ram: AtomicBool,
     guessed: AtomicBool,
+    read_ahead: AtomicBool,
 }
 
 macro_rules! counters {
@@ -111,16 +112,18 @@ impl Usage {
         &self.catalog
     }
 
-    /// Counts one lookup, made for `rows` rows and answered by `tier`.
+    /// Counts one lookup, made for `rows` rows and answered by `tier`. An expert that is in RAM
+    /// only because look-ahead has just read it is no hit, and counts for the disk.
     pub fn record(&self, id: ExpertId, tier: Tier, rows: usize) {
+        let expert = &self.experts[id.index()];
+        let read_ahead = expert.read_ahead.swap(false, Relaxed);
         let (hits, bytes) = match tier {
             Tier::Vram => (&self.vram_hits, &self.vram_bytes),
-            Tier::Ram => (&self.ram_hits, &self.ram_bytes),
-            Tier::Disk => (&self.disk_hits, &self.disk_bytes),
+            Tier::Ram if !read_ahead => (&self.ram_hits, &self.ram_bytes),
+            Tier::Ram | Tier::Disk => (&self.disk_hits, &self.disk_bytes),
         };
         hits.add(1);
         bytes.add(self.catalog.bytes(id));
-        let expert = &self.experts[id.index()];
         expert.picks.add(rows);
         if expert.guessed.swap(false, Relaxed) {
             self.right_guesses.add(1);
@@ -156,10 +159,15 @@ impl Usage {
         }
     }
 
+    pub(super) fn record_read_ahead(&self, id: ExpertId) {
+        self.experts[id.index()].read_ahead.store(true, Relaxed);
+    }
+
     /// The bank's guesses that no lookup has confirmed were wrong.
     pub(super) fn close_guesses(&self, bank: BankId) {
         for expert in &self.experts[self.catalog.span(bank)] {
             expert.guessed.store(false, Relaxed);
+            expert.read_ahead.store(false, Relaxed);
         }
     }
 }

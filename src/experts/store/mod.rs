@@ -222,6 +222,7 @@ impl Store {
                     return;
                 };
                 self.fill(slot, id, victim, Priority::Guess);
+                self.usage.record_read_ahead(id);
                 slot
             }
         };

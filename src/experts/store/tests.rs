@@ -167,6 +167,7 @@ fn a_right_guess_is_counted_and_not_read_twice() {
     store.usage().record(ExpertId(6), Tier::Ram, 1);
     let done = store.usage().snapshot();
     assert_eq!((done.guesses, done.right_guesses, done.disk_reads), (2, 1, 6));
+    assert_eq!((done.disk_hits, done.ram_hits), (1, 1));
 }
 
 #[test]
