@@ -1,6 +1,7 @@
 //! Pulsar runs Mixture-of-Experts models far larger than memory.
 
 mod backend;
+mod chat;
 mod cli;
 mod error;
 mod experts;

@@ -4,6 +4,7 @@ mod args;
 mod common;
 mod hotlist;
 mod setting;
+mod template;
 mod tokenize;
 
 use std::ffi::OsString;
@@ -20,6 +21,7 @@ use crate::util::nearest;
 const COMMANDS: &[&Command] = &[
     &tokenize::COMMAND,
     &hotlist::COMMAND,
+    &template::COMMAND,
 ];
 
 /// Under these names the binary is one command.

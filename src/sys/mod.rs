@@ -3,6 +3,7 @@
 pub mod workers;
 
 pub mod buffer;
+pub mod clock;
 pub mod files;
 pub mod memory;
 pub mod signals;
