@@ -1,0 +1,6 @@
+// Every quantized weight format. `group.cuh` says what a format provides.
+#pragma once
+
+#include "codebook.cuh"
+#include "k_quants.cuh"
+#include "small.cuh"
