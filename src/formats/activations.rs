@@ -2,22 +2,20 @@
 
 use std::cell::UnsafeCell;
 
+use super::Simd;
 use super::blocks::GROUP;
 
 /// The groups in a chunk, which is also the number of accumulators in a product.
 pub(super) const LANES: usize = 8;
 pub(super) const CHUNK: usize = LANES * GROUP;
 
-/// A group whose largest magnitude is below this is stored as zeros.
-pub(super) const NEGLIGIBLE: f32 = 1e-30;
-
 /// 256 activations.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub(super) struct Chunk {
-    /// Indexed by `[group % 4][half][group / 4]`. A 256-bit vector so holds the same half of two
+pub struct Chunk {
+    /// Signed bytes, by `[group % 4][half][group / 4]`. A 256-bit vector so holds the same half of two
     /// groups, as most formats' bytes do, and their sums never have to cross its middle.
-    pub codes: [[[[i8; 16]; 2]; 2]; 4],
+    pub codes: [[[[u8; 16]; 2]; 2]; 4],
     pub scales: [f32; LANES],
     /// The sums of each group's codes, and below of each half's.
     pub sums: [f32; LANES],
@@ -32,16 +30,28 @@ impl Chunk {
         half_sums: [[0.0; LANES]; 2],
     };
 
-    pub fn half(&self, group: usize, half: usize) -> &[i8; 16] {
+    #[inline]
+    pub fn half(&self, group: usize, half: usize) -> &[u8; 16] {
         &self.codes[group % 4][half][group / 4]
     }
 }
 
 /// One group of activations, quantized.
-pub(super) struct Quantized {
-    pub codes: [[i8; 16]; 2],
+#[derive(PartialEq)]
+pub struct Quantized {
+    pub codes: [[u8; 16]; 2],
     pub scale: f32,
     pub half_sums: [i32; 2],
+}
+
+/// `simd` is an available level.
+pub(super) fn quantize(simd: Simd, values: &[f32; GROUP]) -> Quantized {
+    match simd {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: either level is available only on a processor with AVX2, FMA and F16C.
+        Simd::Avx2 | Simd::Avx512 => unsafe { super::avx2::quantize(values) },
+        _ => super::scalar::quantize(values),
+    }
 }
 
 pub struct Activations {
@@ -94,9 +104,9 @@ impl Activations {
         assert!(
             first.is_multiple_of(GROUP) && rest.is_empty() && first + values.len() <= self.width
         );
-        let cells = self.cells(row);
+        let (cells, simd) = (self.cells(row), Simd::best());
         for (g, values) in (first / GROUP..).zip(groups) {
-            let Quantized { codes, scale, half_sums } = super::scalar::quantize(values);
+            let Quantized { codes, scale, half_sums } = quantize(simd, values);
             let (chunk, g) = (cells[g / LANES].get(), g % LANES);
             // SAFETY: these fields belong to this group alone, which the caller has to itself.
             unsafe {
@@ -110,12 +120,14 @@ impl Activations {
         }
     }
 
+    #[inline]
     pub(super) fn row(&self, row: usize) -> &[Chunk] {
         let cells = self.cells(row);
         // SAFETY: a cell has its content's layout, and nobody sets a row while it is being read.
         unsafe { std::slice::from_raw_parts(cells.as_ptr().cast(), cells.len()) }
     }
 
+    #[inline]
     fn cells(&self, row: usize) -> &[UnsafeCell<Chunk>] {
         assert!(row < self.rows, "row {row} of {}", self.rows);
         let chunks = self.width.div_ceil(CHUNK);

@@ -19,10 +19,12 @@ macro_rules! formats {
                 match self { $(Self::$variant => $id),* }
             }
 
+            #[inline]
             pub const fn block_weights(self) -> usize {
                 match self { $(Self::$variant => $weights),* }
             }
 
+            #[inline]
             pub const fn block_bytes(self) -> usize {
                 match self { $(Self::$variant => $bytes),* }
             }
@@ -73,6 +75,7 @@ impl Format {
     }
 
     /// The size of `weights` consecutive weights, a whole number of blocks.
+    #[inline]
     pub const fn bytes(self, weights: usize) -> usize {
         weights / self.block_weights() * self.block_bytes()
     }

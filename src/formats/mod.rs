@@ -1,15 +1,23 @@
 //! Weight formats: their sizes, reference decoders and CPU products.
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod blocks;
+mod check;
 pub mod codebooks;
 mod encode;
 mod format;
 mod product;
 mod scalar;
+mod simd;
+#[cfg(test)]
+mod tests;
 
 pub use activations::Activations;
 pub use blocks::decode;
+pub use check::{bytes_per_second, check_kernels, random_weights, weight_formats};
 pub use encode::{ENCODABLE, encode};
 pub use format::Format;
 pub use product::{Input, Output, Rows, WeightRows, product};
+pub use simd::Simd;

@@ -6,8 +6,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2;
 use super::blocks::with_quant;
-use super::{Activations, Format, scalar};
+use super::{Activations, Format, Simd, scalar};
 
 /// Consecutive rows of a matrix, each of `width` weights. The bytes need no alignment.
 #[derive(Clone, Copy)]
@@ -18,14 +20,17 @@ pub struct WeightRows<'a> {
 }
 
 impl<'a> WeightRows<'a> {
+    #[inline]
     pub(super) fn row_bytes(&self) -> usize {
         self.format.bytes(self.width)
     }
 
+    #[inline]
     pub(super) fn count(&self) -> usize {
         self.bytes.len() / self.row_bytes()
     }
 
+    #[inline]
     pub(super) fn row(&self, row: usize) -> &'a [u8] {
         &self.bytes[row * self.row_bytes()..][..self.row_bytes()]
     }
@@ -49,6 +54,7 @@ pub enum Rows<'a> {
 }
 
 impl Rows<'_> {
+    #[inline]
     pub(super) fn count(&self) -> usize {
         match self {
             Self::Range(range) => range.len(),
@@ -57,6 +63,7 @@ impl Rows<'_> {
     }
 
     /// An input row and its output row.
+    #[inline]
     pub(super) fn get(&self, i: usize) -> (usize, usize) {
         match self {
             Self::Range(range) => (range.start + i, range.start + i),
@@ -98,17 +105,41 @@ impl<'a> Output<'a> {
 }
 
 /// Multiplies every weight row by each of the chosen input rows.
-pub fn product(weights: WeightRows, input: Input, rows: Rows, mut output: Output) {
-    assert!(weights.width.is_multiple_of(weights.format.block_weights()));
+pub fn product(weights: WeightRows, input: Input, rows: Rows, output: Output) {
+    product_with(Simd::best(), weights, input, rows, output);
+}
+
+/// `simd` is an available level.
+pub(super) fn product_with(
+    simd: Simd,
+    weights: WeightRows,
+    input: Input,
+    rows: Rows,
+    mut output: Output,
+) {
+    let (format, rows, output) = (weights.format, &rows, &mut output);
+    assert!(weights.width.is_multiple_of(format.block_weights()));
     match input {
         Input::Quantized(x) => {
             assert_eq!(x.width(), weights.width);
-            with_quant!(weights.format, Q => scalar::product::<Q>(weights, x, &rows, &mut output));
+            with_quant!(format, Q => match simd {
+                #[cfg(target_arch = "x86_64")]
+                // SAFETY: either level is available only on a processor with AVX2, FMA and F16C.
+                Simd::Avx2 | Simd::Avx512 => unsafe { avx2::product::<Q>(weights, x, rows, output) },
+                _ => scalar::product::<Q>(weights, x, rows, output),
+            });
         }
         Input::Float { values, stride } => {
-            assert!(!weights.format.is_quantized(), "{} needs quantized input", weights.format);
+            assert!(!format.is_quantized(), "{format} needs quantized input");
             let x = |row: usize| &values[row * stride..][..weights.width];
-            scalar::float_product(weights, x, &rows, &mut output);
+            match simd {
+                #[cfg(target_arch = "x86_64")]
+                // SAFETY: either level is available only on a processor with AVX2, FMA and F16C.
+                Simd::Avx2 | Simd::Avx512 => unsafe {
+                    avx2::float_product(weights, x, rows, output)
+                },
+                _ => scalar::float_product(weights, x, rows, output),
+            }
         }
     }
 }

@@ -1,19 +1,25 @@
 //! The arithmetic of products, spelled out. Every SIMD and CUDA kernel gives these bits.
 
 use std::array::from_fn;
+use std::ops::Add;
 
-use super::activations::{Chunk, LANES, NEGLIGIBLE, Quantized};
+use super::activations::{Chunk, LANES, Quantized};
 use super::blocks::{GROUP, Group, Quant};
-use super::{Activations, Output, Rows, WeightRows, decode};
+use super::{Activations, Format, Output, Rows, WeightRows, decode};
+
+/// For a group of activations with this largest magnitude. One that is all but zero becomes zeros.
+#[inline(always)]
+pub fn scale_and_inverse(largest: f32) -> (f32, f32) {
+    if largest < 1e-30 { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) }
+}
 
 pub fn quantize(values: &[f32; GROUP]) -> Quantized {
     let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-    let (scale, inverse) =
-        if largest < NEGLIGIBLE { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) };
+    let (scale, inverse) = scale_and_inverse(largest);
     let code = |i: usize| (values[i] * inverse).round_ties_even() as i8;
     let codes: [[i8; 16]; 2] = from_fn(|half| from_fn(|i| code(16 * half + i)));
     let half_sums = codes.map(|half| half.into_iter().map(i32::from).sum());
-    Quantized { codes, scale, half_sums }
+    Quantized { codes: codes.map(|half| half.map(i8::cast_unsigned)), scale, half_sums }
 }
 
 pub fn product<Q: Quant>(weights: WeightRows, x: &Activations, rows: &Rows, output: &mut Output) {
@@ -33,7 +39,7 @@ fn group_dot<Q: Quant>(group: &Group, x: &Chunk, lane: usize) -> f32 {
     let Group { codes, scale, min } = group;
     let [low, high] = [0, 1].map(|half| {
         let pairs = codes[16 * half..].iter().zip(x.half(lane, half));
-        pairs.map(|(&w, &x)| i32::from(w) * i32::from(x)).sum::<i32>()
+        pairs.map(|(&w, &x)| i32::from(w) * i32::from(x.cast_signed())).sum::<i32>()
     });
     let less = |dot: f32, min: f32, sum: f32| if Q::MINS { (-min).mul_add(sum, dot) } else { dot };
     if Q::SPLIT {
@@ -51,15 +57,19 @@ pub fn float_product<'a>(
     output: &mut Output,
 ) {
     for_each_result(weights, rows, output, |row, from| {
-        let (mut sums, mut w) = ([0.0; LANES], [0.0; LANES]);
-        for (bytes, x) in row.chunks(weights.format.bytes(LANES)).zip(x(from).chunks(LANES)) {
-            decode(weights.format, bytes, &mut w[..x.len()]);
-            for (lane, &x) in x.iter().enumerate() {
-                sums[lane] = w[lane].mul_add(x, sums[lane]);
-            }
-        }
-        sums
+        let eights = row.chunks(weights.format.bytes(LANES)).zip(x(from).chunks(LANES));
+        eights.fold([0.0; LANES], |sums, (w, x)| add_floats(sums, weights.format, w, x))
     });
+}
+
+/// Adds the products of up to eight columns, one to each accumulator.
+pub fn add_floats(mut sums: [f32; LANES], format: Format, bytes: &[u8], x: &[f32]) -> [f32; LANES] {
+    let mut w = [0.0; LANES];
+    decode(format, bytes, &mut w[..x.len()]);
+    for (lane, &x) in x.iter().enumerate() {
+        sums[lane] = w[lane].mul_add(x, sums[lane]);
+    }
+    sums
 }
 
 /// `accumulate` takes a weight row and the number of an input row.
@@ -72,13 +82,13 @@ fn for_each_result(
     for column in 0..weights.count() {
         for (from, to) in (0..rows.count()).map(|i| rows.get(i)) {
             let sums = accumulate(weights.row(column), from);
-            output.write(to, column, &[butterfly(sums, |a, b| a + b)]);
+            output.write(to, column, &[butterfly(|lane| sums[lane])]);
         }
     }
 }
 
 /// Adds accumulators in the order of a warp's shuffles: four apart, then two, then one.
 #[inline(always)]
-pub fn butterfly<T: Copy>(s: [T; LANES], add: impl Fn(T, T) -> T) -> T {
-    add(add(add(s[0], s[4]), add(s[2], s[6])), add(add(s[1], s[5]), add(s[3], s[7])))
+pub fn butterfly<T: Add<Output = T>>(s: impl Fn(usize) -> T) -> T {
+    ((s(0) + s(4)) + (s(2) + s(6))) + ((s(1) + s(5)) + (s(3) + s(7)))
 }

@@ -26,6 +26,7 @@ fn look_up<const WIDTH: usize>(table: &[[i8; WIDTH]], code: i32, i: usize) -> i3
 }
 
 /// 0: d; 2: for each group, four codes and then a word of signs and scale.
+#[derive(Clone, Copy)]
 pub struct Iq2Xxs;
 
 impl Quant for Iq2Xxs {
@@ -41,6 +42,7 @@ impl Quant for Iq2Xxs {
 }
 
 /// 0: d; 2: u16s, each a code and signs; 66: scale nibbles.
+#[derive(Clone, Copy)]
 pub struct Iq2Xs;
 
 impl Quant for Iq2Xs {
@@ -57,6 +59,7 @@ impl Quant for Iq2Xs {
 }
 
 /// 0: d; 2: low code bytes; 34: signs; 66: high code bits; 74: scale nibbles.
+#[derive(Clone, Copy)]
 pub struct Iq2S;
 
 impl Quant for Iq2S {
@@ -71,6 +74,7 @@ impl Quant for Iq2S {
 }
 
 /// 0: d; 2: codes; 66: for each group, a word of signs and scale.
+#[derive(Clone, Copy)]
 pub struct Iq3Xxs;
 
 impl Quant for Iq3Xxs {
@@ -86,6 +90,7 @@ impl Quant for Iq3Xxs {
 }
 
 /// 0: d; 2: low code bytes; 66: high code bits; 74: signs; 106: scale nibbles.
+#[derive(Clone, Copy)]
 pub struct Iq3S;
 
 impl Quant for Iq3S {
@@ -100,6 +105,7 @@ impl Quant for Iq3S {
 }
 
 /// 0: d; 2: low code bytes; 34: for each group, a u16 of high code bits, scale and shift sign.
+#[derive(Clone, Copy)]
 pub struct Iq1S;
 
 impl Quant for Iq1S {
@@ -116,6 +122,7 @@ impl Quant for Iq1S {
 
 /// 0: low code bytes; 32: nibbles of high code bits and shift sign; 48: four u16 of scales, whose
 /// top nibbles together hold d.
+#[derive(Clone, Copy)]
 pub struct Iq1M;
 
 impl Quant for Iq1M {

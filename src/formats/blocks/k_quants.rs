@@ -24,6 +24,7 @@ fn six_bit_scaled(b: Block, s: usize, code: impl Fn(usize) -> i32) -> Group {
 }
 
 /// 0: a scale and a minimum for each half; 16: 2-bit codes; 80: d; 82: dmin.
+#[derive(Clone, Copy)]
 pub struct Q2K;
 
 impl Quant for Q2K {
@@ -39,6 +40,7 @@ impl Quant for Q2K {
 }
 
 /// 0: high bits; 32: low bits; 96: 6-bit scales; 108: d.
+#[derive(Clone, Copy)]
 pub struct Q3K;
 
 impl Quant for Q3K {
@@ -56,6 +58,7 @@ impl Quant for Q3K {
 }
 
 /// 0: scales; 16: nibbles.
+#[derive(Clone, Copy)]
 pub struct Q4K;
 
 impl Quant for Q4K {
@@ -68,6 +71,7 @@ impl Quant for Q4K {
 }
 
 /// 0: scales; 16: fifth bits; 48: nibbles.
+#[derive(Clone, Copy)]
 pub struct Q5K;
 
 impl Quant for Q5K {
@@ -80,6 +84,7 @@ impl Quant for Q5K {
 }
 
 /// 0: nibbles; 128: top bits; 192: signed scales; 208: d.
+#[derive(Clone, Copy)]
 pub struct Q6K;
 
 impl Quant for Q6K {
@@ -96,6 +101,7 @@ impl Quant for Q6K {
 }
 
 /// 0: d; 2: high scale bits; 4: low scale nibbles; 8: nibbles that index the non-linear levels.
+#[derive(Clone, Copy)]
 pub struct Iq4Xs;
 
 impl Quant for Iq4Xs {

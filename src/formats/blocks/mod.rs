@@ -37,7 +37,7 @@ impl Group {
     }
 }
 
-pub trait Quant {
+pub trait Quant: Copy {
     const FORMAT: Format;
     /// Whether a group's halves have scales of their own.
     const SPLIT: bool = false;

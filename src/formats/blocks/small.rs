@@ -5,6 +5,7 @@ use crate::formats::Format;
 use crate::formats::codebooks::{FP4_DOUBLED, NON_LINEAR};
 
 /// 0: scale; 2: nibbles.
+#[derive(Clone, Copy)]
 pub struct Q4_0;
 
 impl Quant for Q4_0 {
@@ -16,6 +17,7 @@ impl Quant for Q4_0 {
 }
 
 /// 0: scale; 2: offset; 4: nibbles.
+#[derive(Clone, Copy)]
 pub struct Q4_1;
 
 impl Quant for Q4_1 {
@@ -28,6 +30,7 @@ impl Quant for Q4_1 {
 }
 
 /// 0: scale; 2: fifth bits; 6: nibbles.
+#[derive(Clone, Copy)]
 pub struct Q5_0;
 
 impl Quant for Q5_0 {
@@ -39,6 +42,7 @@ impl Quant for Q5_0 {
 }
 
 /// 0: scale; 2: offset; 4: fifth bits; 8: nibbles.
+#[derive(Clone, Copy)]
 pub struct Q5_1;
 
 impl Quant for Q5_1 {
@@ -51,6 +55,7 @@ impl Quant for Q5_1 {
 }
 
 /// 0: scale; 2: signed bytes.
+#[derive(Clone, Copy)]
 pub struct Q8_0;
 
 impl Quant for Q8_0 {
@@ -62,6 +67,7 @@ impl Quant for Q8_0 {
 }
 
 /// 0: scale; 2: nibbles that index the non-linear levels.
+#[derive(Clone, Copy)]
 pub struct Iq4Nl;
 
 impl Quant for Iq4Nl {
@@ -73,6 +79,7 @@ impl Quant for Iq4Nl {
 }
 
 /// 0: exponent; 1: E2M1 nibbles.
+#[derive(Clone, Copy)]
 pub struct Mxfp4;
 
 impl Quant for Mxfp4 {
@@ -87,6 +94,7 @@ impl Quant for Mxfp4 {
 }
 
 /// 0: four UE4M3 scales; 4: eight bytes of E2M1 nibbles for each.
+#[derive(Clone, Copy)]
 pub struct Nvfp4;
 
 impl Quant for Nvfp4 {

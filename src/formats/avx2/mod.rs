@@ -1,0 +1,181 @@
+//! AVX2 kernels. A format only says how to unpack 256 weights; `dot` and `panel` multiply them.
+
+mod codebook;
+mod dot;
+mod float;
+mod k_quants;
+mod panel;
+mod small;
+mod vector;
+
+pub use float::product as float_product;
+
+use super::activations::{CHUNK, Chunk, Quantized};
+use super::blocks::{GROUP, Quant};
+use super::{Activations, Output, Rows, WeightRows, scalar};
+use vector::{Bytes, Floats, Ints};
+
+/// How far ahead of a product its weights are requested from memory.
+pub const PREFETCH_BYTES: usize = 2048;
+
+/// From this many activation rows on, unpacking into panels repays its cost.
+pub const PANEL_FROM_ROWS: usize = 4;
+
+/// The bytes of a chunk of the widest format, q8_0.
+const MAX_CHUNK_BYTES: usize = 272;
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn product<Q: Unpack>(weights: WeightRows, x: &Activations, rows: &Rows, output: &mut Output) {
+    if rows.count() < PANEL_FROM_ROWS {
+        dot::product::<Q>(weights, x, rows, output);
+    } else {
+        panel::product::<Q>(weights, x, rows, output);
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn quantize(values: &[f32; GROUP]) -> Quantized {
+    let eights = values.as_chunks().0;
+    let mut largest = Floats::splat(0.0);
+    for eight in eights {
+        largest = (Floats::load(eight).as_ints() & Ints::splat(i32::MAX)).as_floats().max(largest);
+    }
+    let (scale, inverse) = scalar::scale_and_inverse(largest.largest());
+    let code = |i: usize| (Floats::load(&eights[i]) * Floats::splat(inverse)).round().field(0, 8);
+    let codes = Ints::narrow([code(0), code(1), code(2), code(3)]);
+    let fours = Ints::splat_byte(1).dot_bytes(codes).widen_sums().to_lanes();
+    let half_sums = [fours[..4].iter().sum(), fours[4..].iter().sum()];
+    Quantized { codes: codes.to_halves(), scale, half_sums }
+}
+
+/// The multiplier takes one unsigned operand, so a format gives each code either with a bias added,
+/// or as a magnitude and a sign.
+pub trait Unpack: Quant {
+    /// The largest value in `Codes::unsigned`.
+    const LARGEST: usize;
+    const BIAS: u8 = 0;
+    const SIGNED: bool = false;
+
+    /// How many products of codes and activations a 16-bit sum is sure to hold.
+    const WORD_TERMS: usize = i16::MAX as usize / (127 * Self::LARGEST);
+
+    /// Passes a chunk's eight vectors of codes to the sink.
+    fn codes(b: Bytes, sink: &mut impl Sink);
+
+    fn scales(b: Bytes) -> Scales;
+}
+
+pub trait Sink {
+    /// Takes half `h` of group `k` and of group `k + 4`.
+    fn put(&mut self, k: usize, h: usize, codes: Codes);
+}
+
+/// Gives a sink all eight vectors, unrolled so that `k` and `h` are constants.
+macro_rules! put_each {
+    ($sink:ident, |$k:ident, $h:ident| $codes:expr) => {
+        put_each!($sink, $k, $h, $codes, 0 1 2 3 4 5 6 7)
+    };
+    ($sink:ident, $k:ident, $h:ident, $codes:expr, $($i:literal)*) => {{$(
+        let ($k, $h): (usize, usize) = ($i / 2, $i % 2);
+        $sink.put($k, $h, $crate::formats::avx2::Codes::from($codes));
+    )*}};
+}
+use put_each;
+
+#[derive(Clone, Copy)]
+pub struct Codes {
+    unsigned: Ints,
+    /// If the format is `SIGNED`: negative for a negative code, and zero only for a zero.
+    signs: Ints,
+}
+
+impl From<Ints> for Codes {
+    #[inline(always)]
+    fn from(unsigned: Ints) -> Self {
+        Self { unsigned, signs: unsigned }
+    }
+}
+
+impl Codes {
+    #[inline(always)]
+    fn signed(codes: Ints) -> Self {
+        Self { unsigned: codes.abs_bytes(), signs: codes }
+    }
+
+    /// Sums of two products, in words.
+    #[inline(always)]
+    fn times<Q: Unpack>(self, x: Ints) -> Ints {
+        self.unsigned.dot_bytes(if Q::SIGNED { x.with_signs(self.signs) } else { x })
+    }
+}
+
+/// The scales and minimums of eight groups, by half.
+#[derive(Clone, Copy)]
+pub struct Scales {
+    scale: [Floats; 2],
+    min: [Floats; 2],
+}
+
+impl Scales {
+    #[inline(always)]
+    fn new(scale: Floats) -> Self {
+        Self::split(scale, scale)
+    }
+
+    #[inline(always)]
+    fn split(low: Floats, high: Floats) -> Self {
+        Self { scale: [low, high], min: [Floats::splat(0.0); 2] }
+    }
+
+    #[inline(always)]
+    fn less(self, min: Floats) -> Self {
+        Self { min: [min; 2], ..self }
+    }
+
+    /// `scalar::group_dot` for eight groups, from their integer sums and the sums of their
+    /// activation codes. Unless the format is `SPLIT`, the first of each covers a whole group.
+    #[inline(always)]
+    fn apply<Q: Unpack>(&self, dots: [Ints; 2], x_sums: [Floats; 2]) -> Floats {
+        let mut dots = [dots[0].to_floats(), dots[1].to_floats()];
+        if Q::BIAS != 0 {
+            // Exact, since every number here is an integer below 2^24.
+            let bias = Floats::splat(Q::BIAS.into());
+            dots = [dots[0].minus_product(bias, x_sums[0]), dots[1].minus_product(bias, x_sums[1])];
+        }
+        let mut dot = self.scale[0] * dots[0];
+        if Q::SPLIT {
+            dot = dot.plus_product(self.scale[1], dots[1]);
+        }
+        if Q::MINS {
+            dot = dot.minus_product(self.min[0], x_sums[0]);
+        }
+        if Q::MINS && Q::SPLIT {
+            dot = dot.minus_product(self.min[1], x_sums[1]);
+        }
+        dot
+    }
+}
+
+/// The sums of activation codes that `Scales::apply` takes.
+#[inline(always)]
+fn code_sums<Q: Quant>(x: &Chunk) -> [&[f32; 8]; 2] {
+    if Q::SPLIT { [&x.half_sums[0], &x.half_sums[1]] } else { [&x.sums; 2] }
+}
+
+/// The chunk that `rest` starts with. A row of small blocks may end inside a chunk; the groups after
+/// it are then the next row's, or padding, and must be ignored.
+#[inline(always)]
+fn chunk<'a, Q: Quant>(rest: &'a [u8], padded: &'a mut [u8; MAX_CHUNK_BYTES]) -> Bytes<'a> {
+    let bytes = Q::FORMAT.bytes(CHUNK);
+    if Q::FORMAT.block_weights() == CHUNK || rest.len() >= bytes {
+        return Bytes(&rest[..bytes]);
+    }
+    pad(rest, padded);
+    Bytes(&padded[..bytes])
+}
+
+#[cold]
+#[inline(never)]
+fn pad(rest: &[u8], padded: &mut [u8]) {
+    padded[..rest.len()].copy_from_slice(rest);
+}
