@@ -35,11 +35,11 @@ pub fn add_bos(args: &Args) -> Result<Option<bool>> {
     Ok((args.has(BOS) || args.has(NO_BOS)).then(|| args.has(BOS)))
 }
 
-/// The text of `-p` or `-f`.
+/// The text of `-p` or `-f`. A file reads the same with either kind of line ending.
 pub fn prompt_text(args: &Args) -> Result<Option<String>> {
     args.at_most_one(&[PROMPT, PROMPT_FILE])?;
     match args.get::<PathBuf>(PROMPT_FILE)? {
-        Some(path) => read_text(&path).map(Some),
+        Some(path) => Ok(Some(read_text(&path)?.replace("\r\n", "\n"))),
         None => args.get(PROMPT),
     }
 }

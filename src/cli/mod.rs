@@ -2,7 +2,12 @@
 
 mod args;
 mod common;
+mod generate;
 mod hotlist;
+mod loading;
+mod logits;
+mod report;
+mod sampling;
 mod setting;
 mod template;
 mod tokenize;
@@ -19,6 +24,7 @@ use crate::util::nearest;
 
 #[rustfmt::skip]
 const COMMANDS: &[&Command] = &[
+    &generate::COMMAND,
     &tokenize::COMMAND,
     &hotlist::COMMAND,
     &template::COMMAND,

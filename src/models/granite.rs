@@ -5,8 +5,7 @@ use super::builder::{Attention, Builder, Residual, SOFTMAX};
 use crate::error::Result;
 use crate::plan::{Activation::SwiGlu, Pairing};
 
-pub const ARCHITECTURE: Architecture =
-    Architecture { names: &["granite", "granitemoe"], stop_texts: &["<|end_of_text|>"], record };
+pub const ARCHITECTURE: Architecture = Architecture { names: &["granite", "granitemoe"], record };
 
 fn record(m: &mut Builder) -> Result<()> {
     let mut attention = Attention::read(m, Pairing::Adjacent)?;

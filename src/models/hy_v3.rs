@@ -6,7 +6,7 @@ use super::builder::{Attention, Builder};
 use crate::error::Result;
 use crate::plan::{Activation::SwiGlu, Pairing, Scoring, Value};
 
-pub const ARCHITECTURE: Architecture = Architecture { names: &["hy-v3"], stop_texts: &[], record };
+pub const ARCHITECTURE: Architecture = Architecture { names: &["hy-v3"], record };
 
 fn record(m: &mut Builder) -> Result<()> {
     let attention = Attention { qk_norm: true, ..Attention::read(m, Pairing::Neox)? };

@@ -5,11 +5,7 @@ use super::builder::{Attention, Builder, SOFTMAX};
 use crate::error::Result;
 use crate::plan::{Activation::SwiGlu, Pairing};
 
-pub const ARCHITECTURE: Architecture = Architecture {
-    names: &["llama"],
-    stop_texts: &["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"],
-    record,
-};
+pub const ARCHITECTURE: Architecture = Architecture { names: &["llama"], record };
 
 fn record(m: &mut Builder) -> Result<()> {
     let attention = Attention::read(m, Pairing::Adjacent)?;

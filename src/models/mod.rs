@@ -14,11 +14,9 @@ use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::plan::Plan;
 
-pub struct Architecture {
+struct Architecture {
     /// The values of `general.architecture`, in which `-` and `_` count as the same.
     names: &'static [&'static str],
-    /// Tokens that end a reply, besides those that the file's metadata names.
-    pub stop_texts: &'static [&'static str],
     record: fn(&mut Builder) -> Result<()>,
 }
 
@@ -32,7 +30,6 @@ const ARCHITECTURES: &[&Architecture] = &[
 
 /// What a file's architecture made of it.
 pub struct Recorded {
-    pub architecture: &'static Architecture,
     pub plan: Plan,
     pub trained_context: usize,
 }
@@ -45,7 +42,7 @@ pub fn record(gguf: &Gguf, contents: Contents) -> Result<Recorded> {
     let mut builder = Builder::new(gguf, name, contents)?;
     let trained_context = builder.require::<usize>("context_length")?.max(1);
     (architecture.record)(&mut builder)?;
-    Ok(Recorded { architecture, plan: builder.into_plan()?, trained_context })
+    Ok(Recorded { plan: builder.into_plan()?, trained_context })
 }
 
 fn find(name: &str) -> Result<&'static Architecture> {

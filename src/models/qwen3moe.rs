@@ -5,8 +5,7 @@ use super::builder::{Attention, Builder, SOFTMAX};
 use crate::error::Result;
 use crate::plan::{Activation::SwiGlu, Pairing};
 
-pub const ARCHITECTURE: Architecture =
-    Architecture { names: &["qwen3moe"], stop_texts: &["<|im_end|>", "<|endoftext|>"], record };
+pub const ARCHITECTURE: Architecture = Architecture { names: &["qwen3moe"], record };
 
 fn record(m: &mut Builder) -> Result<()> {
     let attention = Attention { qk_norm: true, ..Attention::read(m, Pairing::Neox)? };

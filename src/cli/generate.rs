@@ -1,0 +1,173 @@
+//! `pulsar -m FILE -p TEXT`: continues one prompt.
+
+use std::ffi::OsStr;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use super::common::{self, BOS, JSON, NO_BOS, PROMPT, PROMPT_FILE};
+use super::loading::{self, ENGINE, EXPERTS, REUSE};
+use super::logits::{self, CONSISTENCY, DUMP, LOGITS, TEACHER_FORCE};
+use super::report::{self, PromptProgress, unless_stopped};
+use super::sampling::{SAMPLING, sampling};
+use super::{Args, Command, Group, Setting};
+use crate::engine::{Engine, Event, Finish, MAX_CONTEXT, Model, Request, Sampling};
+use crate::error::{Error, Result, note};
+use crate::json::{Value, object};
+use crate::sys::signals;
+
+const TOKENS: Setting = Setting::value("--tokens", "IDS", "The prompt as token ids, such as 1,2,3");
+const MAX_TOKENS: Setting =
+    Setting::value("--max-tokens", "N", "The most tokens to generate (default: 16)").short("-n");
+const STOP: Setting =
+    Setting::value("--stop", "TEXT", "End the reply before this text; may be repeated");
+const IGNORE_END: Setting = Setting::switch("--ignore-eos", "Go on past the model's end tokens");
+
+const USUAL_MAX_TOKENS: usize = 16;
+
+pub const COMMAND: Command = Command {
+    name: "",
+    usage: "-m FILE (-p TEXT | -f FILE | --tokens IDS) [options]",
+    summary: "Run Mixture-of-Experts models far larger than memory",
+    groups: &[
+        Group {
+            title: "Generation",
+            settings: &[
+                PROMPT,
+                PROMPT_FILE,
+                TOKENS,
+                MAX_TOKENS,
+                BOS,
+                NO_BOS,
+                STOP,
+                IGNORE_END,
+                JSON,
+            ],
+        },
+        SAMPLING,
+        LOGITS,
+        ENGINE,
+        EXPERTS,
+        REUSE,
+    ],
+    operand: None,
+    run: |args| report::then_honour_signal(run(args)),
+};
+
+enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+fn run(args: &Args) -> Result<()> {
+    // Bad usage is reported before any file is touched.
+    let started = Instant::now();
+    args.at_most_one(&[CONSISTENCY, TEACHER_FORCE])?;
+    args.at_most_one(&[CONSISTENCY, DUMP])?;
+    args.required::<PathBuf>(common::MODEL)?;
+    let mut options = loading::single_run_options(args)?;
+    let (dump, steps) = (args.get::<PathBuf>(DUMP)?, args.within(CONSISTENCY, 0..=MAX_CONTEXT)?);
+    let request = Request {
+        max_tokens: args.get(MAX_TOKENS)?.unwrap_or(USUAL_MAX_TOKENS),
+        sampling: sampling(args, Sampling::default())?,
+        stop: &args.all(STOP)?,
+        ignore_end: args.has(IGNORE_END),
+        ..Request::default()
+    };
+    let (add_bos, prompt) = (common::add_bos(args)?, Prompt::read(args)?);
+
+    let model = loading::open_model(args)?;
+    let prompt = &prompt.encode(&model, add_bos)?;
+    let more = steps.unwrap_or(request.max_tokens);
+    model.check_prompt(prompt, loading::fit_context(&mut options, &model, prompt.len(), more))?;
+    let mut engine = Engine::load(model, &options)?;
+    let load_s = started.elapsed().as_secs_f64();
+
+    signals::catch_stop();
+    let result = match (steps, dump) {
+        (Some(steps), _) => consistency(&mut engine, prompt, steps, args.has(JSON)),
+        (None, dump) if args.has(TEACHER_FORCE) => {
+            logits::teacher_force(&mut engine, prompt, dump).map(|()| object! {})
+        }
+        (None, Some(dump)) => logits::dump_next(&mut engine, prompt, &dump).map(|()| object! {}),
+        (None, None) => generate(&mut engine, Request { prompt, ..request }, args.has(JSON)),
+    }?;
+    report::profile(&mut engine);
+    if args.has(JSON) {
+        let result = result.with("prompt_tokens", prompt.clone()).with("load_s", load_s);
+        writeln!(stdout(), "{}", report::with_statistics(result, &engine))?;
+    }
+    Ok(())
+}
+
+impl Prompt {
+    fn read(args: &Args) -> Result<Self> {
+        args.at_most_one(&[PROMPT, PROMPT_FILE, TOKENS])?;
+        let tokens = args.get_with(TOKENS, parse_ids)?.map(Self::Tokens);
+        let missing =
+            || args.see_help(Error::usage("missing a prompt: -p TEXT, -f FILE or --tokens IDS"));
+        tokens.or(common::prompt_text(args)?.map(Self::Text)).ok_or_else(missing)
+    }
+
+    /// Ids are taken as they are, unless BOS is asked for.
+    fn encode(self, model: &Model, add_bos: Option<bool>) -> Result<Vec<u32>> {
+        match self {
+            Self::Text(text) => Ok(model.tokenizer()?.encode_prompt(&text, add_bos)),
+            Self::Tokens(tokens) if add_bos == Some(true) => {
+                let bos = model.tokenizer()?.bos().filter(|bos| tokens.first() != Some(bos));
+                Ok(bos.into_iter().chain(tokens).collect())
+            }
+            Self::Tokens(tokens) => Ok(tokens),
+        }
+    }
+}
+
+/// Also takes a list as Python or JSON prints it.
+fn parse_ids(text: &OsStr) -> Result<Vec<u32>, String> {
+    let text = text.to_string_lossy();
+    let words = text.trim().trim_matches(['[', ']']).split([',', ' ', '\n', '\r', '\t']);
+    let ids = words.filter(|word| !word.is_empty()).map(str::parse).collect::<Result<_, _>>();
+    ids.map_err(|_| "token ids in the range of the model's, such as 1,2,3".into())
+}
+
+fn consistency(engine: &mut Engine, prompt: &[u32], steps: usize, json: bool) -> Result<Value> {
+    let difference = logits::decode_consistency(engine, prompt, steps)?;
+    if !json {
+        writeln!(stdout(), "max logit difference {difference}")?;
+    }
+    Ok(object! {"max_logit_difference": difference})
+}
+
+/// Streams the text, or with `json` collects it. A model with no tokenizer shows its ids.
+fn generate(engine: &mut Engine, request: Request, json: bool) -> Result<Value> {
+    let (mut out, mut progress) = (stdout().lock(), PromptProgress::default());
+    let has_text = engine.model.tokenizer().is_ok();
+    let most = request.max_tokens.min(engine.context());
+    let (mut tokens, mut text) = (Vec::with_capacity(most), String::with_capacity(8 * most));
+    let outcome = engine.generate(request, &mut |event| {
+        match event {
+            Event::Prefill(prefill) => progress.update(prefill),
+            Event::Token(token) => {
+                match (json, has_text) {
+                    (true, _) => text.push_str(token.text),
+                    (false, true) => out.write_all(token.text.as_bytes())?,
+                    (false, false) => {
+                        write!(out, "{}{}", if tokens.is_empty() { "" } else { "," }, token.id)?
+                    }
+                }
+                tokens.push(token.id);
+                out.flush()?;
+            }
+        }
+        Ok(unless_stopped())
+    })?;
+    drop(progress);
+    if !json {
+        writeln!(out)?;
+    }
+    if outcome.finish == Finish::ContextFull {
+        note!("note: the context of {} tokens is full; --ctx sets a larger one", engine.context());
+    }
+    note!("{}", report::closing_line(&outcome, &engine.usage.snapshot()));
+    Ok(report::outcome_json(&outcome).with("text", text).with("tokens", tokens))
+}

@@ -1,0 +1,191 @@
+//! The settings of every command that loads a model.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::args::FromArg;
+use super::common::{self, MODEL, THREADS};
+use super::{Args, Group, Setting};
+use crate::engine::{ContextSize, Gpu, MAX_CONTEXT, Model, Options};
+use crate::error::Result;
+use crate::experts::{Hotlist, Io};
+use crate::plan::KvFormat;
+use crate::util::Size;
+
+const CONTEXT: Setting = Setting::value(
+    "--ctx",
+    "N",
+    "Context in tokens (default: 2048 or what the run needs; to chat or serve, 32768 if it fits)",
+)
+.short("-c");
+const KV: Setting = Setting::value(
+    "--kv",
+    "FORMAT",
+    "KV cache format: fp16 (default), f32, fp8, int8, q8_0 or q4_0",
+)
+.variable("PULSAR_KV");
+const BATCH: Setting = Setting::value(
+    "--batch",
+    "N",
+    "Prefill chunk (default: 4096 on a GPU, 512 on the CPU); 1 gives prefill the bits of decode",
+)
+.variable("PULSAR_BATCH");
+const NO_DEEP_BATCH: Setting =
+    Setting::switch("--no-deep-batch", "The same as --batch 1").variable("PULSAR_NO_DEEP_BATCH");
+const PROFILE: Setting =
+    Setting::switch("--profile", "Print time by stage, and hits and bytes by tier")
+        .variable("PULSAR_PROFILE");
+
+const GPU: Setting =
+    Setting::value("--gpu", "INDEX", "The GPU to run on, or off for the CPU (default: the best)")
+        .variable("PULSAR_GPU");
+const CPU_LANE: Setting = Setting::value(
+    "--cpu",
+    "0|1",
+    "Whether the CPU computes experts beside the GPU (default: where that is faster)",
+)
+.variable("PULSAR_CPU");
+const UNIFIED: Setting = Setting::value(
+    "--unified",
+    "0|1",
+    "Whether the GPU shares the host's memory (default: detect)",
+)
+.variable("PULSAR_UNIFIED");
+
+const CACHE: Setting =
+    Setting::value("--cache-gb", "GIB", "Expert cache in RAM (default: what is free)")
+        .variable("PULSAR_CACHE_GB");
+const DEVICE_CACHE: Setting =
+    Setting::value("--dev-cache-gb", "GIB", "Expert cache in VRAM (default: what is free)")
+        .variable("PULSAR_DEV_CACHE_GB");
+const IO: Setting =
+    Setting::value("--io", "MODE", "How experts are read: uring (default), pread or buffered")
+        .variable("PULSAR_IO");
+const QUEUE_DEPTH: Setting =
+    Setting::value("--qd", "N", "Reads in flight on each drive").variable("PULSAR_QD");
+const LOOK_AHEAD: Setting =
+    Setting::value("--prefetch-depth", "N", "Layers of look-ahead for disk reads (default: 1)")
+        .variable("PULSAR_PREFETCH_DEPTH");
+const NO_LOOK_AHEAD: Setting =
+    Setting::switch("--no-prefetch", "No look-ahead").variable("PULSAR_NO_PREFETCH");
+const NO_WARM: Setting =
+    Setting::switch("--no-warm", "Neither read nor write the census, MODEL.warm")
+        .variable("PULSAR_NO_WARM");
+const HOTLIST: Setting =
+    Setting::value("--hotlist", "FILE", "Experts to start with when there is no census")
+        .variable("PULSAR_HOTLIST");
+const NO_HOTLIST: Setting =
+    Setting::switch("--no-hotlist", "Use no hotlist").variable("PULSAR_NO_HOTLIST");
+const FAULTS: Setting =
+    Setting::value("--disk-faults", "LIST", "For tests: make reads misbehave, as in short,reorder")
+        .variable("PULSAR_DISK_FAULTS");
+
+const STATE_DIR: Setting =
+    Setting::value("--state-dir", "DIR", "Keep computed prompts here, to reuse them in later runs");
+const STATE_CAP: Setting =
+    Setting::value("--state-gb", "GIB", "The most that --state-dir may hold (default: 16)");
+const REUSE_RAM: Setting = Setting::value(
+    "--reuse-gb",
+    "GIB",
+    "RAM for checkpoints and earlier conversations (default: up to an eighth of what is free)",
+);
+
+pub const ENGINE: Group = Group {
+    title: "Engine",
+    settings: &[MODEL, CONTEXT, KV, BATCH, NO_DEEP_BATCH, GPU, CPU_LANE, UNIFIED, THREADS, PROFILE],
+};
+pub const EXPERTS: Group = Group {
+    title: "Expert caches",
+    settings: &[
+        CACHE,
+        DEVICE_CACHE,
+        IO,
+        QUEUE_DEPTH,
+        LOOK_AHEAD,
+        NO_LOOK_AHEAD,
+        NO_WARM,
+        HOTLIST,
+        NO_HOTLIST,
+        FAULTS,
+    ],
+};
+pub const REUSE: Group =
+    Group { title: "Prompt reuse", settings: &[STATE_DIR, STATE_CAP, REUSE_RAM] };
+
+const KV_FORMATS: &[(&str, KvFormat)] = &[
+    ("fp16", KvFormat::F16),
+    ("f16", KvFormat::F16),
+    ("f32", KvFormat::F32),
+    ("fp32", KvFormat::F32),
+    ("fp8", KvFormat::Fp8),
+    ("int8", KvFormat::Q8),
+    ("q8_0", KvFormat::Q8),
+    ("q4_0", KvFormat::Q4),
+];
+
+/// The context to chat or serve with, unless `--ctx` is given.
+pub const CONVERSATION_CONTEXT: ContextSize = ContextSize::AtMost(32_768);
+
+pub fn open_model(args: &Args) -> Result<Arc<Model>> {
+    Ok(Arc::new(Model::open(&args.required::<PathBuf>(MODEL)?)?))
+}
+
+/// `context` holds unless `--ctx` is given.
+pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
+    let usual =
+        Options::new(args.within(CONTEXT, 1..=MAX_CONTEXT)?.map_or(context, ContextSize::Exactly));
+    let look_ahead = args.within(LOOK_AHEAD, 0..=8)?.unwrap_or(usual.look_ahead);
+    let hotlist = args.get(HOTLIST)?.map_or(Hotlist::Found, Hotlist::File);
+    Ok(Options {
+        batch: args.within(BATCH, 1..=1 << 16)?.or(args.has(NO_DEEP_BATCH).then_some(1)),
+        kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
+        threads: common::threads(args)?,
+        profile: args.has(PROFILE),
+        gpu: args.get(GPU)?.unwrap_or(usual.gpu),
+        device_cache: args.get(DEVICE_CACHE)?,
+        cpu_lane: args.get(CPU_LANE)?,
+        unified: args.get(UNIFIED)?,
+        host_cache: args.get(CACHE)?,
+        io: args.choice(IO, &Io::ALL.map(|io| (io.name(), io)))?.unwrap_or(usual.io),
+        queue_depth: args.within(QUEUE_DEPTH, 1..=1024)?,
+        faults: args.get::<String>(FAULTS)?.unwrap_or_default().parse()?,
+        look_ahead: if args.has(NO_LOOK_AHEAD) { 0 } else { look_ahead },
+        census: !args.has(NO_WARM),
+        hotlist: if args.has(NO_HOTLIST) { Hotlist::Off } else { hotlist },
+        reuse: args.get(REUSE_RAM)?,
+        state_dir: args.get(STATE_DIR)?,
+        state_dir_cap: args.get(STATE_CAP)?.unwrap_or(usual.state_dir_cap),
+        ..usual
+    })
+}
+
+/// For a run of one sequence. Its context is set by [`fit_context`] once its length is known.
+pub fn single_run_options(args: &Args) -> Result<Options> {
+    let options = options(args, ContextSize::AtMost(Options::USUAL_CONTEXT))?;
+    Ok(Options { reuse: Some(Size(0)), ..options })
+}
+
+/// Unless `--ctx` was given, makes room for a prompt and `more` tokens, though not for those past
+/// what the model was trained on. Returns the context.
+pub fn fit_context(options: &mut Options, model: &Model, prompt_len: usize, more: usize) -> usize {
+    let context = match options.context {
+        ContextSize::Exactly(context) => context,
+        ContextSize::AtMost(usual) => {
+            let most = model.trained_context.max(prompt_len + usual).min(MAX_CONTEXT);
+            prompt_len.saturating_add(more).clamp(usual, most)
+        }
+    };
+    options.context = ContextSize::Exactly(context);
+    context
+}
+
+impl FromArg for Gpu {
+    fn from_arg(text: &OsStr) -> Result<Self, String> {
+        match text.to_string_lossy().trim().to_lowercase().as_str() {
+            "off" | "none" | "cpu" => Ok(Self::Off),
+            "auto" => Ok(Self::Any),
+            index => index.parse().map(Self::Index).map_err(|_| "a GPU's index, or off".into()),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The runs that show logits instead of text, for checking one engine against another.
+
+use std::io::{BufWriter, Write, stdout};
+use std::path::{Path, PathBuf};
+
+use super::report::{PromptProgress, unless_stopped};
+use super::{Group, Setting};
+use crate::backend::Wanted;
+use crate::engine::{Engine, Prefill};
+use crate::error::{Context, Result, ensure};
+use crate::json::{Value, object};
+use crate::sys::files::write_atomically;
+
+pub const DUMP: Setting = Setting::value(
+    "--dump-logits",
+    "OUT",
+    "Write the next token's logits as a JSON array; with --teacher-force, a u32 vocabulary size \
+     and then a row of f32 for each position",
+);
+pub const TEACHER_FORCE: Setting = Setting::switch(
+    "--teacher-force",
+    "Print a line of JSON for each position of the prompt, with its five likeliest next tokens",
+);
+pub const CONSISTENCY: Setting = Setting::value(
+    "--decode-consistency",
+    "N",
+    "Decode N steps, prefill the same tokens afresh, and print the largest logit difference",
+);
+pub const LOGITS: Group = Group { title: "Logits", settings: &[DUMP, TEACHER_FORCE, CONSISTENCY] };
+
+const TOP: usize = 5;
+
+fn check_not_stopped() -> Result<()> {
+    ensure!(unless_stopped().is_continue(), "interrupted");
+    Ok(())
+}
+
+fn prefill(engine: &mut Engine, tokens: &[u32]) -> Result<()> {
+    let mut progress = PromptProgress::default();
+    engine.feed(tokens, &mut |prefill| {
+        progress.update(prefill);
+        Ok(unless_stopped())
+    })?;
+    check_not_stopped()
+}
+
+/// Opens the file before `write` does the work, so that a bad path fails at once.
+fn write_dump(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    write_atomically(path, |out| write(out)).context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn dump_next(engine: &mut Engine, prompt: &[u32], path: &Path) -> Result<()> {
+    write_dump(path, |out| {
+        prefill(engine, prompt)?;
+        Ok(writeln!(out, "{}", Value::from_iter(engine.logits()?.iter().copied()))?)
+    })
+}
+
+pub fn teacher_force(engine: &mut Engine, prompt: &[u32], dump: Option<PathBuf>) -> Result<()> {
+    let Some(path) = dump else { return each_position(engine, prompt, None) };
+    write_dump(&path, |out| {
+        out.write_all(&(engine.model.vocabulary as u32).to_le_bytes())?;
+        each_position(engine, prompt, Some(out))
+    })
+}
+
+fn each_position(
+    engine: &mut Engine,
+    prompt: &[u32],
+    mut dump: Option<&mut dyn Write>,
+) -> Result<()> {
+    let (mut out, mut progress) = (BufWriter::new(stdout().lock()), PromptProgress::default());
+    let (vocabulary, mut done) = (engine.model.vocabulary, 0);
+    let mut top = vec![(0, 0.0); TOP.min(vocabulary)];
+    for chunk in prompt.chunks(engine.batch()) {
+        progress.update(Prefill { reused: 0, done, total: prompt.len() });
+        check_not_stopped()?;
+        engine.step(chunk, Wanted::All)?;
+        for (row, &token) in chunk.iter().enumerate() {
+            if let Some(dump) = &mut dump {
+                let logits = engine.backend().logits(row)?.iter();
+                dump.write_all(&logits.flat_map(|logit| logit.to_le_bytes()).collect::<Vec<u8>>())?;
+            }
+            engine.backend().best(row, vocabulary, &mut top)?;
+            let pair = |&(id, logit): &(u32, f32)| Value::Array(vec![id.into(), logit.into()]);
+            let top: Value = top.iter().map(pair).collect();
+            writeln!(out, "{}", object! {"pos": done + row, "after": token, "top": top})?;
+        }
+        out.flush()?;
+        done += chunk.len();
+    }
+    Ok(())
+}
+
+/// The largest difference between a logit after `steps` greedy steps and after a fresh prefill.
+pub fn decode_consistency(engine: &mut Engine, prompt: &[u32], steps: usize) -> Result<f32> {
+    prefill(engine, prompt)?;
+    let mut tokens = prompt.to_vec();
+    for _ in 0..steps {
+        let token = engine.best()?;
+        engine.step(&[token], Wanted::Last)?;
+        tokens.push(token);
+        check_not_stopped()?;
+    }
+    let decoded = engine.logits()?.to_vec();
+    engine.clear()?;
+    for chunk in tokens.chunks(engine.batch()) {
+        engine.step(chunk, Wanted::Last)?;
+        check_not_stopped()?;
+    }
+    // In this order a NaN is the largest, so it cannot pass for agreement.
+    let difference = |(a, b): (&f32, &f32)| if a == b { 0.0 } else { (a - b).abs() };
+    Ok(decoded.iter().zip(engine.logits()?).map(difference).max_by(f32::total_cmp).unwrap_or(0.0))
+}

@@ -1,0 +1,183 @@
+//! The loop that turns a prompt into a reply.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use super::sampler::{Constraint, SHORTLIST, Sampler, Sampling};
+use super::stop::StopFilter;
+use super::{Engine, Prefill};
+use crate::backend::{Backend, Wanted};
+use crate::error::Result;
+use crate::tokenizer::{Decoder, Tokenizer};
+
+#[derive(Default)]
+pub struct Request<'a> {
+    /// The whole prompt, including whatever the engine has seen before.
+    pub prompt: &'a [u32],
+    /// A ceiling, which may exceed the context.
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    /// Texts that end the reply, and are left out of it.
+    pub stop: &'a [String],
+    /// Whether to report log-probabilities, and of how many alternatives (at most 64).
+    pub logprobs: Option<usize>,
+    /// Whether to go on past end tokens.
+    pub ignore_end: bool,
+    /// Whether control tokens, such as `<|channel|>`, appear in the text. An end token never does.
+    pub show_controls: bool,
+    pub constraint: Option<&'a mut dyn Constraint>,
+}
+
+pub enum Event<'a> {
+    /// Before the first chunk of the prompt, and after each.
+    Prefill(Prefill),
+    Token(Token<'a>),
+}
+
+pub struct Token<'a> {
+    pub id: u32,
+    /// Whole characters that are now safe to show. They may have waited since an earlier token.
+    pub text: &'a str,
+    /// By the model's own distribution, before any sampling setting.
+    pub logprob: Option<f32>,
+    /// The likeliest ids, with their log-probabilities.
+    pub alternatives: &'a [(u32, f32)],
+    /// Why this token is the last, if it is.
+    pub finish: Option<Finish>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    EndToken,
+    /// An index into [`Request::stop`].
+    StopString(usize),
+    MaxTokens,
+    ContextFull,
+    Cancelled,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome {
+    pub finish: Finish,
+    pub prefill: Prefill,
+    /// An end token counts.
+    pub generated: usize,
+    pub prefill_time: Duration,
+    pub decode_time: Duration,
+}
+
+impl Outcome {
+    pub fn prefill_tokens_per_s(&self) -> f64 {
+        rate(self.prefill.done - self.prefill.reused, self.prefill_time)
+    }
+
+    /// The first token comes with the prompt, so it is not counted.
+    pub fn decode_tokens_per_s(&self) -> f64 {
+        rate(self.generated.saturating_sub(1), self.decode_time)
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> f64 {
+    tokens as f64 / time.as_secs_f64().max(1e-9)
+}
+
+pub type Listener<'a> = &'a mut dyn FnMut(Event) -> Result<ControlFlow<()>>;
+
+impl Engine {
+    /// `listen` cancels by breaking off or by failing. Either way, what was computed is kept for
+    /// the next prompt that starts with it.
+    pub fn generate(&mut self, request: Request, listen: Listener) -> Result<Outcome> {
+        let started = Instant::now();
+        let prefill = self.feed(request.prompt, &mut |prefill| listen(Event::Prefill(prefill)))?;
+        let prefill_time = started.elapsed();
+        let (finish, generated) = match request.max_tokens {
+            _ if prefill.done < prefill.total => (Finish::Cancelled, 0),
+            0 => (Finish::MaxTokens, 0),
+            _ => self.decode(request, listen)?,
+        };
+        let decode_time = started.elapsed() - prefill_time;
+        Ok(Outcome { finish, prefill, generated, prefill_time, decode_time })
+    }
+
+    fn decode(&mut self, mut request: Request, listen: Listener) -> Result<(Finish, usize)> {
+        let (sequence, limit) = (&mut self.sequence, self.model.token_limit());
+        let tokenizer = self.model.tokenizer().ok();
+        let ends = tokenizer.filter(|_| !request.ignore_end).map_or(&[][..], Tokenizer::end_tokens);
+        let mut sampler = Sampler::new(&request.sampling, limit, request.prompt);
+        let (mut decoder, mut stops) = (Decoder::default(), StopFilter::new(request.stop));
+        let mut alternatives =
+            vec![(0, 0.0); request.logprobs.unwrap_or(0).min(SHORTLIST).min(limit)];
+        let mut generated = 0;
+        loop {
+            let (row, backend) = (sequence.last_row(), sequence.backend.as_mut());
+            let id = match &mut request.constraint {
+                Some(constraint) => pick_within(*constraint, &mut sampler, backend, row)?,
+                None => sampler.sample(backend, row, None)?,
+            };
+            self.model.check_tokens(&[id])?;
+            let logprob = match request.logprobs {
+                Some(_) => Some(logprobs(backend, row, limit, id, &mut alternatives)?),
+                None => None,
+            };
+            sampler.accept(sequence.tokens(), id);
+            generated += 1;
+
+            let full = sequence.tokens().len() == sequence.layout.shape.context;
+            let finish = (ends.contains(&id).then_some(Finish::EndToken))
+                .or((generated == request.max_tokens).then_some(Finish::MaxTokens))
+                .or(full.then_some(Finish::ContextFull));
+            let bytes = match tokenizer.filter(|_| finish != Some(Finish::EndToken)) {
+                Some(tokenizer) if request.show_controls => tokenizer.bytes(id),
+                Some(tokenizer) => tokenizer.visible_bytes(id),
+                None => &[],
+            };
+            stops.push(decoder.push(bytes));
+            if finish.is_some() {
+                stops.push(decoder.finish());
+            }
+            let (text, stop) = stops.release(finish.is_some());
+            let finish = stop.map(Finish::StopString).or(finish);
+
+            let token = Token { id, text, logprob, alternatives: &alternatives, finish };
+            let cancelled = listen(Event::Token(token))?.is_break();
+            if let Some(finish) = finish.or(cancelled.then_some(Finish::Cancelled)) {
+                return Ok((finish, generated));
+            }
+            sequence.step(&[id], Wanted::Last)?;
+        }
+    }
+}
+
+fn pick_within(
+    constraint: &mut dyn Constraint,
+    sampler: &mut Sampler,
+    backend: &mut dyn Backend,
+    row: usize,
+) -> Result<u32> {
+    let id = match constraint.forced() {
+        Some(id) => id,
+        None => sampler.sample(backend, row, Some(&mut |id| constraint.allows(id)))?,
+    };
+    constraint.accept(id);
+    Ok(id)
+}
+
+/// The log-probability of `id`. Also fills in the likeliest `alternatives`.
+fn logprobs(
+    backend: &mut dyn Backend,
+    row: usize,
+    limit: usize,
+    id: u32,
+    alternatives: &mut [(u32, f32)],
+) -> Result<f32> {
+    let logits = backend.logits(row)?;
+    let best = logits[..limit].iter().copied().fold(f32::MIN, f32::max);
+    let sum: f64 = logits[..limit].iter().map(|logit| f64::from((logit - best).exp())).sum();
+    let log_total = best + sum.ln() as f32;
+    let logprob = logits[id as usize] - log_total;
+    if !alternatives.is_empty() {
+        backend.best(row, limit, alternatives)?;
+        alternatives.iter_mut().for_each(|(_, logit)| *logit -= log_total);
+    }
+    Ok(logprob)
+}

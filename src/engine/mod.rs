@@ -1,0 +1,109 @@
+//! Loads a model within the machine's memory, and runs prompts on it.
+//!
+//! [`Model::open`] checks the file, [`Engine::load`] places it, and [`Engine::generate`] answers a
+//! whole prompt each time, computing only what earlier prompts have not.
+
+mod budget;
+mod generate;
+mod layout;
+mod load;
+mod model;
+mod options;
+mod reuse;
+mod sampler;
+mod sequence;
+mod stop;
+#[cfg(test)]
+mod toy;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+pub use budget::Budget;
+pub use generate::{Event, Finish, Outcome, Request, Token};
+pub use load::Placement;
+pub use model::Model;
+pub use options::{ContextSize, Gpu, MAX_CONTEXT, Options};
+pub use reuse::Prefill;
+pub use sampler::{Constraint, Sampling};
+
+use crate::backend::{Backend, Wanted};
+use crate::error::Result;
+use crate::experts::{Usage, WarmStart};
+use reuse::Archive;
+use sequence::Sequence;
+
+/// One model and one live sequence. It stays on the thread that loaded it; other threads can
+/// share its [`Model`] and [`Usage`]. Dropping it saves what [`Engine::save`] does.
+pub struct Engine {
+    pub model: Arc<Model>,
+    pub usage: Arc<Usage>,
+    pub placement: Placement,
+    sequence: Sequence,
+    archive: Archive,
+    warm_start: WarmStart,
+}
+
+impl Engine {
+    /// The most tokens that a sequence can hold.
+    pub fn context(&self) -> usize {
+        self.placement.budget.shape.context
+    }
+
+    /// The most tokens in one step.
+    pub fn batch(&self) -> usize {
+        self.placement.budget.shape.batch
+    }
+
+    /// Makes the sequence hold `prompt`, with [`Self::logits`] for the next token. `report` hears
+    /// of each chunk, and may break off: what is done then stays for the next call.
+    pub fn feed(
+        &mut self,
+        prompt: &[u32],
+        report: &mut dyn FnMut(Prefill) -> Result<ControlFlow<()>>,
+    ) -> Result<Prefill> {
+        self.model.check_prompt(prompt, self.context())?;
+        self.archive.feed(&mut self.sequence, prompt, report)
+    }
+
+    /// Forgets the live sequence.
+    pub fn clear(&mut self) -> Result<()> {
+        self.sequence.rewind(0)
+    }
+
+    /// Appends from one token to a batch of them, with no attempt at reuse.
+    pub fn step(&mut self, tokens: &[u32], wanted: Wanted) -> Result<()> {
+        self.model.check_tokens(tokens)?;
+        self.sequence.step(tokens, wanted)
+    }
+
+    /// Those of the next token.
+    pub fn logits(&mut self) -> Result<&[f32]> {
+        let row = self.sequence.last_row();
+        self.sequence.backend.logits(row)
+    }
+
+    /// The likeliest next token.
+    pub fn best(&mut self) -> Result<u32> {
+        let (row, mut best) = (self.sequence.last_row(), [(0, 0.0)]);
+        self.sequence.backend.best(row, self.model.token_limit(), &mut best)?;
+        Ok(best[0].0)
+    }
+
+    /// For other rows' logits, the profile, and waiting for background loads.
+    pub fn backend(&mut self) -> &mut dyn Backend {
+        self.sequence.backend.as_mut()
+    }
+
+    /// Writes the census and, with a state directory, the live sequence. Failures are only noted.
+    pub fn save(&mut self) {
+        self.warm_start.save();
+        self.archive.persist(&mut self.sequence);
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.save();
+    }
+}

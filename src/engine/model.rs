@@ -1,0 +1,74 @@
+//! A model's file, checked but not loaded.
+
+use std::path::Path;
+
+use crate::error::{Context, Error, Result, ensure};
+use crate::gguf::Gguf;
+use crate::models::{self, Contents, Recorded};
+use crate::plan::Plan;
+use crate::tokenizer::Tokenizer;
+
+/// Threads can share it, to render and tokenize prompts while the engine is busy.
+pub struct Model {
+    pub gguf: Gguf,
+    /// The length of a row of logits, which may exceed the tokenizer's vocabulary.
+    pub vocabulary: usize,
+    pub trained_context: usize,
+    /// A model with no usable tokenizer can still be run on ids.
+    tokenizer: Result<Tokenizer>,
+    contents: Contents,
+}
+
+impl Model {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(Gguf::open(path)?, Contents::Whole)
+    }
+
+    /// For estimates only. The file may still be downloading.
+    pub fn open_header(path: &Path) -> Result<Self> {
+        Self::new(Gguf::open_headers(path)?, Contents::HeaderOnly)
+    }
+
+    fn new(gguf: Gguf, contents: Contents) -> Result<Self> {
+        let Recorded { plan, trained_context } =
+            models::record(&gguf, contents).context(|| gguf.path().display())?;
+        let (vocabulary, tokenizer) = (plan.logits().width, Tokenizer::new(&gguf.metadata));
+        Ok(Self { gguf, vocabulary, trained_context, tokenizer, contents })
+    }
+
+    /// Records the plan afresh, for a back end to own.
+    pub fn plan(&self) -> Result<Plan> {
+        Ok(models::record(&self.gguf, self.contents)?.plan)
+    }
+
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().map_err(Error::clone)
+    }
+
+    /// Ids from here on are padding, and are never generated.
+    pub fn token_limit(&self) -> usize {
+        let tokens = self.tokenizer.as_ref().map_or(usize::MAX, Tokenizer::vocabulary_size);
+        tokens.clamp(1, self.vocabulary)
+    }
+
+    pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<()> {
+        ensure!(!prompt.is_empty(), "the prompt is empty");
+        if prompt.len() > context {
+            let length = prompt.len();
+            let message =
+                format!("the prompt has {length} tokens, and the context holds {context}");
+            return Err(
+                Error::new(message).cure(format!("shorten it, or raise --ctx above {length}"))
+            );
+        }
+        self.check_tokens(prompt)
+    }
+
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            Some(token) => Err(Error::new(format!("the token id {token} is out of range"))
+                .cure(format!("this model's ids go from 0 to {}", self.vocabulary - 1))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! How a model is to be loaded. Whatever is left open is decided from the machine.
+
+use std::path::PathBuf;
+
+use crate::experts::{Faults, Hotlist, Io};
+use crate::plan::KvFormat;
+use crate::util::{GIB, Size};
+
+pub const MAX_CONTEXT: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContextSize {
+    Exactly(usize),
+    /// Less if the model was trained on less, or if memory is short.
+    AtMost(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gpu {
+    /// The best one, or the CPU if there is none.
+    Any,
+    Index(usize),
+    Off,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub context: ContextSize,
+    /// The prefill chunk.
+    pub batch: Option<usize>,
+    pub kv: KvFormat,
+    pub threads: Option<usize>,
+    pub profile: bool,
+
+    pub gpu: Gpu,
+    pub device_cache: Option<Size>,
+    pub cpu_lane: Option<bool>,
+    pub unified: Option<bool>,
+
+    pub host_cache: Option<Size>,
+    pub io: Io,
+    pub queue_depth: Option<usize>,
+    pub faults: Faults,
+    /// How many layers early a router is run, when experts come from disk. 0 is never.
+    pub look_ahead: usize,
+    /// Whether the census is read and written.
+    pub census: bool,
+    pub hotlist: Hotlist,
+
+    /// RAM for checkpoints and parked conversations. `None` is a share of what is free.
+    pub reuse: Option<Size>,
+    pub state_dir: Option<PathBuf>,
+    pub state_dir_cap: Size,
+}
+
+impl Options {
+    /// The context of a one-shot run, unless it needs more.
+    pub const USUAL_CONTEXT: usize = 2048;
+
+    pub fn new(context: ContextSize) -> Self {
+        Self {
+            context,
+            batch: None,
+            kv: KvFormat::F16,
+            threads: None,
+            profile: false,
+            gpu: Gpu::Any,
+            device_cache: None,
+            cpu_lane: None,
+            unified: None,
+            host_cache: None,
+            io: Io::Uring,
+            queue_depth: None,
+            faults: Faults::default(),
+            look_ahead: 1,
+            census: true,
+            hotlist: Hotlist::default(),
+            reuse: None,
+            state_dir: None,
+            state_dir_cap: Size(16 * GIB),
+        }
+    }
+}
