@@ -32,6 +32,7 @@ fn build() -> Result<()> {
         bind(std::slice::from_ref(&header), &out.join(format!("{}.rs", stem(&header))))?;
     }
     bind(&files("cu/args", "h")?, &out.join("kernel_args.rs"))?;
+    link_unwinder()?;
 
     let mut table = String::from("&[\n");
     if let Some(nvcc) = Nvcc::find()? {
@@ -42,6 +43,15 @@ fn build() -> Result<()> {
         }
     }
     Ok(fs::write(out.join("fatbins.rs"), table + "]\n")?)
+}
+
+/// With the unwinder inside, the binary needs no `libgcc_s`, only the C library.
+fn link_unwinder() -> Result<()> {
+    let is_static = env::var("CARGO_CFG_TARGET_FEATURE")?.contains("crt-static");
+    if env::var("CARGO_CFG_TARGET_ENV")? == "gnu" && !is_static {
+        println!("cargo::rustc-link-lib=static:+whole-archive,-bundle=gcc_eh");
+    }
+    Ok(())
 }
 
 fn variable(name: &str) -> Option<String> {
