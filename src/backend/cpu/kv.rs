@@ -78,55 +78,61 @@ pub fn decode<V: Vector>(
     first: usize,
     out: &mut [f32],
 ) {
-    let codes = &row[code_bytes(format, first)..];
+    let (codes, scales) = row.split_at(code_bytes(format, width));
+    if first.is_multiple_of(GROUP) && out.len().is_multiple_of(GROUP) {
+        for (group, out) in (first / GROUP..).zip(out.as_chunks_mut().0) {
+            decode_group::<V>(format, codes, group, scales, group, out);
+        }
+        return;
+    }
+    let end = first + out.len();
+    for group in first / GROUP..end.div_ceil(GROUP) {
+        let (start, mut padded, mut values) = (group * GROUP, [0; 4 * GROUP], [0.0; GROUP]);
+        let codes = &codes[code_range(format, start..width.min(start + GROUP))];
+        padded[..codes.len()].copy_from_slice(codes);
+        decode_group::<V>(format, &padded, 0, scales, group, &mut values);
+        let (from, to) = (first.max(start), end.min(start + GROUP));
+        out[from - first..to - first].copy_from_slice(&values[from - start..to - start]);
+    }
+}
+
+/// Decodes the `nth` group in `codes`, which is the row's `group`.
+#[inline(always)]
+fn decode_group<V: Vector>(
+    format: KvFormat,
+    codes: &[u8],
+    nth: usize,
+    scales: &[u8],
+    group: usize,
+    out: &mut [f32; GROUP],
+) {
+    let out = out.as_chunks_mut::<LANES>().0.iter_mut();
+    let scale = || {
+        let mut halves = [0; 2 * LANES];
+        halves[..2].copy_from_slice(&scales.as_chunks::<2>().0[group]);
+        halves
+    };
+    // Each format has its own loop, in which every length is a constant.
+    macro_rules! decode {
+        ($bits:literal, |$codes:ident| $vector:expr $(, $scale:expr)?) => {{
+            let codes = codes.as_chunks::<{ $bits * GROUP / 8 }>().0[nth].as_chunks::<$bits>().0;
+            for (out, $codes) in out.zip(codes) {
+                *out = $vector$(.times(V::splat(V::from_f16(&$scale).to_array()[0])))?.to_array();
+            }
+        }};
+    }
     match format {
-        KvFormat::F32 => {
-            for (out, bytes) in out.iter_mut().zip(codes.as_chunks().0) {
-                *out = f32::from_le_bytes(*bytes);
-            }
-        }
-        KvFormat::F16 => {
-            let (whole, rest) = out.as_chunks_mut::<LANES>();
-            for (out, bytes) in whole.iter_mut().zip(codes.as_chunks().0) {
-                *out = V::from_f16(bytes).to_array();
-            }
-            for (out, bytes) in rest.iter_mut().zip(codes[2 * LANES * whole.len()..].as_chunks().0)
-            {
-                *out = f16::from_le_bytes(*bytes).to_f32();
-            }
-        }
-        KvFormat::Fp8 | KvFormat::Q8 | KvFormat::Q4 => {
-            let scales = row[code_bytes(format, width)..].as_chunks::<2>().0;
-            let (mut channel, mut rest) = (first, out);
-            while !rest.is_empty() {
-                let (out, later) = rest.split_at_mut(rest.len().min(GROUP - channel % GROUP));
-                let mut scale = [0; 2 * LANES];
-                scale[..2].copy_from_slice(&scales[channel / GROUP]);
-                decode_group(format, row, channel, V::from_f16(&scale).to_array()[0], out);
-                (channel, rest) = (channel + out.len(), later);
-            }
-        }
+        KvFormat::F32 => decode!(32, |codes| from_f32::<V>(codes)),
+        KvFormat::F16 => decode!(16, |codes| V::from_f16(codes)),
+        KvFormat::Fp8 => decode!(8, |codes| from_fp8::<V>(codes), scale()),
+        KvFormat::Q8 => decode!(8, |codes| V::from_i8(codes), scale()),
+        KvFormat::Q4 => decode!(4, |codes| V::from_nibbles(codes), scale()),
     }
 }
 
 #[inline(always)]
-fn decode_group(format: KvFormat, row: &[u8], first: usize, scale: f32, out: &mut [f32]) {
-    let codes = &row[code_bytes(format, first)..];
-    match format {
-        KvFormat::Q4 => {
-            let mut nibbles = [0; GROUP + 2];
-            let skipped = first % 2;
-            let codes = &codes[..(skipped + out.len()).div_ceil(2)];
-            for (pair, code) in nibbles.as_chunks_mut().0.iter_mut().zip(codes) {
-                *pair = [code & 15, code >> 4];
-            }
-            for (out, &nibble) in out.iter_mut().zip(&nibbles[skipped..]) {
-                *out = f32::from(nibble as i8 - 8) * scale;
-            }
-        }
-        KvFormat::Fp8 => out.iter_mut().zip(codes).for_each(|(x, &c)| *x = from_fp8(c) * scale),
-        _ => out.iter_mut().zip(codes).for_each(|(x, &c)| *x = f32::from(c as i8) * scale),
-    }
+fn from_f32<V: Vector>(bytes: &[u8; 4 * LANES]) -> V {
+    V::load(&std::array::from_fn(|lane| f32::from_le_bytes(bytes.as_chunks().0[lane])))
 }
 
 /// Where in a row the codes of some channels are.
@@ -166,12 +172,14 @@ fn to_fp8(value: f32) -> u8 {
     code as u8 | u8::from(value.is_sign_negative()) << 7
 }
 
+/// Scaled by 2^-8, an e4m3 number has the bits of an f16, subnormal or not.
 #[inline(always)]
-fn from_fp8(code: u8) -> f32 {
-    let (sign, code) = (u32::from(code >> 7), u32::from(code & 0x7f));
-    let magnitude =
-        if code < 8 { (code as f32 * FP8_STEP).to_bits() } else { (code + FP8_REBIAS) << 20 };
-    f32::from_bits(magnitude | sign << 31)
+fn from_fp8<V: Vector>(codes: &[u8; LANES]) -> V {
+    let mut halves = [0; 2 * LANES];
+    for (half, &code) in halves.as_chunks_mut().0.iter_mut().zip(codes) {
+        *half = (i16::from(code as i8) << 7 & !0x4000).to_le_bytes();
+    }
+    V::from_f16(&halves).times(V::splat(256.0))
 }
 
 #[cfg(test)]
@@ -203,6 +211,7 @@ mod tests {
 
     #[test]
     fn fp8_rounds_to_the_nearest_code_and_to_the_even_one_on_a_tie() {
+        let from_fp8 = |code| from_fp8::<Portable>(&[code; LANES]).to_array()[0];
         assert_eq!([0x01, 0x38, 0xfe].map(from_fp8), [FP8_STEP, 1.0, -FP8_MAX]);
         for code in 0..0x7e {
             let middle = (from_fp8(code) + from_fp8(code + 1)) / 2.0;

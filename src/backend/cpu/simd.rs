@@ -14,7 +14,7 @@ macro_rules! vectorized {
         $(#[$attribute])*
         $visibility fn $name($($arg: $type),*) $(-> $output)? {
             #[cfg(target_arch = "x86_64")]
-            if $crate::backend::cpu::simd::x86::available() {
+            if $crate::formats::Simd::best() >= $crate::formats::Simd::Avx2 {
                 #[target_feature(enable = "avx2,fma,f16c")]
                 fn avx2($($arg: $type),*) $(-> $output)? {
                     $(type $vector = $crate::backend::cpu::simd::x86::Avx2;)?
@@ -35,8 +35,12 @@ pub trait Vector: Copy {
     fn splat(value: f32) -> Self;
     fn load(values: &[f32; LANES]) -> Self;
     fn from_f16(bytes: &[u8; 2 * LANES]) -> Self;
+    fn from_i8(bytes: &[u8; LANES]) -> Self;
+    /// Each nibble less eight, the low one of a byte first.
+    fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self;
     fn to_f16(self) -> [u8; 2 * LANES];
     fn to_array(self) -> [f32; LANES];
+    fn times(self, factor: Self) -> Self;
     /// `self * factor + add`, rounded once.
     fn mul_add(self, factor: Self, add: Self) -> Self;
     /// Each vector's [`sum`].
@@ -91,6 +95,15 @@ impl Vector for Portable {
         Self(std::array::from_fn(|lane| half::f16::from_le_bytes(halves[lane]).to_f32()))
     }
 
+    fn from_i8(bytes: &[u8; LANES]) -> Self {
+        Self(bytes.map(|byte| f32::from(byte as i8)))
+    }
+
+    fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self {
+        let nibbles = u32::from_le_bytes(*bytes);
+        Self(std::array::from_fn(|lane| (nibbles >> (4 * lane) & 15) as f32 - 8.0))
+    }
+
     fn to_f16(self) -> [u8; 2 * LANES] {
         let halves = self.0.map(|value| half::f16::from_f32(value).to_le_bytes());
         std::array::from_fn(|byte| halves[byte / 2][byte % 2])
@@ -98,6 +111,10 @@ impl Vector for Portable {
 
     fn to_array(self) -> [f32; LANES] {
         self.0
+    }
+
+    fn times(self, factor: Self) -> Self {
+        Self(std::array::from_fn(|lane| self.0[lane] * factor.0[lane]))
     }
 
     fn mul_add(self, factor: Self, add: Self) -> Self {
@@ -116,14 +133,7 @@ pub mod x86 {
 
     use super::{LANES, Vector};
 
-    #[inline(always)]
-    pub fn available() -> bool {
-        is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-    }
-
-    /// Only [`vectorized`](super::vectorized) may name this type, once [`available`] has held.
+    /// Only [`vectorized`](super::vectorized) may name this type, once it has checked the processor.
     #[derive(Clone, Copy)]
     pub struct Avx2(__m256);
 
@@ -146,6 +156,26 @@ pub mod x86 {
         }
 
         #[inline(always)]
+        fn from_i8(bytes: &[u8; LANES]) -> Self {
+            // SAFETY: AVX2 is available, and the load covers exactly `bytes`.
+            Self(unsafe {
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes.as_ptr().cast())))
+            })
+        }
+
+        #[inline(always)]
+        fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self {
+            // Flipping a nibble's top bit takes eight from it, if it is then read as signed.
+            let signed = (u32::from_le_bytes(*bytes) ^ 0x8888_8888).cast_signed();
+            // SAFETY: AVX2 is available.
+            unsafe {
+                let shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
+                let on_top = _mm256_sllv_epi32(_mm256_set1_epi32(signed), shifts);
+                Self(_mm256_cvtepi32_ps(_mm256_srai_epi32::<28>(on_top)))
+            }
+        }
+
+        #[inline(always)]
         fn to_f16(self) -> [u8; 2 * LANES] {
             // SAFETY: F16C is available, and any 16 bytes are a valid array.
             unsafe { transmute(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
@@ -155,6 +185,12 @@ pub mod x86 {
         fn to_array(self) -> [f32; LANES] {
             // SAFETY: both types are eight floats.
             unsafe { transmute(self.0) }
+        }
+
+        #[inline(always)]
+        fn times(self, factor: Self) -> Self {
+            // SAFETY: AVX2 is available.
+            Self(unsafe { _mm256_mul_ps(self.0, factor.0) })
         }
 
         #[inline(always)]
@@ -182,8 +218,14 @@ mod tests {
 
     #[inline(always)]
     fn every_operation<V: Vector>(values: &[[f32; LANES]; LANES]) -> [f32; LANES] {
+        let bytes = V::from_i8(&[0, 1, 2, 127, 128, 129, 254, 255]);
         let rounded = values.map(|row| V::from_f16(&V::load(&row).to_f16()));
-        V::sums(rounded.map(|row| row.mul_add(row, V::splat(0.1)))).to_array()
+        V::sums(
+            rounded.map(|row| {
+                row.mul_add(row, bytes.times(V::from_nibbles(&[0x01, 0x7f, 0x8a, 0xe9])))
+            }),
+        )
+        .to_array()
     }
 
     vectorized! {

@@ -59,15 +59,25 @@ fn places(plan: &Plan, shape: &StateShape) -> (Vec<Range<usize>>, usize) {
 }
 
 impl<'a> Cache<'a> {
-    /// The rows of `position` and those after it, round and round.
     #[inline(always)]
-    pub fn rows_from(self, position: usize) -> impl Iterator<Item = &'a [u8]> {
+    pub fn rows_from(self, position: usize) -> Cursor<'a> {
         let row_bytes = self.format.row_bytes(self.width);
-        let mut rest = &self.bytes[position * row_bytes % self.bytes.len()..];
-        std::iter::repeat_with(move || {
-            let (row, later) = rest.split_at(row_bytes);
-            rest = if later.is_empty() { self.bytes } else { later };
-            row
-        })
+        Cursor { bytes: self.bytes, row_bytes, offset: position * row_bytes % self.bytes.len() }
+    }
+}
+
+/// Walks a cache's rows, round and round.
+pub struct Cursor<'a> {
+    bytes: &'a [u8],
+    row_bytes: usize,
+    offset: usize,
+}
+
+impl<'a> Cursor<'a> {
+    #[inline(always)]
+    pub fn next_row(&mut self) -> &'a [u8] {
+        let (start, end) = (self.offset, self.offset + self.row_bytes);
+        self.offset = if end == self.bytes.len() { 0 } else { end };
+        &self.bytes[start..end]
     }
 }

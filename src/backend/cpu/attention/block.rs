@@ -1,36 +1,16 @@
-//! The arithmetic of attention, for a block of queries that share a key head. Each tile of keys or
-//! values is read from the cache and widened once for the whole block.
+//! The arithmetic of attention, for a block of queries. Each tile of keys or values is read from
+//! the cache and widened once for all the queries that share its head.
 
 use std::ops::Range;
 
+use super::tile::*;
 use crate::backend::cpu::kv;
-use crate::backend::cpu::simd::{self, LANES, Vector, vectorized};
+use crate::backend::cpu::simd::{self, Vector, vectorized};
 use crate::backend::cpu::states::Cache;
 use crate::plan::{AttentionSpec, exp};
 
 const BLOCK_QUERIES: usize = 64;
-const TILE_KEYS: usize = 64;
 const SEGMENT_KEYS: usize = 4 * TILE_KEYS;
-/// Rows are padded with zeros to a whole number of strips.
-const STRIP: usize = 4 * LANES;
-
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(64))]
-struct Strip([[f32; LANES]; 4]);
-
-fn floats(strips: &[Strip]) -> &[f32] {
-    // SAFETY: a strip is `STRIP` floats without padding.
-    unsafe { std::slice::from_raw_parts(strips.as_ptr().cast(), strips.len() * STRIP) }
-}
-
-fn floats_mut(strips: &mut [Strip]) -> &mut [f32] {
-    // SAFETY: a strip is `STRIP` floats without padding, and we hold the only borrow.
-    unsafe { std::slice::from_raw_parts_mut(strips.as_mut_ptr().cast(), strips.len() * STRIP) }
-}
-
-fn strips(rows: usize, width: usize) -> Vec<Strip> {
-    vec![Strip::default(); rows * width.div_ceil(STRIP)]
-}
 
 /// One attention op at one step.
 pub struct Layer<'a> {
@@ -94,14 +74,14 @@ impl Layer<'_> {
         self.spec.heads / self.spec.kv_heads
     }
 
-    pub fn blocks(&self) -> usize {
-        (self.rows * self.group()).div_ceil(BLOCK_QUERIES) * self.spec.kv_heads
-    }
-
-    pub fn block(&self, index: usize) -> Block<'_> {
-        let first = index / self.spec.kv_heads * BLOCK_QUERIES;
-        let len = BLOCK_QUERIES.min(self.rows * self.group() - first);
-        Block { layer: self, kv_head: index % self.spec.kv_heads, first, len }
+    /// Cuts the step's queries into blocks. Where a key head has few, a block takes several heads,
+    /// whose keys lie side by side, as long as that leaves `tasks` pairs of a block and a segment.
+    pub fn blocks(&self, tasks: usize) -> Blocks<'_> {
+        let (queries, kv_heads) = (self.rows * self.group(), self.spec.kv_heads);
+        let room = BLOCK_QUERIES / queries.next_multiple_of(2);
+        let heads = room.min(kv_heads * self.segments().len() / tasks).max(1);
+        let across = kv_heads.div_ceil(heads);
+        Blocks { layer: self, across, count: across * queries.div_ceil(BLOCK_QUERIES) }
     }
 
     /// The segments that any row sees.
@@ -121,12 +101,47 @@ fn segments(positions: Range<usize>) -> Range<usize> {
     positions.start / SEGMENT_KEYS..positions.end.div_ceil(SEGMENT_KEYS)
 }
 
-/// Consecutive queries of one key head, which are numbered by row and then by head.
+pub struct Blocks<'a> {
+    layer: &'a Layer<'a>,
+    /// How many blocks share out the key heads.
+    across: usize,
+    pub count: usize,
+}
+
+impl Blocks<'_> {
+    /// Later blocks have later rows.
+    pub fn get(&self, index: usize) -> Block<'_> {
+        let Self { layer, across, .. } = *self;
+        let head = |part: usize| part * layer.spec.kv_heads / across;
+        let kv_heads = head(index % across)..head(index % across + 1);
+        let first = index / across * BLOCK_QUERIES;
+        Block { layer, kv_heads, first, len: BLOCK_QUERIES.min(layer.rows * layer.group() - first) }
+    }
+}
+
+/// The same run of queries of each of some key heads, which number theirs by row and then by head.
 pub struct Block<'a> {
     layer: &'a Layer<'a>,
-    kv_head: usize,
+    kv_heads: Range<usize>,
     first: usize,
     len: usize,
+}
+
+/// One of a block's queries.
+#[derive(Clone, Copy)]
+pub struct Query {
+    /// Its place in the block's buffers.
+    index: usize,
+    head: usize,
+    /// Its place among the heads of all rows.
+    place: usize,
+}
+
+impl Query {
+    /// Where it is in a value whose heads are `width` wide.
+    pub fn channels(self, width: usize) -> Range<usize> {
+        self.place * width..(self.place + 1) * width
+    }
 }
 
 impl Block<'_> {
@@ -135,18 +150,15 @@ impl Block<'_> {
         (self.first + query) / self.layer.group()
     }
 
-    fn head(&self, query: usize) -> usize {
-        self.kv_head * self.layer.group() + (self.first + query) % self.layer.group()
-    }
-
-    /// Where a query is in a value whose heads are `width` wide.
-    fn place(&self, query: usize, width: usize) -> Range<usize> {
-        let start = (self.row(query) * self.layer.spec.heads + self.head(query)) * width;
-        start..start + width
-    }
-
-    pub fn outputs(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.len).map(|query| self.place(query, self.layer.spec.value_width))
+    pub fn queries(&self) -> impl Iterator<Item = Query> {
+        let (group, heads) = (self.layer.group(), self.layer.spec.heads);
+        self.kv_heads.clone().enumerate().flat_map(move |(nth, kv_head)| {
+            (0..self.len).map(move |query| {
+                let head = kv_head * group + (self.first + query) % group;
+                let index = nth * self.padded_len() + query;
+                Query { index, head, place: self.row(query) * heads + head }
+            })
+        })
     }
 
     /// The positions that any query sees.
@@ -159,6 +171,11 @@ impl Block<'_> {
         self.len.next_multiple_of(2)
     }
 
+    /// The places that the block takes in its buffers.
+    fn places(&self) -> usize {
+        self.kv_heads.len() * self.padded_len()
+    }
+
     fn key_strips(&self) -> usize {
         self.layer.key_width.div_ceil(STRIP)
     }
@@ -168,9 +185,9 @@ impl Block<'_> {
     }
 
     pub fn clear(&self, partials: &mut Partials) {
-        partials.peaks[..self.len].fill(f32::MIN);
-        partials.sums[..self.len].fill(0.0);
-        partials.outputs[..self.padded_len() * self.value_strips()].fill(Strip::default());
+        partials.peaks[..self.places()].fill(f32::MIN);
+        partials.sums[..self.places()].fill(0.0);
+        partials.outputs[..self.places() * self.value_strips()].fill(Strip::default());
     }
 
     pub fn attend_all<'s>(&self, scratch: &'s mut Scratch) -> &'s Partials {
@@ -190,47 +207,116 @@ impl Block<'_> {
 
     fn load_queries(&self, tiles: &mut Tiles) {
         let Layer { q, key_width, spec, .. } = *self.layer;
-        let queries = &mut tiles.queries[..self.padded_len() * self.key_strips()];
+        let queries = &mut tiles.queries[..self.places() * self.key_strips()];
         queries.fill(Strip::default());
-        for (query, to) in queries.chunks_exact_mut(self.key_strips()).take(self.len).enumerate() {
-            let from = &q[self.place(query, key_width)];
+        for query in self.queries() {
+            let (from, to) =
+                (&q[query.channels(key_width)], &mut queries[query.index * self.key_strips()..]);
             floats_mut(to).iter_mut().zip(from).for_each(|(to, from)| *to = from * spec.scale);
         }
     }
 
     pub fn fold(&self, total: &mut Partials, next: &Partials) {
-        fold(total, next, self.len, self.value_strips());
+        fold(total, next, self.places(), self.value_strips());
     }
 
-    pub fn finish(&self, total: &Partials, query: usize, out: &mut [f32]) {
-        let sink = self.layer.sinks.map(|sinks| exp(sinks[self.head(query)] - total.peaks[query]));
-        let factor = 1.0 / (total.sums[query] + sink.unwrap_or(0.0));
-        let output = floats(&total.outputs[query * self.value_strips()..]);
+    pub fn finish(&self, total: &Partials, Query { index, head, .. }: Query, out: &mut [f32]) {
+        let sink = self.layer.sinks.map_or(0.0, |sinks| exp(sinks[head] - total.peaks[index]));
+        let factor = 1.0 / (total.sums[index] + sink);
+        let output = floats(&total.outputs[index * self.value_strips()..]);
         out.iter_mut().zip(output).for_each(|(out, output)| *out = output * factor);
     }
 
-    /// Widens the first `width` channels of our head at `positions`, which lie in one tile.
+    /// Widens the first `width` channels of a key head at `positions`, which lie in one tile.
     #[inline(always)]
     fn load<V: Vector>(
         &self,
         cache: Cache,
+        kv_head: usize,
         width: usize,
         positions: Range<usize>,
         tile: &mut [Strip],
     ) {
-        let first = self.kv_head * (cache.width / self.layer.spec.kv_heads);
-        let codes = kv::code_range(cache.format, first..first + width);
-        let tile = tile.chunks_exact_mut(width.div_ceil(STRIP)).skip(positions.start % TILE_KEYS);
-        // A head's rows are too far apart for the processor to foresee.
-        let ahead = cache.rows_from(positions.start + TILE_KEYS / 4);
-        let rows = cache.rows_from(positions.start).zip(ahead);
-        for ((row, ahead), to) in rows.zip(tile).take(positions.len()) {
-            simd::prefetch(&ahead[codes.clone()]);
-            let (to, padding) = floats_mut(to).split_at_mut(width);
-            kv::decode::<V>(cache.format, row, cache.width, first, to);
+        let (head_width, strips) = (cache.width / self.layer.spec.kv_heads, width.div_ceil(STRIP));
+        // The processor cannot foresee reads that leap from row to row. So the block's heads ask
+        // for the next tile, each for a share of its rows, a head's worth for each row widened.
+        let heads = self.kv_heads.len();
+        let channels = self.kv_heads.start * head_width..self.kv_heads.end * head_width;
+        let codes = kv::code_range(cache.format, channels);
+        let (step, asked) =
+            (codes.len().div_ceil(heads), (kv_head - self.kv_heads.start) * TILE_KEYS);
+        let mut ahead = cache.rows_from(positions.end + asked / heads);
+        let mut wanted: &[u8] = &[];
+
+        let mut rows = cache.rows_from(positions.start);
+        for position in positions {
+            if wanted.is_empty() {
+                wanted = &ahead.next_row()[codes.clone()];
+            }
+            let (now, later) = wanted.split_at(step.min(wanted.len()));
+            simd::prefetch(now);
+            wanted = later;
+
+            let to = floats_mut(&mut tile[position % TILE_KEYS * strips..][..strips]);
+            let (to, padding) = to.split_at_mut(width);
+            kv::decode::<V>(cache.format, rows.next_row(), cache.width, kv_head * head_width, to);
             if !padding.is_empty() {
                 padding.fill(0.0);
             }
+        }
+    }
+
+    /// Takes the queries of one key head through the tile of keys that begins at `start`.
+    #[inline(always)]
+    fn attend_tile<V: Vector>(
+        &self,
+        kv_head: usize,
+        start: usize,
+        tiles: &mut Tiles,
+        result: &mut Partials,
+    ) {
+        let (layer, key_strips, value_strips) =
+            (self.layer, self.key_strips(), self.value_strips());
+        let slot = |position: usize| position.clamp(start, start + TILE_KEYS) - start;
+        let slots = |positions: Range<usize>| slot(positions.start)..slot(positions.end);
+        let filled = slots(self.visible());
+        if filled.is_empty() {
+            return;
+        }
+        let positions = start + filled.start..start + filled.end;
+        let first = (kv_head - self.kv_heads.start) * self.padded_len();
+        let scores = &mut tiles.scores[..self.padded_len()];
+        let outputs = &mut result.outputs[first * value_strips..];
+
+        self.load::<V>(layer.keys, kv_head, layer.key_width, positions.clone(), &mut tiles.rows);
+        let pairs = tiles.queries[first * key_strips..].chunks_exact(2 * key_strips);
+        for (queries, scores) in pairs.zip(scores.as_chunks_mut().0) {
+            score_pair::<V>(queries, &tiles.rows, filled.clone(), scores);
+        }
+
+        for (query, output) in outputs.chunks_exact_mut(value_strips).take(self.len).enumerate() {
+            let visible = slots(layer.visible(self.row(query)));
+            let (peak, sum) = (&mut result.peaks[first + query], &mut result.sums[first + query]);
+            soften(&mut scores[query], visible, peak, sum, floats_mut(output));
+        }
+
+        let stride = if layer.spec.values == layer.spec.keys {
+            key_strips
+        } else {
+            self.load::<V>(
+                layer.values,
+                kv_head,
+                layer.spec.value_width,
+                positions,
+                &mut tiles.rows,
+            );
+            value_strips
+        };
+        let values = &tiles.rows[filled.start * stride..filled.end * stride];
+        for (outputs, [a, b]) in
+            outputs.chunks_exact_mut(2 * value_strips).zip(scores.as_chunks().0)
+        {
+            mix_pair::<V>([&a[filled.start..], &b[filled.start..]], values, stride, outputs);
         }
     }
 }
@@ -238,133 +324,10 @@ impl Block<'_> {
 vectorized! {
     fn attend_segment<V>(block: &Block, segment: usize, tiles: &mut Tiles, result: &mut Partials) {
         block.clear(result);
-        let (layer, seen) = (block.layer, block.visible());
-        let (key_strips, value_strips) = (block.key_strips(), block.value_strips());
-        let scores = &mut tiles.scores[..block.padded_len()];
         for start in (segment * SEGMENT_KEYS..(segment + 1) * SEGMENT_KEYS).step_by(TILE_KEYS) {
-            let slot = |position: usize| position.clamp(start, start + TILE_KEYS) - start;
-            let slots = |positions: Range<usize>| slot(positions.start)..slot(positions.end);
-            let filled = slots(seen.clone());
-            if filled.is_empty() {
-                continue;
+            for kv_head in block.kv_heads.clone() {
+                block.attend_tile::<V>(kv_head, start, tiles, result);
             }
-            let positions = start + filled.start..start + filled.end;
-            block.load::<V>(layer.keys, layer.key_width, positions.clone(), &mut tiles.rows);
-            let pairs = tiles.queries.chunks_exact(2 * key_strips);
-            for (queries, scores) in pairs.zip(scores.as_chunks_mut().0) {
-                score_pair::<V>(queries, &tiles.rows, filled.clone(), scores);
-            }
-
-            let outputs = result.outputs.chunks_exact_mut(value_strips);
-            for (query, output) in outputs.take(block.len).enumerate() {
-                let visible = slots(layer.visible(block.row(query)));
-                let (peak, sum) = (&mut result.peaks[query], &mut result.sums[query]);
-                soften(&mut scores[query], visible, peak, sum, floats_mut(output));
-            }
-
-            let stride = if layer.spec.values == layer.spec.keys {
-                key_strips
-            } else {
-                block.load::<V>(layer.values, layer.spec.value_width, positions, &mut tiles.rows);
-                value_strips
-            };
-            let values = &tiles.rows[filled.start * stride..filled.end * stride];
-            let pairs = result.outputs.chunks_exact_mut(2 * value_strips);
-            for (outputs, [a, b]) in pairs.zip(scores.as_chunks().0) {
-                mix_pair::<V>([&a[filled.start..], &b[filled.start..]], values, stride, outputs);
-            }
-        }
-    }
-}
-
-/// Scores two queries against the keys in `slots`, and some beside them, four keys at a time.
-#[inline(always)]
-fn score_pair<V: Vector>(
-    queries: &[Strip],
-    keys: &[Strip],
-    slots: Range<usize>,
-    scores: &mut [[f32; TILE_KEYS]; 2],
-) {
-    let strips = queries.len() / 2;
-    let (a, b) = (&queries[..strips], &queries[strips..][..strips]);
-    for slot in (slots.start / 4 * 4..slots.end).step_by(4) {
-        let key = |index: usize| &keys[(slot + index) * strips..][..strips];
-        let keys = [key(0), key(1), key(2), key(3)];
-        let mut sums = [V::splat(0.0); LANES];
-        for strip in 0..strips {
-            for part in 0..4 {
-                let (a, b) = (V::load(&a[strip].0[part]), V::load(&b[strip].0[part]));
-                for (index, key) in keys.iter().enumerate() {
-                    let key = V::load(&key[strip].0[part]);
-                    sums[index] = a.mul_add(key, sums[index]);
-                    sums[4 + index] = b.mul_add(key, sums[4 + index]);
-                }
-            }
-        }
-        let sums = V::sums(sums).to_array();
-        scores[0][slot..][..4].copy_from_slice(&sums[..4]);
-        scores[1][slot..][..4].copy_from_slice(&sums[4..]);
-    }
-}
-
-/// Turns a tile's scores into weights, and rescales the query's results to the new peak.
-#[inline(always)]
-fn soften(
-    scores: &mut [f32; TILE_KEYS],
-    visible: Range<usize>,
-    peak: &mut f32,
-    sum: &mut f32,
-    output: &mut [f32],
-) {
-    if visible.len() < TILE_KEYS {
-        scores[..visible.start].fill(f32::NEG_INFINITY);
-        scores[visible.end..].fill(f32::NEG_INFINITY);
-    }
-    let higher = |a: f32, b: f32| if a > b { a } else { b };
-    let mut peaks = [*peak; LANES];
-    for scores in scores.as_chunks::<LANES>().0 {
-        peaks = std::array::from_fn(|lane| higher(peaks[lane], scores[lane]));
-    }
-    let new_peak = peaks.into_iter().fold(*peak, higher);
-    if new_peak > *peak {
-        let factor = weight(*peak - new_peak);
-        output.iter_mut().for_each(|output| *output *= factor);
-        (*peak, *sum) = (new_peak, *sum * factor);
-    }
-    scores.iter_mut().for_each(|score| *score = weight(*score - new_peak));
-    *sum += simd::dot(scores, &[1.0; TILE_KEYS]);
-}
-
-/// The weight of a score this far from the peak. Negligible ones are exactly zero, so that masked
-/// keys leave no trace and no slow subnormals arise.
-#[inline(always)]
-fn weight(distance: f32) -> f32 {
-    let weight = exp(distance);
-    if distance < -40.0 { 0.0 } else { weight }
-}
-
-/// Adds weighted values to two queries' outputs.
-#[inline(always)]
-fn mix_pair<V: Vector>(
-    weights: [&[f32]; 2],
-    values: &[Strip],
-    stride: usize,
-    outputs: &mut [Strip],
-) {
-    let (a, b) = outputs.split_at_mut(outputs.len() / 2);
-    for (strip, (a, b)) in a.iter_mut().zip(b).enumerate() {
-        let mut sums = [[V::splat(0.0); 2]; 4];
-        for (part, sums) in sums.iter_mut().enumerate() {
-            *sums = [V::load(&a.0[part]), V::load(&b.0[part])];
-        }
-        for ((value, &a), &b) in values.chunks_exact(stride).zip(weights[0]).zip(weights[1]) {
-            for (sums, value) in sums.iter_mut().zip(&value[strip].0) {
-                let value = V::load(value);
-                *sums = [value.mul_add(V::splat(a), sums[0]), value.mul_add(V::splat(b), sums[1])];
-            }
-        }
-        for (part, sums) in sums.iter().enumerate() {
-            (a.0[part], b.0[part]) = (sums[0].to_array(), sums[1].to_array());
         }
     }
 }

@@ -7,6 +7,7 @@
 mod block;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 use block::{Block, Layer, Partials, Scratch};
 
@@ -72,18 +73,19 @@ pub fn run(cx: &mut Context, op: &Attention, buffers: &mut Buffers) {
 
 fn attend(layer: &Layer, workers: &mut Workers, buffers: &mut Buffers, out: &mut [f32]) {
     let out = Disjoint::new(out);
-    let blocks = layer.blocks();
+    let all = layer.blocks(workers.count());
+    let blocks = all.count;
     let finish = |block: &Block, total: &Partials| {
-        for (query, at) in block.outputs().enumerate() {
+        for query in block.queries() {
             // SAFETY: each query is in one block, which one task finishes, and has its own output.
-            block.finish(total, query, unsafe { out.part(at) });
+            block.finish(total, query, unsafe { out.part(query.channels(layer.spec.value_width)) });
         }
     };
     let segments = layer.segments();
     if segments.len() == 1 || blocks > buffers.totals.len() {
         // Later rows see more keys, and long tasks should start first.
         return workers.run_with(&mut buffers.scratch, blocks, |task, scratch| {
-            let block = layer.block(blocks - 1 - task);
+            let block = all.get(blocks - 1 - task);
             finish(&block, block.attend_all(scratch));
         });
     }
@@ -96,10 +98,10 @@ fn attend(layer: &Layer, workers: &mut Workers, buffers: &mut Buffers, out: &mut
         workers.run_with(&mut buffers.scratch, count * blocks, |task, scratch| {
             // SAFETY: each task has its own index.
             let result = &mut unsafe { results.part(task..task + 1) }[0];
-            layer.block(task % blocks).attend_one(first + task / blocks, scratch, result);
+            all.get(task % blocks).attend_one(first + task / blocks, scratch, result);
         });
         workers.run_chunks(totals, 1, |index, total| {
-            let (block, total) = (layer.block(index), &mut total[0]);
+            let (block, total) = (all.get(index), &mut total[0]);
             if first == segments.start {
                 block.clear(total);
             }

@@ -93,7 +93,7 @@ impl Case {
         let cache = self.cache(state);
         let mut channels = vec![0.0; cache.width / self.spec.kv_heads];
         let first = head / (self.spec.heads / self.spec.kv_heads) * channels.len();
-        let row = cache.rows_from(position).next().unwrap();
+        let row = cache.rows_from(position).next_row();
         kv::decode::<Portable>(self.format, row, cache.width, first, &mut channels);
         channels
     }
