@@ -98,16 +98,13 @@ pub fn decode_consistency(engine: &mut Engine, prompt: &[u32], steps: usize) -> 
     let mut tokens = prompt.to_vec();
     for _ in 0..steps {
         let token = engine.best()?;
-        engine.step(&[token], Wanted::Last)?;
+        engine.append(&[token])?;
         tokens.push(token);
         check_not_stopped()?;
     }
     let decoded = engine.logits()?.to_vec();
     engine.clear()?;
-    for chunk in tokens.chunks(engine.batch()) {
-        engine.step(chunk, Wanted::Last)?;
-        check_not_stopped()?;
-    }
+    engine.append(&tokens)?;
     // In this order a NaN is the largest, so it cannot pass for agreement.
     let difference = |(a, b): (&f32, &f32)| if a == b { 0.0 } else { (a - b).abs() };
     Ok(decoded.iter().zip(engine.logits()?).map(difference).max_by(f32::total_cmp).unwrap_or(0.0))

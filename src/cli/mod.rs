@@ -1,11 +1,13 @@
 //! The command line. A command is one file that declares a [`Command`], and one row of the table.
 
 mod args;
+mod bench;
 mod common;
 mod generate;
 mod hotlist;
 mod loading;
 mod logits;
+mod plan;
 mod report;
 mod sampling;
 mod setting;
@@ -25,6 +27,8 @@ use crate::util::nearest;
 #[rustfmt::skip]
 const COMMANDS: &[&Command] = &[
     &generate::COMMAND,
+    &plan::COMMAND,
+    &bench::COMMAND,
     &tokenize::COMMAND,
     &hotlist::COMMAND,
     &template::COMMAND,

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use crate::engine::{Budget, Engine, Finish, Outcome, Prefill};
+use crate::engine::{Budget, Engine, Finish, Outcome, Prefill, Traffic};
 use crate::error::{Result, note};
 use crate::experts::Snapshot;
 use crate::json::{Value, object};
@@ -45,6 +45,22 @@ pub fn tiers(used: &Snapshot) -> [(&'static str, u64, u64); 3] {
     ]
 }
 
+pub fn hit_rates(used: &Snapshot) -> String {
+    let share = |(name, hits, _)| format!("{:.0}% {name}", percent(hits, used.lookups()));
+    tiers(used).map(share).join(", ")
+}
+
+pub fn traffic_text(traffic: &Traffic) -> String {
+    let [vram, ram, disk] = traffic.expert_bytes.map(|bytes| Size(bytes as u64));
+    let dense = Size(traffic.dense_bytes as u64);
+    format!("{dense} dense, and experts from VRAM {vram}, RAM {ram}, disk {disk}")
+}
+
+pub fn traffic_json(traffic: &Traffic) -> Value {
+    let [vram, ram, disk] = traffic.expert_bytes.map(|bytes| bytes as u64);
+    object! {"dense": traffic.dense_bytes as u64, "vram": vram, "ram": ram, "disk": disk}
+}
+
 /// `used` is what the expert tiers did for this outcome.
 pub fn closing_line(outcome: &Outcome, used: &Snapshot) -> String {
     let Prefill { reused, done, .. } = outcome.prefill;
@@ -56,8 +72,7 @@ pub fn closing_line(outcome: &Outcome, used: &Snapshot) -> String {
         line += &format!(", {:.1} tok/s", outcome.decode_tokens_per_s());
     }
     if used.lookups() > 0 {
-        let share = |(name, hits, _)| format!("{:.0}% {name}", percent(hits, used.lookups()));
-        line += &format!(" | experts {}", tiers(used).map(share).join(", "));
+        line += &format!(" | experts {}", hit_rates(used));
     }
     if used.disk_read_bytes > 0 {
         line +=

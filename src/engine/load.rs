@@ -1,5 +1,6 @@
 //! Chooses a back end, budgets its memory, and starts it.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::budget::{Budget, Demand, Needs};
@@ -106,10 +107,17 @@ impl Placement {
     }
 }
 
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, StateShape { context, batch, .. }) = (self.processor.name(), self.budget.shape);
+        write!(f, "{name}, {} threads, context {context}, prefill chunk {batch}", self.threads)
+    }
+}
+
 impl Engine {
     pub fn load(model: Arc<Model>, options: &Options) -> Result<Self> {
         let mut plan = model.plan()?;
-        // Look-ahead adds ops, but changes no state.
+        // Taken before look-ahead is added, which changes no state.
         let computation = format!("{:?}", plan.ops);
         let placement = Placement::new(&model, &plan, options)?;
         let budget = placement.budget;

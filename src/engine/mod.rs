@@ -4,8 +4,10 @@
 //! whole prompt each time, computing only what earlier prompts have not.
 
 mod budget;
+mod forecast;
 mod generate;
 mod layout;
+mod limits;
 mod load;
 mod model;
 mod options;
@@ -20,7 +22,9 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 pub use budget::Budget;
+pub use forecast::{Forecast, share_of_hottest};
 pub use generate::{Event, Finish, Outcome, Request, Token};
+pub use limits::{Channel, Limits, Traffic, speed_limit};
 pub use load::Placement;
 pub use model::Model;
 pub use options::{ContextSize, Gpu, MAX_CONTEXT, Options};
@@ -77,6 +81,15 @@ impl Engine {
         self.sequence.step(tokens, wanted)
     }
 
+    /// Appends any number of tokens in the same way, with logits for the last.
+    pub fn append(&mut self, tokens: &[u32]) -> Result<()> {
+        let mut chunks = tokens.chunks(self.batch());
+        while let Some(chunk) = chunks.next() {
+            self.step(chunk, if chunks.len() == 0 { Wanted::Last } else { Wanted::None })?;
+        }
+        Ok(())
+    }
+
     /// Those of the next token.
     pub fn logits(&mut self) -> Result<&[f32]> {
         let row = self.sequence.last_row();
@@ -93,6 +106,11 @@ impl Engine {
     /// For other rows' logits, the profile, and waiting for background loads.
     pub fn backend(&mut self) -> &mut dyn Backend {
         self.sequence.backend.as_mut()
+    }
+
+    /// Keeps this run's picks out of the census: random tokens say nothing of real use.
+    pub fn leave_census_alone(&mut self) {
+        self.warm_start.stop_saving();
     }
 
     /// Writes the census and, with a state directory, the live sequence. Failures are only noted.

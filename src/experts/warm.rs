@@ -184,6 +184,10 @@ impl WarmStart {
         census::hottest(&self.lists.catalog, &self.counts)
     }
 
+    pub fn stop_saving(&mut self) {
+        self.saved = None;
+    }
+
     /// Adds the picks since the last save to the census. If that fails, as in a read-only folder,
     /// it says so and does not try again.
     pub fn save(&mut self) {

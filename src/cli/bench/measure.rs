@@ -1,0 +1,128 @@
+//! The timed part. Every run has tokens of its own: repeated ones would hit every cache.
+
+use std::ops::ControlFlow;
+use std::time::Instant;
+
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::experts::Snapshot;
+use crate::plan::DECODE_ROWS;
+use crate::sys::memory::storage_read_bytes;
+use crate::util::{Progress, Rng};
+
+pub struct Workload {
+    pub prefill: usize,
+    pub decode: usize,
+    pub depth: usize,
+    pub warm_up: usize,
+    pub repeat: usize,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Prefill,
+    Decode,
+    /// As many tokens at once as the decode path takes.
+    Append,
+}
+
+pub struct Test {
+    pub kind: Kind,
+    pub depth: usize,
+    pub tokens: usize,
+    /// From the fastest to the slowest.
+    pub runs: Vec<Run>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub time_s: f64,
+    pub used: Snapshot,
+    /// What storage devices read for this process, by the kernel's count.
+    pub storage_bytes: Option<usize>,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Append => "append",
+        }
+    }
+}
+
+impl Test {
+    /// Of an even number of runs, the slower of the middle two.
+    pub fn median(&self) -> &Run {
+        &self.runs[self.runs.len() / 2]
+    }
+
+    pub fn tokens_per_s(&self, run: &Run) -> f64 {
+        self.tokens as f64 / run.time_s
+    }
+}
+
+impl Workload {
+    pub fn context(&self) -> usize {
+        self.depth + self.prefill.max(self.decode).max(self.warm_up).max(DECODE_ROWS)
+    }
+
+    pub fn run(&self, engine: &mut Engine) -> Result<Vec<Test>> {
+        let (mut rng, limit) = (Rng::new(self.seed), engine.model.token_limit());
+        let mut fresh = |count| (0..count).map(|_| rng.below(limit) as u32).collect::<Vec<_>>();
+        let history = fresh(self.depth);
+        // A short append is judged against decoding, so the two come together.
+        let append = if self.decode > 0 { DECODE_ROWS } else { 0 };
+        let tests =
+            [(Kind::Prefill, self.prefill), (Kind::Decode, self.decode), (Kind::Append, append)];
+        let tests: Vec<_> = tests.into_iter().filter(|&(_, tokens)| tokens > 0).collect();
+        let mut progress =
+            Progress::count("benchmark", (tests.len() * (self.repeat + 1)) as u64, "runs");
+        let (mut results, mut done) = (Vec::new(), 0);
+        for (kind, tokens) in tests {
+            let warm_up = match kind {
+                Kind::Decode => self.warm_up,
+                _ if self.warm_up > 0 => tokens.min(engine.batch()),
+                _ => 0,
+            };
+            if warm_up > 0 {
+                time(engine, kind, &history, &fresh(warm_up))?;
+                engine.backend().settle()?;
+            }
+            done += 1;
+            let mut runs = Vec::new();
+            for _ in 0..self.repeat {
+                progress.update(done);
+                runs.push(time(engine, kind, &history, &fresh(tokens))?);
+                done += 1;
+            }
+            runs.sort_by(|a, b| a.time_s.total_cmp(&b.time_s));
+            results.push(Test { kind, depth: self.depth, tokens, runs });
+        }
+        Ok(results)
+    }
+}
+
+/// Times `tokens` after `history`, up to having the next token in hand.
+fn time(engine: &mut Engine, kind: Kind, history: &[u32], tokens: &[u32]) -> Result<Run> {
+    if history.is_empty() {
+        engine.clear()?;
+    } else {
+        engine.feed(history, &mut |_| Ok(ControlFlow::Continue(())))?;
+        // Asking for a token waits for whatever the back end has queued.
+        engine.best()?;
+    }
+    let (used, storage_bytes) = (engine.usage.snapshot(), storage_read_bytes());
+    let started = Instant::now();
+    for piece in tokens.chunks(if kind == Kind::Decode { 1 } else { tokens.len() }) {
+        engine.append(piece)?;
+        engine.best()?;
+    }
+    Ok(Run {
+        time_s: started.elapsed().as_secs_f64(),
+        used: engine.usage.snapshot() - used,
+        storage_bytes: storage_read_bytes().zip(storage_bytes).map(|(now, before)| now - before),
+    })
+}

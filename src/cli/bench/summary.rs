@@ -1,0 +1,140 @@
+//! Sets what was measured beside the bytes that it took and the machine's limits.
+
+use std::io::{self, Write};
+
+use super::measure::{Kind, Test};
+use crate::cli::report::{self, percent};
+use crate::engine::{Channel, Engine, Limits, Traffic, share_of_hottest, speed_limit};
+use crate::json::{Value, object};
+use crate::plan::Plan;
+use crate::util::Size;
+
+/// The shares of the hottest experts by which routing is described.
+const HOTTEST: [f64; 2] = [0.04, 0.22];
+
+pub struct Summary<'a> {
+    pub engine: &'a Engine,
+    pub plan: &'a Plan,
+    pub limits: Limits,
+    pub tests: Vec<Test>,
+}
+
+impl Summary<'_> {
+    /// For each token of the median run. A step reads the dense weights once, whatever its rows.
+    fn traffic(&self, test: &Test) -> Traffic {
+        let (shape, tokens) = (&self.engine.placement.budget.shape, test.tokens as f64);
+        let steps = test.tokens.div_ceil(if test.kind == Kind::Decode { 1 } else { shape.batch });
+        let state_bytes = Traffic::state_bytes(self.plan, shape, test.depth + test.tokens / 2);
+        Traffic {
+            dense_bytes: (steps * (self.plan.dense_bytes() + state_bytes)) as f64 / tokens,
+            expert_bytes: report::tiers(&test.median().used)
+                .map(|(.., bytes)| bytes as f64 / tokens),
+        }
+    }
+
+    fn channels(&self, test: &Test) -> Vec<Channel> {
+        self.limits.channels(&self.engine.placement, &self.traffic(test))
+    }
+
+    /// What a short append costs, in decode steps.
+    fn append_steps(&self) -> Option<f64> {
+        let of = |kind| self.tests.iter().find(|test| test.kind == kind);
+        let (append, decode) = (of(Kind::Append)?, of(Kind::Decode)?);
+        Some(append.median().time_s * decode.tokens_per_s(decode.median()))
+    }
+
+    /// The picks that went to each share of [`HOTTEST`], if the model has experts.
+    fn skew(&self) -> Option<[f64; 2]> {
+        let usage = &self.engine.usage;
+        let counts: Vec<u64> = usage.catalog().ids().map(|id| usage.picks(id)).collect();
+        (!counts.is_empty()).then(|| HOTTEST.map(|share| share_of_hottest(&counts, share)))
+    }
+
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let placement = &self.engine.placement;
+        writeln!(out, "{}: {placement}", self.engine.model.gguf.path().display())?;
+        writeln!(out, "RAM: {}", placement.budget)?;
+        self.tests.iter().try_for_each(|test| self.write_test(test, out))?;
+        if let Some(steps) = self.append_steps() {
+            writeln!(out, "  cost        {steps:.1} decode steps")?;
+        }
+        if let Some(skew) = self.skew() {
+            let [[few, more], [of_few, of_more]] =
+                [HOTTEST, skew].map(|pair| pair.map(|x| x * 100.0));
+            write!(
+                out,
+                "\nrouting: the hottest {few:.0}% of experts took {of_few:.0}% of picks, "
+            )?;
+            writeln!(out, "the hottest {more:.0}% took {of_more:.0}%")?;
+        }
+        Ok(())
+    }
+
+    fn write_test(&self, test: &Test, out: &mut impl Write) -> io::Result<()> {
+        let (run, runs) = (test.median(), test.runs.len());
+        let [rate, high, low] =
+            [run, &test.runs[0], &test.runs[runs - 1]].map(|r| test.tokens_per_s(r));
+        write!(out, "\n{} {} at depth {}: ", test.kind.name(), test.tokens, test.depth)?;
+        writeln!(out, "{rate:.1} tok/s (median of {runs}, {low:.1} to {high:.1})")?;
+        writeln!(out, "  per token   {}", report::traffic_text(&self.traffic(test)))?;
+        let used = &run.used;
+        if used.lookups() > 0 {
+            writeln!(out, "  hits        {}", report::hit_rates(used))?;
+        }
+        if used.guesses > 0 {
+            writeln!(out, "  look-ahead  {:.0}% right", percent(used.right_guesses, used.guesses))?;
+        }
+        if used.disk_read_bytes > 0 {
+            let kernel = run.storage_bytes.map_or("unknown".into(), |b| Size::from(b).to_string());
+            write!(
+                out,
+                "  disk        {} ({kernel} by /proc/self/io), ",
+                Size(used.disk_read_bytes)
+            )?;
+            let busy = used.disk_busy_ns as f64 / 1e7 / run.time_s;
+            writeln!(out, "busy {busy:.0}% of the time at {:.2} GB/s", used.disk_gb_per_s())?;
+        }
+        let channels = self.channels(test);
+        let describe = |channel: &Channel| {
+            let (ours, most) = (channel.bytes_per_token * rate / 1e9, channel.bytes_per_s / 1e9);
+            format!("{} {ours:.1} of {most:.1} GB/s", channel.name)
+        };
+        let (limit, shares) = (speed_limit(&channels), channels.iter().map(describe));
+        write!(out, "  limits      {}", shares.collect::<Vec<_>>().join(", "))?;
+        writeln!(out, "; {:.0}% of the {limit:.1} tok/s that they allow", 100.0 * rate / limit)
+    }
+
+    pub fn json(&self) -> Value {
+        let mut result = object! {};
+        for test in &self.tests {
+            result.set(test.kind.name(), self.test_json(test));
+        }
+        let routing =
+            |[few, more]: [f64; 2]| object! {"hottest_4_percent": few, "hottest_22_percent": more};
+        let result = result.with("append_decode_steps", self.append_steps());
+        report::with_statistics(result.with("routing", self.skew().map(routing)), self.engine)
+    }
+
+    fn test_json(&self, test: &Test) -> Value {
+        let (run, channels) = (test.median(), self.channels(test));
+        let (rate, limit, used) = (test.tokens_per_s(run), speed_limit(&channels), &run.used);
+        let share = |part: u64, whole: u64| (whole > 0).then(|| part as f64 / whole as f64);
+        let hits = report::tiers(used)
+            .map(|(name, hits, _)| (name.to_lowercase(), share(hits, used.lookups()).into()));
+        let rates = channels.iter().map(|c| (c.name.to_lowercase(), c.bytes_per_s.into()));
+        object! {
+            "tokens": test.tokens,
+            "depth": test.depth,
+            "tokens_per_s": rate,
+            "runs_tokens_per_s": Value::from_iter(test.runs.iter().map(|run| test.tokens_per_s(run))),
+            "bytes_per_token": report::traffic_json(&self.traffic(test)),
+            "hit_rates": Value::Object(hits.into()),
+            "look_ahead_accuracy": share(used.right_guesses, used.guesses),
+            "storage_read_bytes": run.storage_bytes,
+            "limits_bytes_per_s": Value::Object(rates.collect()),
+            "limit_tokens_per_s": limit,
+            "share_of_limit": rate / limit,
+            "usage": report::counters(used),
+        }
+    }
+}

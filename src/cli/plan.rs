@@ -1,0 +1,79 @@
+//! `pulsar plan`: where everything would go and the speed to expect, from the header alone.
+
+use std::io::{self, Write, stdout};
+use std::path::PathBuf;
+
+use super::common::{JSON, MODEL};
+use super::loading::{self, ENGINE, EXPERTS};
+use super::{Args, Command, Group, report};
+use crate::engine::{Forecast, Model, Placement};
+use crate::error::{Result, note};
+use crate::json::object;
+use crate::util::Size;
+
+pub const COMMAND: Command = Command {
+    name: "plan",
+    usage: "-m FILE [options]",
+    summary: "Show where a model would go and the speed to expect, even while it downloads",
+    groups: &[Group { title: "Output", settings: &[JSON] }, ENGINE, EXPERTS],
+    operand: Some(MODEL),
+    run,
+};
+
+fn run(args: &Args) -> Result<()> {
+    let options = loading::single_run_options(args)?;
+    let model = Model::open_header(&args.required::<PathBuf>(MODEL)?)?;
+    match model.gguf.missing_shards().len() {
+        0 if model.gguf.check_complete().is_ok() => {}
+        0 => note!("note: the file is not complete yet; this plan needs only its header"),
+        count => note!("note: {count} shards are missing, and taken to be like the layers here"),
+    }
+    let plan = model.plan()?;
+    let placement = Placement::new(&model, &plan, &options)?;
+    let forecast = Forecast::new(&model, &plan, &placement, &options)?;
+    let expert_bytes: usize =
+        plan.banks.iter().map(|bank| bank.experts * bank.expert_bytes()).sum();
+    let out = &mut stdout().lock();
+    if !args.has(JSON) {
+        return Ok(write_text(out, &placement, &forecast, expert_bytes)?);
+    }
+    let result = object! {
+        "backend": placement.processor.name(),
+        "threads": placement.threads,
+        "context": placement.budget.shape.context,
+        "batch": placement.budget.shape.batch,
+        "memory": report::memory_plan(&placement.budget),
+        "expert_bytes": expert_bytes,
+        "streams": placement.budget.streams(),
+        "bytes_per_token": report::traffic_json(&forecast.traffic),
+        "disk_bytes_per_s": forecast.disk.map(|(rate, _)| rate),
+        "decode_tokens_per_s": forecast.tokens_per_s,
+    };
+    Ok(writeln!(out, "{result}")?)
+}
+
+fn write_text(
+    out: &mut impl Write,
+    placement: &Placement,
+    forecast: &Forecast,
+    expert_bytes: usize,
+) -> io::Result<()> {
+    let budget = &placement.budget;
+    writeln!(out, "{placement}\n\nRAM, of {} available", Size::from(budget.available_bytes))?;
+    for (name, bytes) in budget.parts().into_iter().chain([("total", budget.total_bytes())]) {
+        if bytes > 0 {
+            writeln!(out, "  {name:<14}{:>11}", Size::from(bytes))?;
+        }
+    }
+    if expert_bytes > 0 {
+        let place = if budget.streams() { "stream from disk" } else { "all fit in memory" };
+        writeln!(out, "\nRouted experts take {} and {place}.", Size::from(expert_bytes))?;
+    }
+    writeln!(out, "Each token reads {}.", report::traffic_text(&forecast.traffic))?;
+    if let Some((rate, measured)) = forecast.disk {
+        let routing = if forecast.from_census { "this model's census" } else { "typical routing" };
+        let known = if measured { "measured" } else { "assumed" };
+        writeln!(out, "That is by {routing}. The disk gives {:.2} GB/s ({known}).", rate / 1e9)?;
+    }
+    writeln!(out, "\nExpect about {:.1} tok/s when decoding.", forecast.tokens_per_s)
+}

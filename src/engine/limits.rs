@@ -1,0 +1,158 @@
+//! Measures what the machine can do, for speeds to be set against.
+
+use std::hint::black_box;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use super::load::Processor;
+use super::{Model, Placement};
+use crate::error::Result;
+use crate::formats::{Activations, Format, Input, Output, Rows, WeightRows, product};
+use crate::plan::{Op, Plan, State, StateShape};
+use crate::sys::buffer::Buffer;
+use crate::sys::files::sequential_read_rate;
+use crate::sys::workers::Workers;
+
+/// Far more than a processor's caches hold.
+const PROBE_BYTES: usize = 512 << 20;
+const TASK_BYTES: usize = 256 << 10;
+const PROBE_TIME: Duration = Duration::from_millis(150);
+const DISK_PROBE_TIME: Duration = Duration::from_millis(500);
+
+/// The bytes that one token reads, by where they are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    /// Weights other than routed experts, and the sequence's state.
+    pub dense_bytes: f64,
+    /// Routed experts in VRAM, in RAM and on disk.
+    pub expert_bytes: [f64; 3],
+}
+
+/// A path that bytes take.
+#[derive(Clone, Copy, Debug)]
+pub struct Channel {
+    pub name: &'static str,
+    pub bytes_per_s: f64,
+    pub bytes_per_token: f64,
+}
+
+/// In bytes a second.
+pub struct Limits {
+    pub ram: f64,
+    /// Unknown where direct reads are refused.
+    pub disk: Option<f64>,
+}
+
+impl Traffic {
+    /// What a token at `position` reads of the plan's states.
+    pub fn state_bytes(plan: &Plan, shape: &StateShape, position: usize) -> usize {
+        let rows = |state: &State| match *state {
+            State::Cache { window, .. } => position.min(window.unwrap_or(position)),
+            State::Recurrent { .. } => 1,
+        };
+        plan.states.iter().map(|state| rows(state) * state.row_bytes(shape)).sum()
+    }
+
+    pub fn total_bytes(&self) -> f64 {
+        self.dense_bytes + self.expert_bytes.iter().sum::<f64>()
+    }
+}
+
+impl Limits {
+    /// Run it before the model is loaded, while the memory is still free.
+    pub fn measure(model: &Model, placement: &Placement) -> Result<Self> {
+        let ram = Probe::new(placement)?.rate(TASK_BYTES, |bytes| {
+            let words = bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+            black_box(words.fold(0, |sum, word| sum ^ word));
+        });
+        Ok(Self { ram, disk: disk_rate(model) })
+    }
+
+    pub fn channels(&self, placement: &Placement, traffic: &Traffic) -> Vec<Channel> {
+        let channel =
+            |name, bytes_per_s, bytes_per_token| Channel { name, bytes_per_s, bytes_per_token };
+        let mut channels = match placement.processor {
+            Processor::Cpu => vec![channel("RAM", self.ram, traffic.total_bytes())],
+        };
+        channels.extend(self.disk.map(|rate| channel("disk", rate, traffic.expert_bytes[2])));
+        channels
+    }
+}
+
+/// Tokens a second if every channel were busy at once, so that only the slowest counted.
+pub fn speed_limit(channels: &[Channel]) -> f64 {
+    channels.iter().map(|c| c.bytes_per_s / c.bytes_per_token).fold(f64::INFINITY, f64::min)
+}
+
+/// That of the drive with the largest shard. Holes in a file would read as fast as memory.
+pub(super) fn disk_rate(model: &Model) -> Option<f64> {
+    let shard = model.gguf.shards().iter().max_by_key(|shard| shard.len_bytes)?;
+    let stored_bytes = std::fs::metadata(&shard.path).ok()?.blocks() * 512;
+    let solid = stored_bytes >= shard.len_bytes / 10 * 9;
+    solid.then(|| sequential_read_rate(&shard.path, DISK_PROBE_TIME).ok())?
+}
+
+/// Times the worker threads on memory that no cache holds.
+pub(super) struct Probe {
+    workers: Workers,
+    buffer: Buffer,
+}
+
+impl Probe {
+    pub fn new(placement: &Placement) -> Result<Self> {
+        let mut workers = Workers::new(placement.threads, Workers::DEFAULT_SPIN)?;
+        let mut buffer = Buffer::new(PROBE_BYTES.min(placement.budget.available_bytes / 2))?;
+        // In every format these bytes are ordinary numbers, which take ordinary time.
+        workers.run_chunks(&mut buffer, TASK_BYTES, |_, bytes| bytes.fill(0x31));
+        Ok(Self { workers, buffer })
+    }
+
+    /// The bytes a second at which `work` gets through runs of `task_bytes`.
+    fn rate(&mut self, task_bytes: usize, work: impl Fn(&[u8]) + Sync) -> f64 {
+        let (started, mut done_bytes) = (Instant::now(), 0);
+        let round_bytes = task_bytes * 64 * self.workers.count();
+        for round in self.buffer.chunks(round_bytes).cycle() {
+            let tasks = round.len() / task_bytes;
+            self.workers.run(tasks, |task| work(&round[task * task_bytes..][..task_bytes]));
+            done_bytes += tasks * task_bytes;
+            if started.elapsed() >= PROBE_TIME {
+                break;
+            }
+        }
+        done_bytes as f64 / started.elapsed().as_secs_f64()
+    }
+
+    /// The time that the CPU takes to multiply one row by all the weights that a token meets.
+    pub fn product_time_s(&mut self, plan: &Plan) -> f64 {
+        let products = plan.ops.iter().flat_map(|op| match op {
+            Op::Matmul(matmul) => &matmul.products[..],
+            _ => &[],
+        });
+        let dense = products.map(|product| plan.tensor(product.linear.weight));
+        let mut loads: Vec<_> = dense.map(|tensor| (tensor.format, tensor.bytes())).collect();
+        for bank in &plan.banks {
+            loads.extend(bank.matrices.map(|matrix| (matrix.format, bank.top_k * matrix.bytes())));
+        }
+        loads.sort_unstable_by_key(|(format, _)| format.id());
+        let time_s = |same: &[(Format, usize)]| {
+            same.iter().map(|load| load.1).sum::<usize>() as f64 / self.product_rate(same[0].0)
+        };
+        loads.chunk_by(|a, b| a.0 == b.0).map(time_s).sum()
+    }
+
+    fn product_rate(&mut self, format: Format) -> f64 {
+        const WIDTH: usize = 2048;
+        const ROWS: usize = 64;
+        let (values, mut rounded) = ([0.5; WIDTH], Activations::new(1, WIDTH));
+        rounded.set_row(0, &values);
+        let input = match format.is_quantized() {
+            true => Input::Quantized(&rounded),
+            false => Input::Float { values: &values, stride: WIDTH },
+        };
+        self.rate(ROWS * format.bytes(WIDTH), |bytes| {
+            let (weights, mut out) = (WeightRows { format, bytes, width: WIDTH }, [0.0; ROWS]);
+            product(weights, input, Rows::Range(0..1), Output::new(&mut out, ROWS));
+            black_box(out);
+        })
+    }
+}
