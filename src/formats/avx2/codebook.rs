@@ -1,43 +1,14 @@
 //! Unpackers for the codebook formats.
-//!
-//! Table rows are fetched one by one, because gathers are slow on many processors with AVX2.
 
-use std::hint::black_box;
-
-use super::vector::{Bytes, Floats, Ints, packed_row};
+use super::gather::rows;
+use super::vector::{Bytes, Floats, Ints};
 use super::{Codes, Scales, Sink, Unpack, put_each};
 use crate::formats::blocks::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 use crate::formats::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 
-/// Two rows of 8 from `codes[at]` on, and two from `apart` codes further on.
 #[inline(always)]
-fn rows_of_8<const N: usize>(
-    table: &[[i8; 8]; N],
-    codes: &[impl Into<usize> + Copy],
-    at: usize,
-    apart: usize,
-) -> Ints {
-    let row = |i: usize| packed_row(&table[codes[at + i].into() % N]);
-    Ints::from_eights([row(0), row(1), row(apart), row(apart + 1)])
-}
-
-/// Four rows of 4 from `codes[at]` on, and four from 32 codes further on.
-#[inline(always)]
-fn rows_of_4<const N: usize>(
-    table: &[[i8; 4]; N],
-    codes: &[impl Into<usize> + Copy],
-    at: usize,
-) -> Ints {
-    let row = |i: usize| packed_row(&table[codes[at + i].into() % N]) as i32;
-    Ints::from_lanes([row(0), row(1), row(2), row(3), row(32), row(33), row(34), row(35)])
-}
-
-/// Codes that were put together in vectors. Reading them back from memory is faster than the
-/// extractions that the compiler would use.
-#[inline(always)]
-fn in_memory<const N: usize>(codes: &[[u16; 16]; N]) -> &[u16] {
-    let codes = black_box(codes);
-    // SAFETY: nested arrays are contiguous.
+fn joined<const N: usize>(codes: &[[u16; 16]; N]) -> &[u16] {
+    // SAFETY: nested arrays are contiguous. Unlike `as_flattened`, this is always inlined.
     unsafe { std::slice::from_raw_parts(codes.as_ptr().cast(), 16 * N) }
 }
 
@@ -119,7 +90,7 @@ impl Unpack for Iq2Xxs {
     fn codes(b: Bytes, sink: &mut impl Sink) {
         let signs = packed_signs(record_words(b));
         put_each!(sink, |k, h| signed(
-            rows_of_8(&IQ2_XXS, b.0, 2 + 8 * k + 2 * h, 32),
+            rows::<32, 8, _, _>(&IQ2_XXS, &b.0[2 + 8 * k + 2 * h..]),
             signs,
             k,
             h
@@ -139,12 +110,17 @@ impl Unpack for Iq2Xs {
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
         let words = [b.vector(2).to_words(), b.vector(34).to_words()];
-        let codes = in_memory(&words);
+        let codes = joined(&words);
         let sevens = Ints::splat_word(127);
         let signs = with_parity(
             (b.pair(2, 32).right(9) & sevens).narrow_words(b.pair(18, 32).right(9) & sevens),
         );
-        put_each!(sink, |k, h| signed(rows_of_8(&IQ2_XS, codes, 4 * k + 2 * h, 16), signs, k, h));
+        put_each!(sink, |k, h| signed(
+            rows::<16, 8, _, _>(&IQ2_XS, &codes[4 * k + 2 * h..]),
+            signs,
+            k,
+            h
+        ));
     }
 
     #[inline(always)]
@@ -164,8 +140,13 @@ impl Unpack for Iq2S {
             with_high_bits(b.bytes_as_words(2), per_row(high, 0), factors, 8, 0x300),
             with_high_bits(b.bytes_as_words(18), per_row(high, 4), factors, 8, 0x300),
         ];
-        let (codes, signs) = (in_memory(&words), b.vector(34));
-        put_each!(sink, |k, h| signed(rows_of_8(&IQ2_S, codes, 4 * k + 2 * h, 16), signs, k, h));
+        let (codes, signs) = (joined(&words), b.vector(34));
+        put_each!(sink, |k, h| signed(
+            rows::<16, 8, _, _>(&IQ2_S, &codes[4 * k + 2 * h..]),
+            signs,
+            k,
+            h
+        ));
     }
 
     #[inline(always)]
@@ -181,7 +162,12 @@ impl Unpack for Iq3Xxs {
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
         let signs = packed_signs(b.vector(66));
-        put_each!(sink, |k, h| signed(rows_of_4(&IQ3_XXS, b.0, 2 + 8 * k + 4 * h), signs, k, h));
+        put_each!(sink, |k, h| signed(
+            rows::<32, 4, _, _>(&IQ3_XXS, &b.0[2 + 8 * k + 4 * h..]),
+            signs,
+            k,
+            h
+        ));
     }
 
     #[inline(always)]
@@ -204,8 +190,13 @@ impl Unpack for Iq3S {
             let high = (high | high.left(16)).permute([a, a, a, a, c, c, c, c]);
             *words = with_high_bits(b.bytes_as_words(2 + 16 * i), high, factors, 8, 0x100);
         }
-        let (codes, signs) = (in_memory(&words), b.vector(74));
-        put_each!(sink, |k, h| signed(rows_of_4(&IQ3_S, codes, 8 * k + 4 * h), signs, k, h));
+        let (codes, signs) = (joined(&words), b.vector(74));
+        put_each!(sink, |k, h| signed(
+            rows::<32, 4, _, _>(&IQ3_S, &codes[8 * k + 4 * h..]),
+            signs,
+            k,
+            h
+        ));
     }
 
     #[inline(always)]
@@ -225,9 +216,14 @@ impl Unpack for Iq1S {
             with_high_bits(b.bytes_as_words(2), per_row(high, 0), factors, 9, 0x700),
             with_high_bits(b.bytes_as_words(18), per_row(high, 4), factors, 9, 0x700),
         ];
-        let codes = in_memory(&words);
+        let codes = joined(&words);
         let shifts = shifts(high.left(16).right_signed(31) & Ints::splat_byte(1));
-        put_each!(sink, |k, h| shifted(rows_of_8(&IQ1, codes, 4 * k + 2 * h, 16), shifts, k, h));
+        put_each!(sink, |k, h| shifted(
+            rows::<16, 8, _, _>(&IQ1, &codes[4 * k + 2 * h..]),
+            shifts,
+            k,
+            h
+        ));
     }
 
     #[inline(always)]
@@ -247,11 +243,16 @@ impl Unpack for Iq1M {
             with_high_bits(b.bytes_as_words(0), per_row(high, 0), factors, 12, 0x700),
             with_high_bits(b.bytes_as_words(16), per_row(high, 4), factors, 12, 0x700),
         ];
-        let (codes, pairs) = (in_memory(&words), b.bytes_as_words(32));
+        let (codes, pairs) = (joined(&words), b.bytes_as_words(32));
         let shifts = shifts(
             (pairs.right(3) | pairs.left(1) & Ints::splat_word(0x100)) & Ints::splat_byte(1),
         );
-        put_each!(sink, |k, h| shifted(rows_of_8(&IQ1, codes, 4 * k + 2 * h, 16), shifts, k, h));
+        put_each!(sink, |k, h| shifted(
+            rows::<16, 8, _, _>(&IQ1, &codes[4 * k + 2 * h..]),
+            shifts,
+            k,
+            h
+        ));
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use crate::formats::{Format, Output, Rows, WeightRows, scalar};
 /// Weight rows that stay in the cache while the activation rows take turns.
 const BAND_ROWS: usize = 48;
 
-/// Activation rows that are multiplied at once, by three weight rows.
+/// Activation rows that are multiplied at once, by two weight rows.
 const TILE_ROWS: usize = 4;
 
 trait Float {
@@ -76,7 +76,7 @@ fn product_of<'a, F: Float>(
     for first in (0..count).step_by(BAND_ROWS) {
         let band = first..count.min(first + BAND_ROWS);
         for i in (0..tiled).step_by(TILE_ROWS) {
-            multiply::<F, 3, TILE_ROWS>(weights, band.clone(), from_fn(|t| input(i + t)), output);
+            multiply::<F, 2, TILE_ROWS>(weights, band.clone(), from_fn(|t| input(i + t)), output);
         }
         for i in tiled..rows.count() {
             multiply::<F, 4, 1>(weights, band.clone(), [input(i)], output);
@@ -110,12 +110,15 @@ fn multiply<F: Float, const M: usize, const N: usize>(
                     b.prefetch(ahead_bytes);
                 }
                 for t in 0..N {
-                    sums[t][r] = sums[t][r].plus_product(F::eight(b), Floats::load(&x[t][step]));
+                    // SAFETY: each of these was cut to `steps`.
+                    let x = Floats::load(unsafe { x[t].get_unchecked(step) });
+                    sums[t][r] = sums[t][r].plus_product(F::eight(b), x);
                 }
             }
         }
-        for (sums, (x, to)) in sums.into_iter().zip(inputs) {
-            for (r, mut sums) in sums.into_iter().enumerate() {
+        for t in 0..N {
+            for r in 0..M {
+                let (mut sums, (x, to)) = (sums[t][r], inputs[t]);
                 if x.len() > steps * LANES {
                     let (w, x) = (&w[r][steps * step_bytes..], &x[steps * LANES..]);
                     sums = Floats::load(&scalar::add_floats(sums.to_array(), weights.format, w, x));

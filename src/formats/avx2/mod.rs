@@ -3,6 +3,7 @@
 mod codebook;
 mod dot;
 mod float;
+mod gather;
 mod k_quants;
 mod panel;
 mod small;
@@ -158,7 +159,7 @@ impl Scales {
 
 /// The sums of activation codes that `Scales::apply` takes.
 #[inline(always)]
-fn code_sums<Q: Quant>(x: &Chunk) -> [&[f32; 8]; 2] {
+pub fn code_sums<Q: Quant>(x: &Chunk) -> [&[f32; 8]; 2] {
     if Q::SPLIT { [&x.half_sums[0], &x.half_sums[1]] } else { [&x.sums; 2] }
 }
 

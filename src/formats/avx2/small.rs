@@ -166,11 +166,9 @@ impl Unpack for Nvfp4 {
 
     #[inline(always)]
     fn scales(b: Bytes) -> Scales {
-        let mut bytes = [0; 16];
-        for i in 0..4 {
-            bytes[4 * i..4 * i + 4].copy_from_slice(&b.array::<4>(36 * i));
-        }
-        let pairs = Bytes(&bytes).words(0);
-        Scales::split(halved_ue4m3(pairs.field(0, 8)), halved_ue4m3(pairs.right(8)))
+        let fours = Ints::from_lanes([b.lane(0), b.lane(36), 0, 0, b.lane(72), b.lane(108), 0, 0]);
+        let (low, high) =
+            (fours.pick([0, 2, 4, 6, 0, 2, 4, 6]), fours.pick([1, 3, 5, 7, 1, 3, 5, 7]));
+        Scales::split(halved_ue4m3(low), halved_ue4m3(high))
     }
 }

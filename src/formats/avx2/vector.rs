@@ -22,7 +22,7 @@ macro_rules! wrap {
 
 /// 32 bytes, 16 words or 8 lanes of 32 bits. Operations work on lanes unless they say otherwise.
 #[derive(Clone, Copy)]
-pub struct Ints(__m256i);
+pub struct Ints(pub __m256i);
 
 #[derive(Clone, Copy)]
 pub struct Floats(__m256);
@@ -44,10 +44,15 @@ impl Bytes<'_> {
         u16::from_le_bytes(self.array(at))
     }
 
+    #[inline(always)]
+    pub fn lane(self, at: usize) -> i32 {
+        i32::from_le_bytes(self.array(at))
+    }
+
     /// Four bytes in every lane.
     #[inline(always)]
     pub fn splat(self, at: usize) -> Ints {
-        Ints::splat(i32::from_le_bytes(self.array(at)))
+        Ints::splat(self.lane(at))
     }
 
     /// Eight nibbles, each at the bottom of a lane, with the later ones above it.
@@ -244,16 +249,6 @@ impl Ints {
         let (first, last) = (ab[0].zip_pairs(cd[0]), ab[1].zip_pairs(cd[1]));
         [first[0], first[1], last[0], last[1]]
     }
-}
-
-/// A codebook's row as one number.
-#[inline(always)]
-pub fn packed_row<const N: usize>(row: &[i8; N]) -> i64 {
-    const { assert!(N <= 8) };
-    let mut bytes = [0; 8];
-    // SAFETY: the row fits, and the two do not overlap.
-    unsafe { bytes.as_mut_ptr().copy_from_nonoverlapping(row.as_ptr().cast(), N) };
-    i64::from_le_bytes(bytes)
 }
 
 impl Floats {
