@@ -6,10 +6,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-#[cfg(target_arch = "x86_64")]
-use super::avx2;
 use super::blocks::with_quant;
 use super::{Activations, Format, Simd, scalar};
+#[cfg(target_arch = "x86_64")]
+use super::{avx2, avx512};
 
 /// Consecutive rows of a matrix, each of `width` weights. The bytes need no alignment.
 #[derive(Clone, Copy)]
@@ -122,6 +122,11 @@ pub(super) fn product_with(
     match input {
         Input::Quantized(x) => {
             assert_eq!(x.width(), weights.width);
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the level is available only on a processor with the features that it names.
+            if simd == Simd::Avx512 && unsafe { avx512::product(weights, x, rows, output) } {
+                return;
+            }
             with_quant!(format, Q => match simd {
                 #[cfg(target_arch = "x86_64")]
                 // SAFETY: either level is available only on a processor with AVX2, FMA and F16C.

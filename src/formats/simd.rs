@@ -8,7 +8,7 @@ pub enum Simd {
     Scalar,
     /// With FMA and F16C.
     Avx2,
-    /// With BW, VL, VBMI and VNNI.
+    /// With BW, VBMI, VNNI and GFNI.
     Avx512,
 }
 
@@ -47,7 +47,7 @@ impl Simd {
             Self::Scalar => true,
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             Self::Avx512 => {
-                has!("avx512bw") && has!("avx512vl") && has!("avx512vbmi") && has!("avx512vnni")
+                has!("avx512bw") && has!("avx512vbmi") && has!("avx512vnni") && has!("gfni")
             }
         }
     }
