@@ -98,10 +98,21 @@ impl Lists {
             .map_err(|error| error.cure("export one with pulsar hotlist, from a run of this model"))
     }
 
-    fn found_hotlist(&self) -> Option<Census> {
-        let path = with_suffix(&self.model, ".hotlist");
+    /// The list, and what to call it.
+    fn hotlist(&self, choice: &Hotlist) -> Result<Option<(Census, String)>> {
+        let from = |path: &Path, list| (list, path.display().to_string());
+        let beside = with_suffix(&self.model, ".hotlist");
         let mut built_in = BUILT_IN.iter().filter_map(|text| Census::parse(text, true).ok());
-        or_ignore(self.hotlist_at(&path), &path).or_else(|| built_in.find(|list| self.fits(list)))
+        Ok(match choice {
+            Hotlist::File(path) => Some(from(path, self.named_hotlist(path)?)),
+            Hotlist::Found => match or_ignore(self.hotlist_at(&beside), &beside) {
+                Some(list) => Some(from(&beside, list)),
+                None => built_in
+                    .find(|list| self.fits(list))
+                    .map(|list| (list, "a built-in hotlist".into())),
+            },
+            Hotlist::Off => None,
+        })
     }
 
     /// Adds to the census as it is now, since another process may have saved since we read it.
@@ -163,11 +174,12 @@ impl WarmStart {
         let lists = Lists::new(gguf, usage.catalog());
         let keep_census = keep_census && !lists.catalog.is_empty();
         let census = keep_census.then(|| or_ignore(lists.census(), &lists.census_path())).flatten();
-        let seed = match hotlist {
-            Hotlist::File(path) => census.or(Some(lists.named_hotlist(path)?)),
-            Hotlist::Found => census.or_else(|| lists.found_hotlist()),
-            Hotlist::Off => census,
-        };
+        let hotlist = lists.hotlist(hotlist)?;
+        let seed = census.or_else(|| {
+            let (list, source) = hotlist?;
+            note!("note: no census yet, so starting from {source}");
+            Some(list)
+        });
         let zeroes = || vec![0; lists.catalog.len()];
         let counts = seed.map_or_else(zeroes, |seed| seed.counts(&lists.catalog));
         let saved = keep_census.then(zeroes);

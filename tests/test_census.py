@@ -1,0 +1,137 @@
+"""The census that a run leaves beside its model, and the hotlists made from it."""
+
+import re
+import signal
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+import harness
+
+TOKENS = harness.token_list(range(3, 23))
+SMALL_CACHES = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0}
+
+
+def census_of(model):
+    return Path(f"{model}.warm")
+
+
+def counts(text):
+    """A row for each layer."""
+    rows = re.findall(r"^layer \d+: (.*)$", text, re.MULTILINE)
+    return np.array([row.split() for row in rows], dtype=int)
+
+
+class Runs(harness.TestCase):
+    def run_prompt(self, model, *arguments, **options):
+        return self.pulsar("-m", model, "--tokens", TOKENS, "-n", 1, *arguments, **options)
+
+    def start(self, model, *arguments):
+        command = [harness.BINARY, "-m", model, "--tokens", TOKENS, *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, env=self.environment(SMALL_CACHES), **pipes)
+
+    def warm_model(self, name="qwen3moe"):
+        """A model that has been run once, and the counts that this left."""
+        model = self.model(name)
+        self.run_prompt(model)
+        return model, counts(census_of(model).read_text())
+
+
+class Census(Runs):
+    def test_runs_add_up_even_at_once(self):
+        model, once = self.warm_model()
+        self.assertGreater(once.sum(), 0)
+        for run in [self.start(model, "-n", "1") for _ in range(4)]:
+            run.communicate(timeout=harness.HANG_SECONDS)
+        np.testing.assert_array_equal(counts(census_of(model).read_text()), 5 * once)
+        self.assertEqual(set(model.parent.iterdir()), {model, census_of(model)})
+
+    def test_no_warm_neither_reads_nor_writes_it(self):
+        model = self.model("qwen3moe")
+        census_of(model).write_text("damaged")
+        self.assertNotIn(".warm", self.run_prompt(model, "--no-warm").stderr)
+        self.assertEqual(census_of(model).read_text(), "damaged")
+
+    def test_a_damaged_or_foreign_one_is_noted_and_replaced(self):
+        model, once = self.warm_model()
+        good = census_of(model).read_bytes()
+        foreign = census_of(self.warm_model("granitemoe")[0]).read_bytes()
+        for contents, cause in [
+            (b"", "damaged"),
+            (good[: len(good) // 2], "damaged"),
+            (good.replace(b": ", b": 1", 1), "checksum"),
+            (good.replace(b"census 1", b"census 2"), "version 2"),
+            (foreign, "another model"),
+            (bytes(range(240)), "another model"),
+        ]:
+            census_of(model).write_bytes(contents)
+            self.assertRegex(self.run_prompt(model).stderr, f"note: ignoring .*warm: .*{cause}")
+            np.testing.assert_array_equal(counts(census_of(model).read_text()), once)
+
+    def test_one_that_cannot_be_written_does_not_fail_the_run(self):
+        model = self.model("qwen3moe")
+        census_of(model).mkdir()
+        self.assertEqual(self.run_prompt(model).stderr.count("cannot be written"), 1)
+
+    def test_it_is_saved_on_sigint_and_sigterm(self):
+        for number in (signal.SIGINT, signal.SIGTERM):
+            model = self.model("qwen3moe")
+            with self.start(model, "-n", "2000", "--ignore-eos", "--disk-faults", "slow=2") as run:
+                run.stdout.read(1)
+                run.send_signal(number)
+                run.communicate(timeout=harness.HANG_SECONDS)
+            self.assertEqual(run.returncode, -number)
+            self.assertGreater(counts(census_of(model).read_text()).sum(), 0)
+
+    def test_the_original_pulsars_is_imported(self):
+        model, once = self.warm_model()
+        gate = (
+            harness.conformance_case("qwen3moe")[0].weights().tensors["blk.1.ffn_gate_exps.weight"]
+        )
+        matrix = np.asarray(gate[2], "<f4").tobytes()
+        census_of(model).write_bytes(
+            struct.pack("<3Q", model.read_bytes().index(matrix), len(matrix), 77)
+        )
+        want = np.zeros_like(once)
+        want[1, 2] = 77
+        np.testing.assert_array_equal(counts(self.pulsar("hotlist", "-m", model).stdout), want)
+
+
+class Hotlists(Runs):
+    def exported(self):
+        hotlist = self.scratch / "shared.hotlist"
+        self.pulsar("hotlist", "-m", self.warm_model()[0], "-o", hotlist)
+        return hotlist
+
+    def test_one_given_or_found_seeds_a_first_run_unless_turned_off(self):
+        hotlist, model = self.exported(), self.model("qwen3moe")
+
+        def seeded(*arguments):
+            return "starting from" in self.run_prompt(model, "--no-warm", *arguments).stderr
+
+        self.assertEqual([seeded(), seeded("--hotlist", hotlist)], [False, True])
+        hotlist.rename(f"{model}.hotlist")
+        self.assertEqual([seeded(), seeded("--no-hotlist")], [True, False])
+
+    def test_its_counts_stay_out_of_the_census(self):
+        hotlist, model = self.exported(), self.model("qwen3moe")
+        self.run_prompt(model, "--hotlist", hotlist)
+        self.assertEqual(census_of(model).read_text(), hotlist.read_text())
+
+    def test_one_that_was_named_must_be_usable(self):
+        model = self.model("granitemoe")
+        for hotlist, cause in [
+            (self.exported(), "another model"),
+            (self.scratch / "absent", "no such file"),
+            (self.scratch, "not a file"),
+            (model, "not a census or a hotlist"),
+        ]:
+            self.assertIn(cause, self.refusal("-m", model, "--tokens", 3, "--hotlist", hotlist))
+
+    def test_export_needs_a_census_and_never_overwrites_the_model(self):
+        self.assertIn("run the model", self.refusal("hotlist", "-m", self.model("qwen3moe")))
+        model, _ = self.warm_model()
+        self.assertIn("the model itself", self.refusal("hotlist", "-m", model, "-o", model))

@@ -1,0 +1,98 @@
+"""However the disk behaves, a run gives the same logits or one clear error."""
+
+import ctypes
+import os
+import struct
+import subprocess
+
+import numpy as np
+
+import harness
+
+TOKENS = range(3, 27)
+STREAMED = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0, "PULSAR_NO_WARM": 1}
+IO_URING_CALLS = {"setup": 425, "enter": 426}
+
+
+def forbid(call):
+    """Makes a system call fail with EPERM from here on, as a container's seccomp profile does."""
+    load_number, skip_unless_equal, answer = 0x20, 0x15, 0x06
+    program = [
+        (load_number, 0, 0, 0),
+        (skip_unless_equal, 0, 1, call),
+        (answer, 0, 0, 0x0005_0001),
+        (answer, 0, 0, 0x7FFF_0000),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in program))
+    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+    no_new_privileges, set_seccomp, by_filter = 38, 22, word(2)
+    prctl(no_new_privileges, word(1), word(0), word(0), word(0))
+    if prctl(set_seccomp, by_filter, struct.pack("HP", len(program), ctypes.addressof(code))):
+        raise OSError("no seccomp")
+
+
+class Streaming(harness.TestCase):
+    def stream(self, model, *arguments, **options):
+        """Decodes through the smallest caches. Returns the logits and what went to stderr."""
+        dump = self.scratch / "streamed.bin"
+        forcing = ["--tokens", harness.token_list(TOKENS), "--teacher-force", "--dump-logits", dump]
+        done = self.pulsar("-m", model, *forcing, "--batch", 1, *arguments, env=STREAMED, **options)
+        return harness.read_logits(dump), done.stderr
+
+    def cached(self, model):
+        return self.logits(model, TOKENS, "--batch", 1, "--no-warm")
+
+
+@harness.on_each_backend
+@harness.for_each(["uring", "pread", "buffered"])
+class Faults(Streaming):
+    def check_short_interrupted_and_reordered_reads_change_no_logit(self, io):
+        model = self.model("split")
+        got, _ = self.stream(model, "--io", io, "--disk-faults", "seed=5,short,interrupt,reorder")
+        np.testing.assert_array_equal(got, self.cached(model))
+
+    def check_a_failed_read_ends_in_one_error_that_names_the_file(self, io):
+        model = self.model("qwen3moe")
+        faulty = ["--io", io, "--no-prefetch", "--disk-faults", "fail=100"]
+        error = self.refusal("-m", model, "--tokens", "3,4", "-n", 64, *faulty, env=STREAMED)
+        self.assertIn("cannot read an expert", error)
+        self.assertIn(model.name, error)
+
+
+class Fallbacks(Streaming):
+    def test_a_refusal_of_direct_reads_is_noted_once_for_all_shards(self):
+        model = self.model("split")
+        got, notes = self.stream(model, "--disk-faults", "no-direct")
+        self.assertEqual(notes.count("using buffered reads"), 1, notes)
+        np.testing.assert_array_equal(got, self.cached(model))
+
+    def test_io_uring_forbidden_by_seccomp_falls_back_to_pread(self):
+        model = self.model("qwen3moe")
+        if "O_DIRECT" in self.stream(model)[1]:
+            self.skipTest("the temporary folder has no O_DIRECT, so io_uring is not tried")
+        for name, call in IO_URING_CALLS.items():
+            try:
+                got, notes = self.stream(model, preexec_fn=lambda call=call: forbid(call))
+            except subprocess.SubprocessError as error:
+                if "preexec_fn" not in str(error):
+                    raise
+                self.skipTest("seccomp filters are not available")
+            self.assertEqual(notes.count("using pread threads"), 1, f"{name}: {notes}")
+            np.testing.assert_array_equal(got, self.cached(model))
+
+    def test_a_very_slow_disk_gets_one_warning_with_its_rate(self):
+        _, notes = self.stream(self.model("qwen3moe"), "--disk-faults", "stall=1:3100")
+        self.assertRegex(notes, r"warning: the disk gives only \d+\.\d MB/s")
+        self.assertEqual(notes.count("warning:"), 1, notes)
+
+    def test_a_file_truncated_while_running_is_named(self):
+        model = self.model("qwen3moe")
+        endless = ["--tokens", "3,4", "-n", "2000", "--ignore-eos", "--disk-faults", "slow=2"]
+        command = [harness.BINARY, "-m", model, *endless]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=self.environment(STREAMED), **pipes) as run:
+            run.stdout.read(1)
+            os.truncate(model, 5000)
+            stderr = run.communicate(timeout=harness.HANG_SECONDS)[1].decode()
+        self.assertEqual((run.returncode, stderr.count("error:")), (1, 1), stderr)
+        self.assertIn(f"{model.name} was truncated while in use", stderr)
