@@ -88,10 +88,9 @@ class Census(Runs):
 
     def test_the_original_pulsars_is_imported(self):
         model, once = self.warm_model()
-        gate = (
-            harness.conformance_case("qwen3moe")[0].weights().tensors["blk.1.ffn_gate_exps.weight"]
-        )
-        matrix = np.asarray(gate[2], "<f4").tobytes()
+        tensors = harness.conformance_case("qwen3moe")[0].weights().tensors
+        gate = tensors["blk.1.ffn_gate_exps.weight"]
+        matrix = gate.data.reshape(gate.shape[-1], -1)[2].tobytes()
         census_of(model).write_bytes(
             struct.pack("<3Q", model.read_bytes().index(matrix), len(matrix), 77)
         )

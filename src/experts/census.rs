@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 
-use super::{Catalog, ExpertId};
+use super::Catalog;
 use crate::error::{Error, Result, ensure};
 
 const MAGIC: &str = "pulsar-census";
@@ -156,13 +156,6 @@ impl Census {
     }
 }
 
-/// Every expert, most picked first. Equals alternate between layers.
-pub fn hottest(catalog: &Catalog, counts: &[u64]) -> Vec<ExpertId> {
-    let mut ids: Vec<ExpertId> = catalog.ids().collect();
-    ids.sort_by_key(|&id| (std::cmp::Reverse(counts[id.index()]), catalog.locate(id).1));
-    ids
-}
-
 /// 64-bit FNV-1a.
 fn checksum_of(text: &str) -> String {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
@@ -190,7 +183,7 @@ mod tests {
         {
             assert_eq!(Census::parse(&text, true).unwrap(), census);
         }
-        assert_eq!(hottest(&catalog, &census.counts(&catalog)), [2, 3, 0, 5, 1, 4].map(ExpertId));
+        assert_eq!(census.counts(&catalog), [5, 0, 70, 9, 0, 1]);
     }
 
     #[test]

@@ -8,6 +8,8 @@
 //! A bank's counts decay when it is next routed, not when the token ends. So an expert loses heat
 //! only by being passed over, and layers still to come are not undervalued against those just run.
 
+use std::cmp::Reverse;
+
 use super::{Catalog, ExpertId};
 use crate::plan::BankId;
 
@@ -17,6 +19,8 @@ const FIT_HALF_LIFE_TOKENS: f32 = 16.0;
 const MAX_RECENCY_WEIGHT: f32 = 32.0;
 /// A census or a prompt, however long, weighs no more than this many decoded tokens.
 const PRIOR_TOKENS: f32 = 64.0;
+/// What a pick of a bulk prefill adds at once: only enough to order experts that have no heat.
+const TIE_BREAK: f32 = 1e-9;
 /// Counts below this become zero, as arithmetic on subnormal floats is slow.
 const NEGLIGIBLE: f32 = 1e-12;
 
@@ -67,6 +71,14 @@ impl Heat {
         self.score(id) + 1.0 + self.recency_weight
     }
 
+    /// Every expert, hottest first: the order in which to fill the tiers. Equals alternate between
+    /// layers.
+    pub fn hottest(&self) -> Vec<ExpertId> {
+        let mut ids: Vec<ExpertId> = self.catalog.ids().collect();
+        ids.sort_by_key(|&id| (Reverse(self.score(id).to_bits()), self.catalog.locate(id).1));
+        ids
+    }
+
     /// Changes whenever a score of the bank does.
     pub(super) fn version(&self, bank: BankId) -> u64 {
         self.banks[bank.0].version
@@ -109,10 +121,13 @@ impl Heat {
         self.change_every_version();
     }
 
-    /// Rows of a bulk prefill picked this expert. Its score stays as it is until
-    /// [`credit_bulk`](Self::credit_bulk), so that a prompt streams past the cache.
+    /// Rows of a bulk prefill picked this expert. It warms only at
+    /// [`credit_bulk`](Self::credit_bulk), so a prompt does not evict what its later layers need.
+    /// A cold cache, though, is left holding the prompt's favourites.
     pub fn count_bulk(&mut self, id: ExpertId, rows: usize) {
         self.bulk[id.index()] += rows as u64;
+        self.experts[id.index()].frequency += rows as f32 * TIE_BREAK;
+        self.banks[self.catalog.locate(id).0.0].version += 1;
     }
 
     /// A bulk prefill has ended.
@@ -222,10 +237,17 @@ mod tests {
     }
 
     #[test]
+    fn a_census_orders_experts_and_equals_alternate_between_layers() {
+        let mut heat = Heat::new(&Catalog::uniform(2, 3, 1));
+        heat.seed(&[0, 0, 700, 0, 0, 9]);
+        assert_eq!(heat.hottest(), [2, 5, 0, 3, 1, 4].map(ExpertId));
+    }
+
+    #[test]
     fn a_prompt_of_any_length_adds_bounded_heat_and_only_at_its_end() {
         let mut heat = Heat::new(&Catalog::uniform(1, 2, 1));
         heat.count_bulk(ExpertId(0), 1_000_000);
-        assert_eq!(heat.score(ExpertId(0)), 0.0);
+        assert!(heat.score(ExpertId(0)) < 0.01);
         heat.credit_bulk();
         assert_eq!(heat.score(ExpertId(0)).round(), PRIOR_TOKENS);
         for _ in 0..100 {

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::census::{self, Census, Identity};
-use super::{Catalog, ExpertId, Usage};
+use super::census::{Census, Identity};
+use super::{Catalog, Usage};
 use crate::error::{Context, Error, Result, ensure, note};
 use crate::gguf::Gguf;
 use crate::sys::files::{with_suffix, write_atomically};
@@ -189,11 +189,6 @@ impl WarmStart {
     /// For [`Heat::seed`](super::Heat::seed). All zero on a cold start.
     pub fn counts(&self) -> &[u64] {
         &self.counts
-    }
-
-    /// Every expert, hottest first: the order in which to fill the tiers.
-    pub fn hottest(&self) -> Vec<ExpertId> {
-        census::hottest(&self.lists.catalog, &self.counts)
     }
 
     pub fn stop_saving(&mut self) {

@@ -50,10 +50,6 @@ impl Io {
             Self::Buffered => "buffered",
         }
     }
-
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|io| io.name().eq_ignore_ascii_case(name))
-    }
 }
 
 /// What has become of the last read started into a slot.

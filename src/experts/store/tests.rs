@@ -192,3 +192,20 @@ fn an_expert_written_back_is_served_without_a_read() {
     assert!(store.is_ready(again).unwrap() && !store.holds(ExpertId(0)));
     assert_eq!((store.offset(again), store.usage().disk_reads.get()), (store.offset(lease), 3));
 }
+
+#[test]
+fn a_prompt_leaves_its_favourites_in_a_cold_cache_and_a_warm_one_as_it_was() {
+    let model = Model::new(16_000);
+    let mut store = model.store(Io::Uring, model.catalog.bytes_of(&[4, TOP_K]), "");
+    assert_eq!(store.slots(0), 4);
+    for favourites in [[1, 4, 8], [2, 3, 9]] {
+        for id in 0..12 {
+            store
+                .heat_mut()
+                .count_bulk(ExpertId(id), if favourites.contains(&id) { 99 } else { 1 });
+            model.fetch_and_check(&mut store, id);
+        }
+        store.heat_mut().credit_bulk();
+        assert_eq!([1, 4, 8].map(|id| store.holds(ExpertId(id))), [true; 3]);
+    }
+}

@@ -186,8 +186,7 @@ pub fn holds_everything(store: &Store) -> bool {
 /// Starts to load every expert if all fit, and otherwise those that the census has seen.
 fn preload(store: &mut Store) {
     let (heat, everything) = (store.heat(), holds_everything(store));
-    let mut ids: Vec<_> =
-        store.catalog().ids().filter(|&id| everything || heat.score(id) > 0.0).collect();
-    ids.sort_by(|&a, &b| heat.score(b).total_cmp(&heat.score(a)));
+    let mut ids = heat.hottest();
+    ids.retain(|&id| everything || heat.score(id) > 0.0);
     store.preload(&ids);
 }
