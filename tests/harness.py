@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -29,7 +30,7 @@ GRANITE = Path(os.environ.get("PULSAR_TEST_GRANITE") or USER_CACHE / "granite-3.
 GRANITE_Q8_0 = Path(os.environ.get("PULSAR_TEST_GRANITE_Q8_0") or f"{GRANITE}-q8_0.gguf")
 
 HANG_SECONDS = 600
-_INHERITED = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "CXX", "CUDA_", "PULSAR_EMULATOR_")
+_INHERITED = tuple("PATH PYTHONPATH HOME TMPDIR LD_LIBRARY_PATH CXX CUDA_ PULSAR_EMULATOR_".split())
 
 
 @functools.cache
@@ -39,11 +40,18 @@ def has_gpu():
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
 
 
+def _gcc_version():
+    """What the C++ compiler claims to be: 4 from Clang, and 0 where there is none."""
+    macros = subprocess.getoutput("${CXX:-g++} -dM -E -x c++ /dev/null")
+    found = re.search(r"#define __GNUC__ (\d+)", macros)
+    return int(found[1]) if found else 0
+
+
 @functools.cache
 def build_emulator(*targets):
     """Brings the fake driver up to date. It compiles kernels itself, when they are asked for."""
-    if platform.machine() != "x86_64" or not shutil.which(os.environ.get("CXX", "g++")):
-        raise unittest.SkipTest("the emulator needs x86-64 and g++")
+    if platform.machine() != "x86_64" or not shutil.which("make") or _gcc_version() < 12:
+        raise unittest.SkipTest("the emulator needs x86-64, make and g++ 12 or later")
     EMULATOR.mkdir(parents=True, exist_ok=True)
     with open(EMULATOR / "driver.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -92,7 +100,7 @@ class TestCase(unittest.TestCase):
         variables |= backend_variables(self.backend) | (env or {})
         return {name: str(value) for name, value in variables.items() if value is not None}
 
-    def pulsar(self, *arguments, env=None, stdin="", status=0, **options):
+    def pulsar(self, *arguments, env=None, stdin="", status=0, timeout=HANG_SECONDS, **options):
         """Runs the binary to its end and checks the exit status. Output is text."""
         command = [str(BINARY), *map(str, arguments)]
         done = subprocess.run(
@@ -100,7 +108,7 @@ class TestCase(unittest.TestCase):
             input=stdin.encode() if isinstance(stdin, str) else stdin,
             env=self.environment(env),
             capture_output=True,
-            timeout=HANG_SECONDS,
+            timeout=timeout,
             **options,
         )
         done.stdout = done.stdout.decode(errors="surrogateescape")

@@ -105,6 +105,12 @@ class Kernels(Probing):
         self.probe(body)
         self.probe(body, REVERSE=1)
 
+    def test_an_old_card_has_no_tensor_cores(self):
+        def body(gpu):
+            gpu.run("product", gpu.zeros(256), gpu.zeros(256), threads=32, shared=1024)
+
+        self.assertIn("no tensor core", self.probe(body, -signal.SIGABRT, CAPABILITY=6.1))
+
     def test_memory_is_garbage_until_it_is_written(self):
         def body(gpu):
             seen = gpu.zeros(4)

@@ -171,7 +171,8 @@ void arrange_threads() {
     for (int w = 0; w < warp_count; w++) warps[w].all = 0;
     for (unsigned i = 0; i < count; i++) {
         const int place = reversed ? warp_count * LANES - 1 - i : i;
-        threads[place].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+        threads[place].index = {i % blockDim.x, i / blockDim.x % blockDim.y,
+                                i / blockDim.x / blockDim.y};
         warps[place / LANES].all |= 1u << place % LANES;
     }
 }
@@ -193,8 +194,10 @@ void run_block() {
 int find_static_shared(dl_phdr_info* module, size_t, void*) {
     bool has_kernel = false;
     size_t bytes = 0;
-    for (const auto* part = module->dlpi_phdr; part < module->dlpi_phdr + module->dlpi_phnum; part++) {
-        const Range range = {reinterpret_cast<uint8_t*>(module->dlpi_addr + part->p_vaddr), part->p_memsz};
+    for (const auto* part = module->dlpi_phdr; part < module->dlpi_phdr + module->dlpi_phnum;
+         part++) {
+        const Range range = {reinterpret_cast<uint8_t*>(module->dlpi_addr + part->p_vaddr),
+                             part->p_memsz};
         if (part->p_type == PT_LOAD) has_kernel |= range.holds(kernel, sizeof *kernel);
         if (part->p_type == PT_TLS) bytes = part->p_memsz;
     }
@@ -225,7 +228,8 @@ void run_grid(const Launch& launch, const void* args) {
             for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
                 run_block();
                 if (!is_garbage(dynamic_shared - MARGIN_BYTES, MARGIN_BYTES) ||
-                    !is_garbage(dynamic_shared + launch.shared_bytes, padded_bytes - launch.shared_bytes))
+                    !is_garbage(dynamic_shared + launch.shared_bytes,
+                                padded_bytes - launch.shared_bytes))
                     fault("the block wrote outside its dynamic shared memory");
             }
     kernel = nullptr;
@@ -244,7 +248,8 @@ void meet_warp(WarpOp compute, void* operand, Site site) {
         warp.file = site.file;
         warp.line = site.line;
     } else if (warp.compute != compute || warp.line != site.line) {
-        fault("%s:%d: the warp diverged: other lanes wait at %s:%d", site.file, site.line, warp.file, warp.line);
+        fault("%s:%d: the warp diverged: other lanes wait at %s:%d", site.file, site.line,
+              warp.file, warp.line);
     }
     warp.operands[lane] = operand;
     warp.meeting |= this_bit();
@@ -260,13 +265,16 @@ void meet_warp(WarpOp compute, void* operand, Site site) {
 
 int sync_block(bool vote, Site site) {
     if (barrier.arrived++ && barrier.line != site.line)
-        fault("%s:%d: the block diverged: other threads wait at %s:%d", site.file, site.line, barrier.file, barrier.line);
+        fault("%s:%d: the block diverged: other threads wait at %s:%d", site.file, site.line,
+              barrier.file, barrier.line);
     barrier.file = site.file;
     barrier.line = site.line;
     barrier.votes += vote;
     this_warp().ready &= ~this_bit();
-    if (barrier.arrived < live_threads) wait_for_others();
-    else open_barrier_if_full();
+    if (barrier.arrived < live_threads)
+        wait_for_others();
+    else
+        open_barrier_if_full();
     return barrier.last_votes;
 }
 

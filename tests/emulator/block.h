@@ -35,6 +35,10 @@ void catch_faults();
 // PULSAR_EMULATOR_`name`, or `otherwise`.
 double setting(const char* name, double otherwise);
 
+// Such as 80 for compute capability 8.0: that of the card, and that of the code which it runs.
+int capability();
+int ptx_version();
+
 // Zeroed memory that ends at a stretch of addresses that cannot be touched. Returns that end.
 uint8_t* map_guarded(size_t bytes);
 

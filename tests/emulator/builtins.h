@@ -13,10 +13,10 @@
 // a segment of their own, which the driver fills with garbage.
 #define __shared__ static thread_local
 
-#define VECTORS(name, T)                                                              \
-    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                                \
-    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };                          \
-    static inline name##2 make_##name##2(T x, T y) { return {x, y}; }                 \
+#define VECTORS(name, T)                                              \
+    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                \
+    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };          \
+    static inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
     static inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTORS(char, signed char)
 VECTORS(uchar, unsigned char)
@@ -27,8 +27,14 @@ VECTORS(uint, unsigned)
 VECTORS(float, float)
 #undef VECTORS
 
-template <class A, class B> static inline auto min(A a, B b) { return decltype(a + b)(b < a ? b : a); }
-template <class A, class B> static inline auto max(A a, B b) { return decltype(a + b)(b > a ? b : a); }
+template <class A, class B>
+static inline auto min(A a, B b) {
+    return decltype(a + b)(b < a ? b : a);
+}
+template <class A, class B>
+static inline auto max(A a, B b) {
+    return decltype(a + b)(b > a ? b : a);
+}
 static inline float min(float a, float b) { return fminf(a, b); }
 static inline float max(float a, float b) { return fmaxf(a, b); }
 
@@ -63,9 +69,18 @@ static inline void sincospif(float x, float* sine, float* cosine) {
     *cosine = cos(angle);
 }
 
-template <class T> static inline T __ldg(const T* address) { return *address; }
-template <class T> static inline T __ldcg(const T* address) { return *address; }
-template <class T> static inline T __ldcs(const T* address) { return *address; }
+template <class T>
+static inline T __ldg(const T* address) {
+    return *address;
+}
+template <class T>
+static inline T __ldcg(const T* address) {
+    return *address;
+}
+template <class T>
+static inline T __ldcs(const T* address) {
+    return *address;
+}
 
 static inline void __threadfence_block() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
 static inline void __threadfence() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
@@ -73,23 +88,25 @@ static inline void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_C
 [[noreturn]] static inline void __trap() { __builtin_trap(); }
 
 // Threads change only at barriers, so a plain update is atomic among them.
-#define ATOMIC(name, updated)                                               \
-    template <class T, class U> static inline T name(T* address, U given) { \
-        const T old = *address, value = given;                              \
-        *address = updated;                                                 \
-        return old;                                                         \
+#define ATOMIC(name, updated)                   \
+    template <class T, class U>                 \
+    static inline T name(T* address, U given) { \
+        const T old = *address, value = given;  \
+        *address = updated;                     \
+        return old;                             \
     }
 ATOMIC(atomicAdd, old + value)
 ATOMIC(atomicSub, old - value)
 ATOMIC(atomicMax, max(old, value))
 ATOMIC(atomicMin, min(old, value))
-ATOMIC(atomicAnd, old & value)
+ATOMIC(atomicAnd, old& value)
 ATOMIC(atomicOr, old | value)
 ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 ATOMIC(atomicExch, value)
 #undef ATOMIC
 
-template <class T, class U> static inline T atomicCAS(T* address, U expected, U value) {
+template <class T, class U>
+static inline T atomicCAS(T* address, U expected, U value) {
     const T old = *address;
     if (old == T(expected)) *address = value;
     return old;

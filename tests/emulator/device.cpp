@@ -36,6 +36,7 @@ double setting(const char* name, double otherwise) {
 }
 
 int capability() { return lround(setting("CAPABILITY", 8.0) * 10); }
+int ptx_version() { return setting("PTX", capability()); }
 
 CUresult call(const char* name, const std::function<void()>& body) try {
     const std::lock_guard guard(driver_lock);
@@ -61,18 +62,29 @@ ENTRY(cuDriverGetVersion, (int* version), (version)) { *version = setting("DRIVE
 
 ENTRY(cuGetErrorString, (CUresult error, const char** text), (error, text)) {
     switch (error) {
-    case CUDA_SUCCESS: *text = "no error"; break;
-    case CUDA_ERROR_OUT_OF_MEMORY: *text = "out of memory"; break;
-    case CUDA_ERROR_NO_BINARY_FOR_GPU: *text = "no kernel image for the device"; break;
-    case NO_DEVICE: *text = "no CUDA device"; break;
-    case NOT_FOUND: *text = "symbol not found"; break;
-    default: *text = "refused by the emulator";
+        case CUDA_SUCCESS:
+            *text = "no error";
+            break;
+        case CUDA_ERROR_OUT_OF_MEMORY:
+            *text = "out of memory";
+            break;
+        case CUDA_ERROR_NO_BINARY_FOR_GPU:
+            *text = "no kernel image for the device";
+            break;
+        case NO_DEVICE:
+            *text = "no CUDA device";
+            break;
+        case NOT_FOUND:
+            *text = "symbol not found";
+            break;
+        default:
+            *text = "refused by the emulator";
     }
 }
 
 ENTRY(cuDeviceGetCount, (int* count), (count)) { *count = device_count(); }
 
-ENTRY(cuDeviceGet, (CUdevice* device, int ordinal), (device, ordinal)) {
+ENTRY(cuDeviceGet, (CUdevice * device, int ordinal), (device, ordinal)) {
     *device = &primary_context(ordinal) - contexts;
 }
 
@@ -81,18 +93,28 @@ ENTRY(cuDeviceGetName, (char* name, int length, CUdevice device), (name, length,
     snprintf(name, length, "Emulated GPU");
 }
 
-ENTRY(cuDeviceGetAttribute, (int* value, int attribute, CUdevice device), (value, attribute, device)) {
+ENTRY(cuDeviceGetAttribute, (int* value, int attribute, CUdevice device),
+      (value, attribute, device)) {
     primary_context(device);
     switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = setting("SMS", 4); break;
-    case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = setting("INTEGRATED", 0); break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability() / 10; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capability() % 10; break;
-    default: throw Refusal{INVALID_VALUE, "that attribute is not emulated"};
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+            *value = setting("SMS", 4);
+            break;
+        case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+            *value = setting("INTEGRATED", 0);
+            break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+            *value = capability() / 10;
+            break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+            *value = capability() % 10;
+            break;
+        default:
+            throw Refusal{INVALID_VALUE, "that attribute is not emulated"};
     }
 }
 
-ENTRY(cuDevicePrimaryCtxRetain, (CUcontext* retained, CUdevice device), (retained, device)) {
+ENTRY(cuDevicePrimaryCtxRetain, (CUcontext * retained, CUdevice device), (retained, device)) {
     *retained = &primary_context(device);
     (*retained)->references++;
 }

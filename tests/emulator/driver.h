@@ -48,12 +48,12 @@ extern std::mutex& driver_lock;
 CUresult call(const char* name, const std::function<void()>& body);
 
 // Defines the entry point `name`. `parameters` and `arguments` are both in parentheses.
-#define ENTRY(name, parameters, arguments)                                      \
-    static void name##_body parameters;                                         \
-    extern "C" CUresult name parameters {                                       \
-        return call(#name, [&] { name##_body arguments; });                     \
-    }                                                                           \
-    static_assert(std::is_same_v<decltype(&name), decltype(CUdriver::name)>);   \
+#define ENTRY(name, parameters, arguments)                                    \
+    static void name##_body parameters;                                       \
+    extern "C" CUresult name parameters {                                     \
+        return call(#name, [&] { name##_body arguments; });                   \
+    }                                                                         \
+    static_assert(std::is_same_v<decltype(&name), decltype(CUdriver::name)>); \
     static void name##_body parameters
 
 // The calling thread's context.
@@ -65,18 +65,17 @@ struct Handle {
     bool destroyed = false;
 };
 
-template <class T> T& live(T* handle) {
+template <class T>
+T& live(T* handle) {
     require(handle && !handle->destroyed, INVALID_HANDLE, "the handle is null or destroyed");
     return *handle;
 }
 
-template <class T> T& owned(T* handle) {
+template <class T>
+T& owned(T* handle) {
     require(live(handle).owner == context(), INVALID_HANDLE, "the handle is of another context");
     return *handle;
 }
-
-// Such as 80 for compute capability 8.0.
-int capability();
 
 using Work = std::function<void()>;
 

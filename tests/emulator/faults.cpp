@@ -32,7 +32,8 @@ void on_signal(int number, siginfo_t* info, void* context) {
         sigaction(number, &earlier[number], nullptr);
         return;
     }
-    print_source_line(reinterpret_cast<void*>(static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP]));
+    print_source_line(
+        reinterpret_cast<void*>(static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP]));
     if (number == SIGFPE) fault("integer division by zero");
     if (number == SIGILL) fault("trap");
     fault("illegal address %p", info->si_addr);
@@ -47,8 +48,9 @@ struct Location {
 }  // namespace
 
 void fault(const char* format, ...) {
-    fprintf(stderr, "emulator: kernel %s, block (%u, %u, %u), thread (%u, %u, %u): ", running_kernel()->name,
-            blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x, threadIdx.y, threadIdx.z);
+    fprintf(stderr, "emulator: kernel %s, block (%u, %u, %u), thread (%u, %u, %u): ",
+            running_kernel()->name, blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x, threadIdx.y,
+            threadIdx.z);
     va_list values;
     va_start(values, format);
     vfprintf(stderr, format, values);
@@ -58,7 +60,8 @@ void fault(const char* format, ...) {
 }
 
 void catch_faults() {
-    const stack_t stack = {map_guarded(SIGNAL_STACK_BYTES) - SIGNAL_STACK_BYTES, 0, SIGNAL_STACK_BYTES};
+    const stack_t stack = {map_guarded(SIGNAL_STACK_BYTES) - SIGNAL_STACK_BYTES, 0,
+                           SIGNAL_STACK_BYTES};
     sigaltstack(&stack, nullptr);
     struct sigaction action = {};
     action.sa_sigaction = on_signal;

@@ -29,9 +29,13 @@ struct Region {
 auto& regions = *new std::map<uintptr_t, Region>;
 size_t pinned_bytes;
 
-uint8_t garbage_at(const uint8_t* address) { return uintptr_t(address) % 2 ? GARBAGE_HIGH : GARBAGE; }
+uint8_t garbage_at(const uint8_t* address) {
+    return uintptr_t(address) % 2 ? GARBAGE_HIGH : GARBAGE;
+}
 uint8_t* pointer(uintptr_t address) { return reinterpret_cast<uint8_t*>(address); }
-size_t gib_setting(const char* name, double otherwise) { return setting(name, otherwise) * (1 << 30); }
+size_t gib_setting(const char* name, double otherwise) {
+    return setting(name, otherwise) * (1 << 30);
+}
 size_t vram_bytes() { return gib_setting("VRAM_GB", 4); }
 
 // The region that overlaps a range, if any.
@@ -49,7 +53,8 @@ bool is_known(uintptr_t start, size_t bytes, bool as_device_address) {
     const auto& [first, region] = *found;
     require(start >= first && start + bytes <= first + region.bytes, INVALID_VALUE,
             "the range crosses the edge of an allocation");
-    require(as_device_address || region.kind != Kind::DEVICE, INVALID_VALUE, "a host pointer is device memory");
+    require(as_device_address || region.kind != Kind::DEVICE, INVALID_VALUE,
+            "a host pointer is device memory");
     return true;
 }
 
@@ -72,7 +77,8 @@ void check_allocation(size_t bytes) {
 }
 
 uint8_t* allocate(size_t bytes, Kind kind) {
-    const size_t padded_bytes = round_up(bytes, kind == Kind::DEVICE ? ALIGNMENT_BYTES : PAGE_BYTES);
+    const size_t padded_bytes =
+        round_up(bytes, kind == Kind::DEVICE ? ALIGNMENT_BYTES : PAGE_BYTES);
     uint8_t* start = map_guarded(padded_bytes) - padded_bytes;
     fill_garbage(start, padded_bytes);
     regions[uintptr_t(start)] = {bytes, kind, context()};
@@ -84,17 +90,20 @@ void release(uintptr_t start, Kind kind) {
     synchronize_context();
     const auto found = regions.find(start);
     require(found != regions.end() && found->second.kind == kind,
-            kind == Kind::REGISTERED ? NOT_REGISTERED : INVALID_VALUE, "no such allocation starts there");
+            kind == Kind::REGISTERED ? NOT_REGISTERED : INVALID_VALUE,
+            "no such allocation starts there");
     const Region region = found->second;
     regions.erase(found);
     (kind == Kind::DEVICE ? region.owner->used_bytes : pinned_bytes) -= region.bytes;
     if (kind == Kind::REGISTERED) return;
     const uintptr_t end = start + region.bytes, first_page = start / PAGE_BYTES * PAGE_BYTES;
     if (!is_garbage(pointer(end), round_up(end, PAGE_BYTES) - end)) {
-        fprintf(stderr, "emulator: something wrote past the end of an allocation of %zu bytes\n", region.bytes);
+        fprintf(stderr, "emulator: something wrote past the end of an allocation of %zu bytes\n",
+                region.bytes);
         abort();
     }
-    mmap(pointer(first_page), end - first_page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    mmap(pointer(first_page), end - first_page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED,
+         -1, 0);
 }
 
 }  // namespace
@@ -102,7 +111,8 @@ void release(uintptr_t start, Kind kind) {
 uint8_t* map_guarded(size_t bytes) {
     bytes = round_up(bytes, PAGE_BYTES);
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    auto* mapped = static_cast<uint8_t*>(mmap(nullptr, bytes + 2 * GUARD_BYTES, PROT_NONE, flags, -1, 0));
+    auto* mapped =
+        static_cast<uint8_t*>(mmap(nullptr, bytes + 2 * GUARD_BYTES, PROT_NONE, flags, -1, 0));
     require(mapped != MAP_FAILED && !mprotect(mapped + GUARD_BYTES, bytes, PROT_READ | PROT_WRITE),
             CUDA_ERROR_OUT_OF_MEMORY, "the host is out of memory");
     return mapped + GUARD_BYTES + bytes;
@@ -124,15 +134,16 @@ bool is_garbage(const void* memory, size_t bytes) {
     return bytes <= 2 || !memcmp(start, start + 2, bytes - 2);
 }
 
-ENTRY(cuMemGetInfo_v2, (CUsize* free, CUsize* total), (free, total)) {
+ENTRY(cuMemGetInfo_v2, (CUsize * free, CUsize* total), (free, total)) {
     *total = vram_bytes();
     *free = *total - context()->used_bytes;
 }
 
-ENTRY(cuMemAlloc_v2, (CUdeviceptr* address, CUsize bytes), (address, bytes)) {
+ENTRY(cuMemAlloc_v2, (CUdeviceptr * address, CUsize bytes), (address, bytes)) {
     check_allocation(bytes);
     const size_t left_bytes = vram_bytes() - context()->used_bytes;
-    require(bytes <= left_bytes && gib_setting("STOLEN_GB", 0) <= left_bytes - bytes, CUDA_ERROR_OUT_OF_MEMORY);
+    require(bytes <= left_bytes && gib_setting("STOLEN_GB", 0) <= left_bytes - bytes,
+            CUDA_ERROR_OUT_OF_MEMORY);
     *address = uintptr_t(allocate(bytes, Kind::DEVICE));
     context()->used_bytes += bytes;
 }
@@ -149,30 +160,37 @@ ENTRY(cuMemFreeHost, (void* host), (host)) { release(uintptr_t(host), Kind::PINN
 
 ENTRY(cuMemHostRegister_v2, (void* host, CUsize bytes, unsigned), (host, bytes, 0)) {
     check_allocation(bytes);
-    require(!overlapping(uintptr_t(host), bytes), ALREADY_REGISTERED, "part of the range is already pinned");
+    require(!overlapping(uintptr_t(host), bytes), ALREADY_REGISTERED,
+            "part of the range is already pinned");
     pin(bytes);
     regions[uintptr_t(host)] = {bytes, Kind::REGISTERED, context()};
 }
 
 ENTRY(cuMemHostUnregister, (void* host), (host)) { release(uintptr_t(host), Kind::REGISTERED); }
 
-ENTRY(cuMemHostGetDevicePointer_v2, (CUdeviceptr* address, void* host, unsigned flags), (address, host, flags)) {
+ENTRY(cuMemHostGetDevicePointer_v2, (CUdeviceptr * address, void* host, unsigned flags),
+      (address, host, flags)) {
     context();
-    require(flags == 0 && is_pinned(host, 1), INVALID_VALUE, "the memory is not pinned, or flags are not 0");
+    require(flags == 0 && is_pinned(host, 1), INVALID_VALUE,
+            "the memory is not pinned, or flags are not 0");
     *address = uintptr_t(host);
 }
 
 // Pinned memory is read when the copy runs, and pageable memory at once.
-ENTRY(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, CUsize bytes, CUstream stream), (to, from, bytes, stream)) {
+ENTRY(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, CUsize bytes, CUstream stream),
+      (to, from, bytes, stream)) {
     if (bytes == 0) return;
     uint8_t* device = device_range(to, bytes);
     if (is_pinned(from, bytes)) return submit(stream, [=] { memcpy(device, from, bytes); });
     forbid_during_capture();
     const auto* first = static_cast<const uint8_t*>(from);
-    submit(stream, [=, staged = std::vector(first, first + bytes)] { memcpy(device, staged.data(), bytes); });
+    submit(stream, [=, staged = std::vector(first, first + bytes)] {
+        memcpy(device, staged.data(), bytes);
+    });
 }
 
-ENTRY(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, CUsize bytes, CUstream stream), (to, from, bytes, stream)) {
+ENTRY(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, CUsize bytes, CUstream stream),
+      (to, from, bytes, stream)) {
     if (bytes == 0) return;
     const uint8_t* device = device_range(from, bytes);
     const bool pinned = is_pinned(to, bytes);
@@ -180,7 +198,8 @@ ENTRY(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, CUsize bytes, CUstream 
     if (!pinned) synchronize(stream);
 }
 
-ENTRY(cuMemsetD8Async, (CUdeviceptr to, unsigned char value, CUsize bytes, CUstream stream), (to, value, bytes, stream)) {
+ENTRY(cuMemsetD8Async, (CUdeviceptr to, unsigned char value, CUsize bytes, CUstream stream),
+      (to, value, bytes, stream)) {
     if (bytes == 0) return;
     submit(stream, [=, device = device_range(to, bytes)] { memset(device, value, bytes); });
 }

@@ -70,23 +70,26 @@ const char* flaw_of(const Launch& launch, const CUfunc_st& function) {
     const uint64_t threads = uint64_t(block.x) * block.y * block.z;
     if (!grid.x || !grid.y || !grid.z || !threads) return "the grid or block is empty";
     if (grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535) return "the grid is too large";
-    if (threads > launch.kernel->max_threads || threads > 1024 || block.z > 64) return "the block has too many threads";
-    if (launch.shared_bytes > size_t(function.max_shared_bytes)) return "too much shared memory for its attribute";
+    if (threads > launch.kernel->max_threads || threads > 1024 || block.z > 64)
+        return "the block has too many threads";
+    if (launch.shared_bytes > size_t(function.max_shared_bytes))
+        return "too much shared memory for its attribute";
     if (launch.kernel->args_bytes > MAX_ARGS_BYTES) return "the arguments are over 4 KB";
     return nullptr;
 }
 
 void describe(const Launch& launch, const char* remark) {
     const auto [grid, block] = std::pair(launch.grid, launch.block);
-    fprintf(stderr, "emulator: %s<<<(%u, %u, %u), (%u, %u, %u), %zu>>>: %s\n", launch.kernel->name, grid.x,
-            grid.y, grid.z, block.x, block.y, block.z, launch.shared_bytes, remark);
+    fprintf(stderr, "emulator: %s<<<(%u, %u, %u), (%u, %u, %u), %zu>>>: %s\n", launch.kernel->name,
+            grid.x, grid.y, grid.z, block.x, block.y, block.z, launch.shared_bytes, remark);
 }
 
 void run_traced(const Launch& launch, const void* args) {
     static const bool traced = setting("TRACE", 0);
     const uint64_t started = nanoseconds();
     run_grid(launch, args);
-    if (traced) describe(launch, (std::to_string((nanoseconds() - started) / 1000) + " us").c_str());
+    if (traced)
+        describe(launch, (std::to_string((nanoseconds() - started) / 1000) + " us").c_str());
 }
 
 }  // namespace
@@ -96,7 +99,7 @@ Kernel::Kernel(const char* name, size_t args_bytes, unsigned max_threads, void (
     kernels[name] = this;
 }
 
-ENTRY(cuModuleLoadData, (CUmodule* module, const void*), (module, nullptr)) {
+ENTRY(cuModuleLoadData, (CUmodule * module, const void*), (module, nullptr)) {
     forbid_during_capture();  // As drivers before 12.3 do.
     const CUresult error = setting("MODULE_ERROR", CUDA_SUCCESS);
     require(error == CUDA_SUCCESS, error);
@@ -105,32 +108,44 @@ ENTRY(cuModuleLoadData, (CUmodule* module, const void*), (module, nullptr)) {
 
 ENTRY(cuModuleUnload, (CUmodule module), (module)) { owned(module).destroyed = true; }
 
-ENTRY(cuModuleGetFunction, (CUfunction* function, CUmodule module, const char* name), (function, module, name)) {
+ENTRY(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char* name),
+      (function, module, name)) {
     auto& functions = owned(module).functions;
     *function = &functions.try_emplace(name, CUfunc_st{module, find_kernel(name)}).first->second;
 }
 
-ENTRY(cuFuncGetAttribute, (int* value, int attribute, CUfunction function), (value, attribute, function)) {
+ENTRY(cuFuncGetAttribute, (int* value, int attribute, CUfunction function),
+      (value, attribute, function)) {
     usable(function);
     switch (attribute) {
-    case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: *value = 0; break;  // Known only for whole modules.
-    case CU_FUNC_ATTRIBUTE_PTX_VERSION: *value = setting("PTX", capability()); break;
-    case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: *value = function->max_shared_bytes; break;
-    default: throw Refusal{INVALID_VALUE, "that attribute is not emulated"};
+        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES:
+            *value = 0;
+            break;  // Known only for whole modules.
+        case CU_FUNC_ATTRIBUTE_PTX_VERSION:
+            *value = ptx_version();
+            break;
+        case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+            *value = function->max_shared_bytes;
+            break;
+        default:
+            throw Refusal{INVALID_VALUE, "that attribute is not emulated"};
     }
 }
 
-ENTRY(cuFuncSetAttribute, (CUfunction function, int attribute, int value), (function, attribute, value)) {
+ENTRY(cuFuncSetAttribute, (CUfunction function, int attribute, int value),
+      (function, attribute, value)) {
     usable(function);
     if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT)
         return require(value >= -1 && value <= 100, INVALID_VALUE, "a carve-out is a percentage");
-    require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE, "that attribute cannot be set");
+    require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE,
+            "that attribute cannot be set");
     const int limit = capability() >= 80 ? MAX_SHARED_BYTES : DEFAULT_SHARED_BYTES;
     require(value >= 0 && value <= limit, INVALID_VALUE, "consumer cards have less shared memory");
     function->max_shared_bytes = value;
 }
 
-ENTRY(cuLaunchKernelEx, (const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra),
+ENTRY(cuLaunchKernelEx,
+      (const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra),
       (config, function, arguments, extra)) {
     require(arguments && !extra, INVALID_VALUE, "a kernel takes one struct, through `arguments`");
     const Launch launch = {usable(function).kernel,

@@ -108,7 +108,8 @@ CUstream newest_runnable() {
             continue;
         }
         const uint64_t seen = task_count;
-        if (changed.wait_for(driver_lock, patience) == std::cv_status::timeout && task_count == seen)
+        if (changed.wait_for(driver_lock, patience) == std::cv_status::timeout &&
+            task_count == seen)
             for (CUstream stream : streams) want(stream->end());
     }
 }
@@ -123,7 +124,8 @@ void refuse_capture(CUgraph graph, CUresult code, const char* reason) {
 }
 
 Point recorded_point(CUevent event) {
-    require(!live(event).captured.graph, CAPTURE_UNSUPPORTED, "the event was last recorded in a capture");
+    require(!live(event).captured.graph, CAPTURE_UNSUPPORTED,
+            "the event was last recorded in a capture");
     forbid_during_capture();
     return event->point;
 }
@@ -131,7 +133,8 @@ Point recorded_point(CUevent event) {
 }  // namespace
 
 void forbid_during_capture() {
-    if (capture) refuse_capture(capture, CAPTURE_UNSUPPORTED, "not allowed while capturing a graph");
+    if (capture)
+        refuse_capture(capture, CAPTURE_UNSUPPORTED, "not allowed while capturing a graph");
 }
 
 void submit(CUstream stream, Work work) {
@@ -154,7 +157,7 @@ void synchronize_context() {
     for (Point end : ends) wait_for(end);
 }
 
-ENTRY(cuStreamCreate, (CUstream* stream, unsigned), (stream, 0)) {
+ENTRY(cuStreamCreate, (CUstream * stream, unsigned), (stream, 0)) {
     *stream = new CUstream_st();
     if (streams.empty()) std::thread(play_device).detach();
     streams.push_back(*stream);
@@ -177,7 +180,7 @@ ENTRY(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned), (stream, ev
     }
 }
 
-ENTRY(cuEventCreate, (CUevent* event, unsigned flags), (event, flags)) {
+ENTRY(cuEventCreate, (CUevent * event, unsigned flags), (event, flags)) {
     *event = new CUevent_st();
     (*event)->timed = !(flags & CU_EVENT_DISABLE_TIMING);
 }
@@ -185,7 +188,8 @@ ENTRY(cuEventCreate, (CUevent* event, unsigned flags), (event, flags)) {
 ENTRY(cuEventDestroy_v2, (CUevent event), (event)) { live(event).destroyed = true; }
 
 ENTRY(cuEventRecord, (CUevent event, CUstream stream), (event, stream)) {
-    require(live(event).owner == live(stream).owner, INVALID_HANDLE, "the event is of another context");
+    require(live(event).owner == live(stream).owner, INVALID_HANDLE,
+            "the event is of another context");
     event->captured = stream->captured.is_open() ? stream->captured : Captured{};
     if (event->captured.graph) return;
     event->nanoseconds = std::make_shared<uint64_t>();
@@ -201,9 +205,11 @@ ENTRY(cuEventQuery, (CUevent event), (event)) {
 
 ENTRY(cuEventSynchronize, (CUevent event), (event)) { wait_for(recorded_point(event)); }
 
-ENTRY(cuEventElapsedTime, (float* milliseconds, CUevent first, CUevent last), (milliseconds, first, last)) {
+ENTRY(cuEventElapsedTime, (float* milliseconds, CUevent first, CUevent last),
+      (milliseconds, first, last)) {
     for (CUevent event : {first, last}) {
-        require(recorded_point(event).stream && event->timed, INVALID_HANDLE, "the event has no time");
+        require(recorded_point(event).stream && event->timed, INVALID_HANDLE,
+                "the event has no time");
         require(is_reached(event->point), CUDA_ERROR_NOT_READY);
     }
     *milliseconds = int64_t(*last->nanoseconds - *first->nanoseconds) / 1e6;
@@ -217,16 +223,19 @@ ENTRY(cuStreamBeginCapture_v2, (CUstream stream, int), (stream, 0)) {
 }
 
 ENTRY(cuStreamEndCapture, (CUstream stream, CUgraph* graph), (stream, graph)) {
-    require(capture && capture->origin == stream, ILLEGAL_STATE, "this thread began no capture on the stream");
+    require(capture && capture->origin == stream, ILLEGAL_STATE,
+            "this thread began no capture on the stream");
     const CUgraph ended = capture;
     *graph = capture = nullptr;
     ended->origin = nullptr;
     require(!ended->spoiled, CAPTURE_INVALIDATED);
-    require(stream->captured.nodes.size() == ended->nodes.size(), CAPTURE_UNJOINED, "a branch was not joined");
+    require(stream->captured.nodes.size() == ended->nodes.size(), CAPTURE_UNJOINED,
+            "a branch was not joined");
     *graph = ended;
 }
 
-ENTRY(cuGraphInstantiateWithFlags, (CUgraphExec* executable, CUgraph graph, unsigned long long), (executable, graph, 0)) {
+ENTRY(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, unsigned long long),
+      (executable, graph, 0)) {
     forbid_during_capture();
     *executable = new CUgraphExec_st{{}, owned(graph).nodes};
 }
@@ -240,7 +249,9 @@ ENTRY(cuGraphLaunch, (CUgraphExec executable, CUstream stream), (executable, str
     start(stream->end());
 }
 
-ENTRY(cuGraphExecDestroy, (CUgraphExec executable), (executable)) { live(executable).destroyed = true; }
+ENTRY(cuGraphExecDestroy, (CUgraphExec executable), (executable)) {
+    live(executable).destroyed = true;
+}
 
 ENTRY(cuGraphDestroy, (CUgraph graph), (graph)) {
     live(graph).destroyed = true;

@@ -24,7 +24,8 @@ struct Kernel {
 
 // As a default argument, this is where the call was written.
 struct Site {
-    Site(const char* file = __builtin_FILE(), int line = __builtin_LINE()) : file(file), line(line) {}
+    Site(const char* file = __builtin_FILE(), int line = __builtin_LINE())
+        : file(file), line(line) {}
     const char* file;
     int line;
 };

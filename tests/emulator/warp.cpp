@@ -12,7 +12,10 @@ namespace {
 using Operands = void* const[LANES];
 using Floats8 = float __attribute__((vector_size(32)));
 
-template <class T> T& of_lane(Operands& operands, int lane) { return *static_cast<T*>(operands[lane]); }
+template <class T>
+T& of_lane(Operands& operands, int lane) {
+    return *static_cast<T*>(operands[lane]);
+}
 
 struct Shuffle {
     uint64_t value, result;
@@ -37,21 +40,32 @@ struct TileLoad {
     const void* row;
 };
 
-template <bool TRANSPOSED> void load_all(Operands& operands) {
+template <bool TRANSPOSED>
+void load_all(Operands& operands) {
     uint16_t halves[4][8][8];
-    for (int i = 0; i < LANES; i++) memcpy(halves[i / 8][i % 8], of_lane<TileLoad>(operands, i).row, 16);
+    for (int i = 0; i < LANES; i++)
+        memcpy(halves[i / 8][i % 8], of_lane<TileLoad>(operands, i).row, 16);
     for (int i = 0; i < LANES; i++)
         for (int tile = 0; tile < 4; tile++) {
             const auto at = [&](int row, int column) -> uint32_t {
                 return TRANSPOSED ? halves[tile][column][row] : halves[tile][row][column];
             };
-            of_lane<TileLoad>(operands, i).tiles[tile] = at(i / 4, i % 4 * 2) | at(i / 4, i % 4 * 2 + 1) << 16;
+            of_lane<TileLoad>(operands, i).tiles[tile] =
+                at(i / 4, i % 4 * 2) | at(i / 4, i % 4 * 2 + 1) << 16;
         }
 }
 
+void require_tensor_cores(Site site) {
+    static const bool present = ptx_version() >= 80;
+    if (!present)
+        fault("%s:%d: code for this card has no tensor core instructions", site.file, site.line);
+}
+
 void load(WarpOp op, TileLoad operand, Site site) {
+    require_tensor_cores(site);
     if (uintptr_t(operand.row) % 16 || !is_shared(operand.row, 16))
-        fault("%s:%d: a tile's row, %p, is not 16 aligned bytes of shared memory", site.file, site.line, operand.row);
+        fault("%s:%d: a tile's row, %p, is not 16 aligned bytes of shared memory", site.file,
+              site.line, operand.row);
     meet_warp(op, &operand, site);
 }
 
@@ -74,7 +88,8 @@ void mma_all(Operands& operands) {
     for (int i = 0; i < LANES; i++) {
         const Mma& own = of_lane<Mma>(operands, i);
         const int group = i / 4, column = i % 4 * 2;
-        for (int tile = 0; tile < 4; tile++) memcpy(&a_halves[tile][group][column], &own.a[tile], 4);
+        for (int tile = 0; tile < 4; tile++)
+            memcpy(&a_halves[tile][group][column], &own.a[tile], 4);
         for (int tile = 0; tile < 2; tile++) {
             b_halves[8 * tile + column][group] = own.b[tile];
             b_halves[8 * tile + column + 1][group] = own.b[tile] >> 16;
@@ -89,7 +104,8 @@ void mma_all(Operands& operands) {
         for (int k = 0; k < 16; k++) sums += a[k / 8 * 2 + row / 8][row % 8][k % 8] * b[k];
 #pragma GCC unroll 8
         for (int column = 0; column < 8; column++)
-            of_lane<Mma>(operands, row % 8 * 4 + column / 2).sums[row / 8 * 2 + column % 2] += sums[column];
+            of_lane<Mma>(operands, row % 8 * 4 + column / 2).sums[row / 8 * 2 + column % 2] +=
+                sums[column];
     }
 }
 
@@ -116,6 +132,7 @@ void load_tiles_transposed(uint32_t (&tiles)[4], const void* shared, Site site) 
 }
 
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
+    require_tensor_cores(site);
     Mma operand = {sums, {a[0], a[1], a[2], a[3]}, {b0, b1}};
     meet_warp(mma_all, &operand, site);
 }
