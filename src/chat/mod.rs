@@ -1,3 +1,26 @@
 //! Conversations: templates turn them into prompts, and parsers turn replies back into messages.
+//!
+//! [`Chat::prepare`] renders a [`Conversation`] on any thread, and [`Chat::reply`] answers it on
+//! the engine's.
 
+mod builtin;
+mod calls;
+mod conversation;
+mod dialect;
+mod format;
+mod guide;
+mod history;
 pub mod jinja;
+mod json_only;
+mod raw_values;
+mod recent;
+mod reply;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod turn;
+
+pub use conversation::{Conversation, Effort, Message, Role, Thinking, Tool, ToolCall, ToolChoice};
+pub use format::Format;
+pub use json_only::JsonOnly;
+pub use turn::{Chat, Event, Reply, Turn};

@@ -5,25 +5,33 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::time::Instant;
 
+use super::chat::{self, CHAT, CHATTING, JSON_SCHEMA};
 use super::common::{self, BOS, JSON, NO_BOS, PROMPT, PROMPT_FILE};
 use super::loading::{self, ENGINE, EXPERTS, REUSE};
 use super::logits::{self, CONSISTENCY, DUMP, LOGITS, TEACHER_FORCE};
 use super::report::{self, PromptProgress, unless_stopped};
 use super::sampling::{SAMPLING, sampling};
 use super::{Args, Command, Group, Setting};
-use crate::engine::{Engine, Event, Finish, MAX_CONTEXT, Model, Request, Sampling};
+use crate::chat::JsonOnly;
+use crate::engine::{Constraint, Engine, Event, Finish, MAX_CONTEXT, Model, Request, Sampling};
 use crate::error::{Error, Result, note};
 use crate::json::{Value, object};
 use crate::sys::signals;
 
 const TOKENS: Setting = Setting::value("--tokens", "IDS", "The prompt as token ids, such as 1,2,3");
-const MAX_TOKENS: Setting =
-    Setting::value("--max-tokens", "N", "The most tokens to generate (default: 16)").short("-n");
-const STOP: Setting =
+pub const MAX_TOKENS: Setting = Setting::value(
+    "--max-tokens",
+    "N",
+    "The most tokens to generate (default: 16; in chat, no limit)",
+)
+.short("-n");
+pub const STOP: Setting =
     Setting::value("--stop", "TEXT", "End the reply before this text; may be repeated");
 const IGNORE_END: Setting = Setting::switch("--ignore-eos", "Go on past the model's end tokens");
 
 const USUAL_MAX_TOKENS: usize = 16;
+/// A document is of use only when whole.
+const MAX_JSON_TOKENS: usize = 2048;
 
 pub const COMMAND: Command = Command {
     name: "",
@@ -41,9 +49,11 @@ pub const COMMAND: Command = Command {
                 NO_BOS,
                 STOP,
                 IGNORE_END,
+                JSON_SCHEMA,
                 JSON,
             ],
         },
+        CHATTING,
         SAMPLING,
         LOGITS,
         ENGINE,
@@ -65,10 +75,23 @@ fn run(args: &Args) -> Result<()> {
     args.at_most_one(&[CONSISTENCY, TEACHER_FORCE])?;
     args.at_most_one(&[CONSISTENCY, DUMP])?;
     args.required::<PathBuf>(common::MODEL)?;
+    if args.has(CHAT) {
+        for raw in [TOKENS, BOS, NO_BOS, IGNORE_END, DUMP, TEACHER_FORCE, CONSISTENCY] {
+            args.at_most_one(&[CHAT, raw])?;
+        }
+        return chat::run(args);
+    }
+    chat::refuse_settings(args)?;
+    args.at_most_one(&[JSON_SCHEMA, IGNORE_END])?;
+    let schema = chat::schema(args)?;
     let mut options = loading::single_run_options(args)?;
     let (dump, steps) = (args.get::<PathBuf>(DUMP)?, args.within(CONSISTENCY, 0..=MAX_CONTEXT)?);
     let request = Request {
-        max_tokens: args.get(MAX_TOKENS)?.unwrap_or(USUAL_MAX_TOKENS),
+        max_tokens: args.get(MAX_TOKENS)?.unwrap_or(if schema.is_some() {
+            MAX_JSON_TOKENS
+        } else {
+            USUAL_MAX_TOKENS
+        }),
         sampling: sampling(args, Sampling::default())?,
         stop: &args.all(STOP)?,
         ignore_end: args.has(IGNORE_END),
@@ -80,7 +103,10 @@ fn run(args: &Args) -> Result<()> {
     let prompt = &prompt.encode(&model, add_bos)?;
     let more = steps.unwrap_or(request.max_tokens);
     model.check_prompt(prompt, loading::fit_context(&mut options, &model, prompt.len(), more))?;
-    let mut engine = Engine::load(model, &options)?;
+    let mut json_only =
+        schema.map(|schema| JsonOnly::new(&schema, model.tokenizer()?)).transpose()?;
+    let constraint = json_only.as_mut().map(|json_only| json_only as &mut dyn Constraint);
+    let mut engine = Engine::load(model.clone(), &options)?;
     let load_s = started.elapsed().as_secs_f64();
 
     signals::catch_stop();
@@ -90,7 +116,9 @@ fn run(args: &Args) -> Result<()> {
             logits::teacher_force(&mut engine, prompt, dump).map(|()| object! {})
         }
         (None, Some(dump)) => logits::dump_next(&mut engine, prompt, &dump).map(|()| object! {}),
-        (None, None) => generate(&mut engine, Request { prompt, ..request }, args.has(JSON)),
+        (None, None) => {
+            generate(&mut engine, Request { prompt, constraint, ..request }, args.has(JSON))
+        }
     }?;
     report::profile(&mut engine);
     if args.has(JSON) {
@@ -141,6 +169,7 @@ fn consistency(engine: &mut Engine, prompt: &[u32], steps: usize, json: bool) ->
 /// Streams the text, or with `json` collects it. A model with no tokenizer shows its ids.
 fn generate(engine: &mut Engine, request: Request, json: bool) -> Result<Value> {
     let (mut out, mut progress) = (stdout().lock(), PromptProgress::default());
+    let is_json = request.constraint.is_some();
     let has_text = engine.model.tokenizer().is_ok();
     let most = request.max_tokens.min(engine.context());
     let (mut tokens, mut text) = (Vec::with_capacity(most), String::with_capacity(8 * most));
@@ -169,5 +198,8 @@ fn generate(engine: &mut Engine, request: Request, json: bool) -> Result<Value> 
         note!("note: the context of {} tokens is full; --ctx sets a larger one", engine.context());
     }
     note!("{}", report::closing_line(&outcome, &engine.usage.snapshot()));
+    if is_json {
+        chat::check_whole(&outcome)?;
+    }
     Ok(report::outcome_json(&outcome).with("text", text).with("tokens", tokens))
 }

@@ -2,9 +2,11 @@
 
 mod args;
 mod bench;
+mod chat;
 mod common;
 mod generate;
 mod hotlist;
+mod lines;
 mod loading;
 mod logits;
 mod plan;

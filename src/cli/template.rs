@@ -5,9 +5,12 @@ use std::path::PathBuf;
 
 use super::common::{self, MODEL};
 use super::{Args, Command, Group, Setting};
+use crate::chat::Format;
 use crate::chat::jinja::Template;
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
+use crate::gguf::Gguf;
 use crate::json::{self, object};
+use crate::tokenizer::Tokenizer;
 
 pub const TEMPLATE_FILE: Setting = Setting::value(
     "--template-file",
@@ -28,10 +31,26 @@ pub const COMMAND: Command = Command {
 
 fn run(args: &Args) -> Result<()> {
     let path: PathBuf = args.required(VARIABLES)?;
-    let source = common::read_text(&args.required::<PathBuf>(TEMPLATE_FILE)?)?;
+    let source = template_source(args)?;
     let variables = json::parse(&common::read_text(&path)?)
         .context(|| format!("cannot read {}", path.display()))?;
     ensure!(variables.as_object().is_some(), "{} must hold a JSON object", path.display());
-    let rendered = Template::parse(&source)?.render(&object! {}, &variables)?;
-    Ok(stdout().write_all(rendered.text.as_bytes())?)
+    let text = match (args.get::<PathBuf>(MODEL)?, source) {
+        (Some(model), source) => {
+            let metadata = Gguf::open_headers(&model)?.metadata;
+            let format = Format::new(&metadata, &Tokenizer::new(&metadata)?, source.as_deref())?;
+            format.render_variables(&variables)
+        }
+        (None, Some(source)) => Template::parse(&source)
+            .and_then(|template| Ok(template.render(&object! {}, &variables)?.text)),
+        (None, None) => {
+            return Err(args.see_help(Error::usage("missing -m FILE or --template-file FILE")));
+        }
+    };
+    Ok(stdout().write_all(text.context(|| "the template fails")?.as_bytes())?)
+}
+
+/// The text of `--template-file`.
+pub fn template_source(args: &Args) -> Result<Option<String>> {
+    args.get::<PathBuf>(TEMPLATE_FILE)?.as_deref().map(common::read_text).transpose()
 }

@@ -30,6 +30,7 @@ pub use model::Model;
 pub use options::{ContextSize, Gpu, MAX_CONTEXT, Options};
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};
+pub use stop::StopFilter;
 
 use crate::backend::{Backend, Wanted};
 use crate::error::Result;

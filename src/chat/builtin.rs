@@ -1,0 +1,40 @@
+//! Picks a template of our own for a model file that carries none.
+
+use super::dialect::{self, Dialect, Syntax};
+use crate::tokenizer::Tokenizer;
+
+/// A token that tells a family from those below it, its row in `builtin.jinja`, and its dialect.
+const FAMILIES: [(&str, &str, &Dialect); 13] = [
+    ("<|start_of_role|>", "granite", &dialect::GRANITE),
+    ("<|start_header_id|>", "llama3", &dialect::HERMES),
+    ("<|end_of_msg|>", "kimi-k3", &dialect::KIMI_K3),
+    ("<|im_middle|>", "kimi-k2", &dialect::KIMI_K2),
+    ("<|observation|>", "glm", &dialect::GLM),
+    ("〈|EOS|〉", "laguna", &dialect::GLM),
+    ("<｜hy_User{suffix}｜>", "hy3", &dialect::HY3),
+    ("<｜User｜>", "deepseek", &dialect::DEEPSEEK),
+    ("[e~[", "minimax", &dialect::MINIMAX),
+    ("<turn|>", "gemma", &dialect::GEMMA),
+    ("<|content_model_end_sampling|>", "inkling", &dialect::INKLING),
+    ("<|return|>", "harmony", &dialect::HARMONY),
+    ("<think>", "qwen3", &dialect::HERMES),
+];
+
+/// The template's source, and the syntax that goes with it.
+pub fn for_model(architecture: &str, tokenizer: &Tokenizer) -> (String, Syntax) {
+    let suffix = (0..tokenizer.vocabulary_size() as u32)
+        .filter_map(|token| str::from_utf8(tokenizer.bytes(token)).ok())
+        .find_map(|text| text.strip_prefix("<｜hy_User")?.strip_suffix("｜>"))
+        .filter(|suffix| !suffix.contains(['\'', '\\']))
+        .unwrap_or_default();
+    let has = |token: &str| tokenizer.token(&token.replace("{suffix}", suffix)).is_some();
+    let (family, dialect) = match FAMILIES.into_iter().find(|(token, ..)| has(token)) {
+        Some((_, "qwen3", _)) if architecture.starts_with("qwen35") => {
+            ("qwen3.5", &dialect::QWEN_XML)
+        }
+        Some((_, family, dialect)) => (family, dialect),
+        None => ("chatml", &dialect::HERMES),
+    };
+    let settings = format!("{{% set family, suffix = '{family}', '{suffix}' %}}");
+    (settings + include_str!("builtin.jinja"), Syntax { dialect, suffix: suffix.into() })
+}

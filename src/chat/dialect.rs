@@ -1,0 +1,350 @@
+//! How each family of models writes its reasoning and tool calls.
+//!
+//! In the strings, `{suffix}` is the release name that Hy3 puts in every marker.
+
+use super::calls::{self, ReadCalls};
+use super::conversation::Effort;
+
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    /// Text that only this family's templates hold or write.
+    pub signature: &'static str,
+    /// Empty if the family does not reason.
+    pub open_reasoning: &'static str,
+    pub close_reasoning: &'static str,
+    /// What the model writes next, whether an answer or a call follows.
+    pub after_reasoning: &'static str,
+    pub open_answer: &'static str,
+    /// What the parser looks for, beyond the markers that open and close reasoning.
+    pub markers: &'static [(&'static str, Effect)],
+    /// Whether the reasoning markers are words that an answer may simply quote.
+    pub quotable: bool,
+    pub calls: CallSyntax,
+    pub read_calls: ReadCalls,
+    /// A tool's `{result}`, for templates that have no place for one.
+    pub result: &'static str,
+    /// The template's words for each [`Effort`], if it has any.
+    pub efforts: Option<[&'static str; 6]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Effect {
+    Reasoning,
+    Answer,
+    /// Starts the header of a block, which is not shown.
+    Header,
+    /// Ends a header that names what follows.
+    Body,
+    OpenCall,
+    CloseCall,
+    Drop,
+}
+
+/// Patterns for writing calls: to start one for the model, and where a template cannot.
+#[derive(Clone, Copy)]
+pub struct CallSyntax {
+    /// Before, between and after the calls of one reply.
+    pub section: [&'static str; 3],
+    /// With `{name}`, `{index}` (from 0), `{number}` (from 1) and `{arguments}`.
+    pub call: &'static str,
+    pub arguments: Arguments,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arguments {
+    Json,
+    /// Patterns with `{key}`, `{type}` and `{value}`: for a string, for other values, and what
+    /// goes between two.
+    Each([&'static str; 3]),
+}
+
+use Effect::{Answer, Body, CloseCall, Drop, Header, OpenCall};
+
+pub const HERMES: Dialect = Dialect {
+    signature: "",
+    open_reasoning: "<think>",
+    close_reasoning: "</think>",
+    after_reasoning: "\n\n",
+    open_answer: "",
+    markers: &[("<tool_call>", OpenCall), ("</tool_call>", CloseCall)],
+    quotable: true,
+    calls: CallSyntax {
+        section: ["", "\n", ""],
+        call: "<tool_call>\n{\"name\": \"{name}\", \"arguments\": {arguments}}\n</tool_call>",
+        arguments: Arguments::Json,
+    },
+    read_calls: calls::json,
+    result: "<tool_response>\n{result}\n</tool_response>",
+    efforts: None,
+};
+
+pub const QWEN_XML: Dialect = {
+    let parameter = "<parameter={key}>\n{value}\n</parameter>\n";
+    Dialect {
+        signature: "<function=",
+        calls: CallSyntax {
+            call: "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+            arguments: Arguments::Each([parameter, parameter, ""]),
+            ..HERMES.calls
+        },
+        read_calls: calls::qwen_xml,
+        ..HERMES
+    }
+};
+
+/// Laguna's too.
+pub const GLM: Dialect = {
+    let argument = "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>";
+    Dialect {
+        signature: "<arg_key>",
+        after_reasoning: "",
+        calls: CallSyntax {
+            section: ["", "", ""],
+            call: "<tool_call>{name}{arguments}</tool_call>",
+            arguments: Arguments::Each([argument, argument, ""]),
+        },
+        read_calls: calls::key_value_tags,
+        result: "<tool_response>{result}</tool_response>",
+        efforts: Some(["high", "high", "high", "high", "high", "max"]),
+        ..HERMES
+    }
+};
+
+pub const HY3: Dialect = {
+    let argument = "<arg_key{suffix}>{key}</arg_key{suffix}>\n\
+                    <arg_value{suffix}>{value}</arg_value{suffix}>\n";
+    Dialect {
+        signature: "<tool_sep",
+        open_reasoning: "<think{suffix}>",
+        close_reasoning: "</think{suffix}>",
+        markers: &[
+            ("<tool_calls{suffix}>", Drop),
+            ("</tool_calls{suffix}>", Drop),
+            ("<tool_call{suffix}>", OpenCall),
+            ("</tool_call{suffix}>", CloseCall),
+        ],
+        calls: CallSyntax {
+            section: ["<tool_calls{suffix}>\n", "", "</tool_calls{suffix}>"],
+            call: "<tool_call{suffix}>{name}<tool_sep{suffix}>\n{arguments}</tool_call{suffix}>\n",
+            arguments: Arguments::Each([argument, argument, ""]),
+        },
+        result: "<tool_response{suffix}>\n{result}\n</tool_response{suffix}>",
+        efforts: Some(["no_think", "low", "low", "high", "high", "high"]),
+        ..GLM
+    }
+};
+
+pub const DEEPSEEK: Dialect = Dialect {
+    signature: "｜DSML｜",
+    markers: &[
+        ("<｜DSML｜tool_calls>", Drop),
+        ("</｜DSML｜tool_calls>", Drop),
+        ("<｜DSML｜invoke", OpenCall),
+        ("</｜DSML｜invoke>", CloseCall),
+    ],
+    calls: CallSyntax {
+        section: ["\n\n<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"],
+        call: "<｜DSML｜invoke name=\"{name}\">\n{arguments}</｜DSML｜invoke>\n",
+        arguments: Arguments::Each([
+            "<｜DSML｜parameter name=\"{key}\" string=\"true\">{value}</｜DSML｜parameter>\n",
+            "<｜DSML｜parameter name=\"{key}\" string=\"false\">{value}</｜DSML｜parameter>\n",
+            "",
+        ]),
+    },
+    read_calls: calls::dsml,
+    result: "<tool_result>{result}</tool_result>",
+    efforts: Some(["none", "low", "low", "medium", "high", "max"]),
+    ..GLM
+};
+
+pub const KIMI_K2: Dialect = Dialect {
+    signature: "<|tool_calls_section_begin|>",
+    after_reasoning: "",
+    markers: &[
+        ("<|tool_calls_section_begin|>", Drop),
+        ("<|tool_calls_section_end|>", Drop),
+        ("<|tool_call_begin|>", OpenCall),
+        ("<|tool_call_end|>", CloseCall),
+    ],
+    calls: CallSyntax {
+        section: ["<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"],
+        call: "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}\
+               <|tool_call_end|>",
+        arguments: Arguments::Json,
+    },
+    read_calls: calls::kimi_k2,
+    ..HERMES
+};
+
+pub const KIMI_K3: Dialect = {
+    let argument =
+        "<|open|>argument key=\"{key}\" type=\"{type}\"<|sep|>{value}<|close|>argument<|sep|>";
+    Dialect {
+        signature: "<|open|>",
+        open_reasoning: "<|open|>think<|sep|>",
+        close_reasoning: "<|close|>think<|sep|>",
+        after_reasoning: "<|open|>response<|sep|>",
+        markers: &[
+            ("<|open|>response<|sep|>", Answer),
+            ("<|close|>response<|sep|>", Drop),
+            ("<|open|>tools<|sep|>", Drop),
+            ("<|close|>tools<|sep|>", Drop),
+            ("<|close|>message<|sep|>", Drop),
+            ("<|open|>call", OpenCall),
+            ("<|close|>call<|sep|>", CloseCall),
+        ],
+        quotable: false,
+        calls: CallSyntax {
+            section: ["<|close|>response<|sep|><|open|>tools<|sep|>", "", "<|close|>tools<|sep|>"],
+            call: "<|open|>call tool=\"{name}\" index=\"{number}\"<|sep|>{arguments}<|close|>call<|sep|>",
+            arguments: Arguments::Each([argument, argument, ""]),
+        },
+        read_calls: calls::kimi_k3,
+        efforts: Some(["low", "low", "low", "high", "high", "max"]),
+        ..HERMES
+    }
+};
+
+pub const MINIMAX: Dialect = {
+    let element = "]<]minimax[>[<{key}>{value}]<]minimax[>[</{key}>";
+    Dialect {
+        signature: "]<]minimax[>[",
+        open_reasoning: "<mm:think>",
+        close_reasoning: "</mm:think>",
+        after_reasoning: "",
+        markers: &[
+            ("]<]minimax[>[<tool_call>", Drop),
+            ("]<]minimax[>[</tool_call>", Drop),
+            ("]<]minimax[>[<invoke", OpenCall),
+            ("]<]minimax[>[</invoke>", CloseCall),
+        ],
+        calls: CallSyntax {
+            section: ["]<]minimax[>[<tool_call>\n", "", "]<]minimax[>[</tool_call>"],
+            call: "]<]minimax[>[<invoke name=\"{name}\">{arguments}]<]minimax[>[</invoke>\n",
+            arguments: Arguments::Each([element, element, ""]),
+        },
+        read_calls: calls::minimax,
+        result: "<response>{result}</response>",
+        ..HERMES
+    }
+};
+
+pub const GEMMA: Dialect = Dialect {
+    signature: "<|tool_call>",
+    open_reasoning: "<|channel>thought",
+    close_reasoning: "<channel|>",
+    after_reasoning: "",
+    markers: &[("<|tool_call>", OpenCall), ("<tool_call|>", CloseCall)],
+    quotable: false,
+    calls: CallSyntax {
+        section: ["", "", ""],
+        call: "<|tool_call>call:{name}{{arguments}}<tool_call|>",
+        arguments: Arguments::Each(["{key}:<|\"|>{value}<|\"|>", "{key}:{value}", ","]),
+    },
+    read_calls: calls::gemma,
+    result: "<|tool_response>{result}<tool_response|>",
+    ..HERMES
+};
+
+pub const INKLING: Dialect = Dialect {
+    signature: "<|message_model|>",
+    open_reasoning: "<|content_thinking|>",
+    close_reasoning: "<|end_message|>",
+    after_reasoning: "<|message_model|>",
+    open_answer: "<|content_text|>",
+    markers: &[
+        ("<|message_model|>", Header),
+        ("<|content_text|>", Answer),
+        ("<|content_invoke_tool_json|>", OpenCall),
+        ("<|end_message|>", CloseCall),
+    ],
+    quotable: false,
+    calls: CallSyntax {
+        section: ["", "<|message_model|>", ""],
+        call: "{name}<|content_invoke_tool_json|>{\"name\":\"{name}\",\"args\":{arguments}}<|end_message|>",
+        arguments: Arguments::Json,
+    },
+    efforts: Some(["none", "minimal", "low", "medium", "high", "max"]),
+    ..HERMES
+};
+
+pub const HARMONY: Dialect = Dialect {
+    signature: "<|channel|>",
+    open_reasoning: "<|channel|>analysis<|message|>",
+    close_reasoning: "<|end|>",
+    after_reasoning: "<|start|>assistant",
+    open_answer: "<|channel|>final<|message|>",
+    markers: &[
+        ("<|start|>", Header),
+        ("<|message|>", Body),
+        ("<|call|>", CloseCall),
+        ("<|end|>", CloseCall),
+    ],
+    quotable: false,
+    calls: CallSyntax {
+        section: ["", "<|start|>assistant", ""],
+        call: "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}<|call|>",
+        arguments: Arguments::Json,
+    },
+    read_calls: calls::harmony,
+    efforts: Some(["low", "low", "low", "medium", "high", "high"]),
+    ..HERMES
+};
+
+pub const GRANITE: Dialect = Dialect {
+    signature: "<|tool_call|>",
+    open_reasoning: "",
+    close_reasoning: "",
+    after_reasoning: "",
+    markers: &[("<|tool_call|>", OpenCall)],
+    calls: CallSyntax {
+        section: ["<|tool_call|>[", ", ", "]"],
+        call: "{\"name\": \"{name}\", \"arguments\": {arguments}}",
+        arguments: Arguments::Json,
+    },
+    ..HERMES
+};
+
+const MISTRAL: Dialect = Dialect {
+    signature: "[TOOL_CALLS]",
+    markers: &[("[TOOL_CALLS]", OpenCall)],
+    calls: CallSyntax { section: ["[TOOL_CALLS][", ", ", "]"], ..GRANITE.calls },
+    ..GRANITE
+};
+
+/// The first whose signature is found is taken.
+const KNOWN: [&Dialect; 12] = [
+    &DEEPSEEK, &MINIMAX, &KIMI_K2, &KIMI_K3, &GEMMA, &INKLING, &HARMONY, &HY3, &GLM, &QWEN_XML,
+    &GRANITE, &MISTRAL,
+];
+
+/// A dialect as one template speaks it.
+#[derive(Clone)]
+pub struct Syntax {
+    pub dialect: &'static Dialect,
+    pub suffix: String,
+}
+
+impl Syntax {
+    /// `evidence` is what a template renders for a sample conversation, then its source.
+    pub fn detect(evidence: &str) -> Self {
+        let found = KNOWN.into_iter().find(|dialect| evidence.contains(dialect.signature));
+        let suffix = (evidence.split_once(HY3.signature))
+            .and_then(|(_, rest)| rest.split_once('>'))
+            .map_or("", |(suffix, _)| suffix);
+        Self { dialect: found.unwrap_or(&HERMES), suffix: suffix.into() }
+    }
+
+    pub fn spell(&self, text: &str) -> String {
+        text.replace("{suffix}", &self.suffix)
+    }
+
+    /// Ends reasoning, and leaves the model free to answer or to call.
+    pub fn leave_reasoning(&self) -> String {
+        self.spell(self.dialect.close_reasoning) + self.dialect.after_reasoning
+    }
+
+    pub fn effort_word(&self, effort: Effort) -> Option<&'static str> {
+        self.dialect.efforts.map(|words| words[effort as usize])
+    }
+}

@@ -1,0 +1,301 @@
+//! Steers a reply while it is decoded: caps its reasoning, and sees that it makes the call or
+//! writes the JSON that was asked for. It owns the parser, which tells it where the reply stands.
+
+use std::sync::Arc;
+
+use super::conversation::{Conversation, Tool, ToolChoice};
+use super::dialect::{Arguments, Syntax};
+use super::format::Start;
+use super::reply::{ReplyParser, Section};
+use super::schema::{Grammar, Matcher};
+use crate::error::{Result, ensure};
+use crate::json::object;
+use crate::tokenizer::{Controls, Decoder, Tokenizer};
+
+/// What a reply is bound to, worked out before the model runs.
+pub struct Rules {
+    budget_tokens: Option<usize>,
+    pub single_call: bool,
+    /// The ways in which the reply may go on from its reasoning. With none, it is free.
+    duties: Vec<Path>,
+    reason: Path,
+    /// From the marker that closes reasoning to where a duty starts.
+    after_reasoning: Vec<u32>,
+    /// Ends reasoning; and for a model that opens it again, ends it and starts the answer.
+    cuts: [Vec<u32>; 2],
+    close_call: Vec<u32>,
+}
+
+/// Tokens to write, and what they lead to.
+struct Path {
+    tokens: Vec<u32>,
+    goal: Goal,
+}
+
+enum Goal {
+    Reasoning,
+    Answer(Arc<Grammar>),
+    /// With a grammar if the arguments are JSON.
+    Call(Option<Arc<Grammar>>),
+}
+
+impl Rules {
+    pub fn new(
+        conversation: &Conversation,
+        syntax: &Syntax,
+        budget_tokens: Option<usize>,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self> {
+        let encode = |text: &str| tokenizer.encode(&syntax.spell(text), Controls::Recognised);
+        let (dialect, tools) = (syntax.dialect, conversation.offered_tools());
+        let callable: Vec<&Tool> = match &conversation.tool_choice {
+            ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
+            ToolChoice::Auto if conversation.schema.is_none() => Vec::new(),
+            _ => tools.iter().collect(),
+        };
+        let must_call = !matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
+        ensure!(
+            !must_call || !callable.is_empty(),
+            "tool_choice asks for a tool that is not among the tools"
+        );
+
+        let mut duties = Vec::new();
+        if let Some(schema) = conversation.schema.as_ref().filter(|_| !must_call) {
+            duties.push(Path {
+                tokens: encode(dialect.open_answer),
+                goal: Goal::Answer(Grammar::strict(schema)?),
+            });
+        }
+        let (open_call, close_call) =
+            dialect.calls.call.split_once("{arguments}").unwrap_or_default();
+        for tool in callable {
+            let opening = format!("{}{open_call}", dialect.calls.section[0].trim_start());
+            let opening = opening
+                .replace("{index}", "0")
+                .replace("{number}", "1")
+                .replace("{name}", &tool.name);
+            let grammar =
+                (dialect.calls.arguments == Arguments::Json).then(|| arguments_grammar(tool));
+            // A space belongs to the token after it.
+            duties.push(Path {
+                tokens: encode(opening.trim_end_matches(' ')),
+                goal: Goal::Call(grammar.transpose()?),
+            });
+        }
+        let is_list = dialect.calls.section[2] == "]";
+        Ok(Self {
+            budget_tokens,
+            single_call: conversation.single_call
+                || matches!(conversation.tool_choice, ToolChoice::Named(_))
+                || (is_list && must_call),
+            duties,
+            reason: Path { tokens: encode(dialect.open_reasoning), goal: Goal::Reasoning },
+            after_reasoning: encode(dialect.after_reasoning),
+            cuts: ["", dialect.open_answer].map(|then| encode(&(syntax.leave_reasoning() + then))),
+            close_call: encode(&format!("{close_call}{}", if is_list { "]" } else { "" })),
+        })
+    }
+}
+
+/// Tools are not refused for their schemas: what can be enforced is.
+fn arguments_grammar(tool: &Tool) -> Result<Arc<Grammar>> {
+    Grammar::lenient(&tool.schema().with("type", "object"))
+        .or_else(|_| Grammar::strict(&object! {"type": "object"}))
+}
+
+enum Stage<'a> {
+    Free,
+    Reasoning,
+    /// This many tokens into one of these paths.
+    Choosing(Vec<&'a Path>, usize),
+    /// The answer, or a call's arguments.
+    Json {
+        is_call: bool,
+    },
+    /// Arguments in a syntax other than JSON, which must be finished.
+    RawCall,
+    Done,
+}
+
+pub struct Guide<'a> {
+    rules: &'a Rules,
+    tokenizer: &'a Tokenizer,
+    pub parser: ReplyParser<'a>,
+    decoder: Decoder,
+    stage: Stage<'a>,
+    /// Tokens that come before the stage takes effect.
+    forced: &'a [u32],
+    matcher: Option<Matcher>,
+    cut_count: usize,
+    pub reasoning_tokens: usize,
+}
+
+impl<'a> Guide<'a> {
+    pub fn new(
+        rules: &'a Rules,
+        syntax: &'a Syntax,
+        tools: &'a [Tool],
+        start: Start,
+        tokenizer: &'a Tokenizer,
+    ) -> Self {
+        let mut parser = ReplyParser::new(syntax, tools, start.section, start.mid_answer);
+        parser.calls_in_reasoning = rules.duties.is_empty();
+        let mut guide = Self {
+            rules,
+            tokenizer,
+            parser,
+            decoder: Decoder::default(),
+            stage: Stage::Free,
+            forced: &[],
+            matcher: None,
+            cut_count: 0,
+            reasoning_tokens: 0,
+        };
+        if guide.parser.is_reasoning() {
+            guide.stage = Stage::Reasoning;
+        } else {
+            let may_reason = start.may_reason && rules.budget_tokens != Some(0);
+            guide.take_up_duty(may_reason, start.section == Section::Header);
+        }
+        guide
+    }
+
+    /// Whether the reply is complete, so that no end token need be waited for.
+    pub fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Done) && self.forced.is_empty()
+    }
+
+    /// Sorts what is still held back.
+    pub fn finish(&mut self) {
+        self.parser.push(self.decoder.finish());
+        self.parser.finish();
+    }
+
+    pub fn forced(&self) -> Option<u32> {
+        match &self.stage {
+            Stage::Choosing(paths, at) if self.forced.is_empty() => {
+                let next = paths[0].tokens.get(*at)?;
+                paths.iter().all(|path| path.tokens.get(*at) == Some(next)).then_some(*next)
+            }
+            _ => self.forced.first().copied(),
+        }
+    }
+
+    pub fn allows(&mut self, token: u32) -> bool {
+        let is_end = self.tokenizer.end_tokens().contains(&token);
+        let mut is_json = |may_end| match &mut self.matcher {
+            Some(matcher) if is_end => may_end && matcher.may_end(),
+            Some(matcher) => matcher.allows(self.tokenizer.visible_bytes(token)),
+            None => false,
+        };
+        match &self.stage {
+            Stage::Free => true,
+            Stage::Reasoning => !is_end || self.rules.duties.is_empty(),
+            Stage::Choosing(paths, at) => {
+                paths.iter().any(|path| path.tokens.get(*at) == Some(&token))
+                    || *at == 0 && is_json(false)
+            }
+            Stage::Json { is_call } => is_json(!is_call),
+            Stage::RawCall => !is_end || self.parser.is_in_whole_call(),
+            Stage::Done => is_end,
+        }
+    }
+
+    pub fn accept(&mut self, token: u32) {
+        self.reasoning_tokens += usize::from(self.parser.is_reasoning());
+        if let [_, rest @ ..] = self.forced {
+            self.forced = rest;
+            self.show(token);
+            self.parser.verbatim = rest.is_empty() && matches!(self.stage, Stage::Json { .. });
+            return;
+        }
+        if let Stage::Choosing(paths, at) = &mut self.stage {
+            paths.retain(|path| path.tokens.get(*at) == Some(&token));
+            *at += 1;
+            let reached = paths.iter().copied().find(|path| path.tokens.len() == *at);
+            if !paths.is_empty() {
+                self.show(token);
+                if let Some(path) = reached {
+                    self.pursue(&path.goal);
+                }
+                return self.cap_reasoning();
+            }
+            // The answer has no marker, and this token is its first.
+            self.stage = Stage::Json { is_call: false };
+            self.parser.verbatim = true;
+        }
+        self.show(token);
+        match (&self.stage, &mut self.matcher) {
+            (&Stage::Json { is_call }, Some(matcher)) => {
+                matcher.accept(self.tokenizer.visible_bytes(token));
+                if matcher.is_finished() {
+                    self.parser.verbatim = false;
+                    self.forced = if is_call { &self.rules.close_call } else { &[] };
+                    self.stage =
+                        if is_call && !self.rules.single_call { Stage::Free } else { Stage::Done };
+                }
+            }
+            _ if self.parser.call_count > 0 => {
+                self.stage = if self.rules.single_call { Stage::Done } else { Stage::Free };
+            }
+            (Stage::Reasoning, _) if !self.parser.is_reasoning() => {
+                self.forced =
+                    if self.rules.duties.is_empty() { &[] } else { &self.rules.after_reasoning };
+                self.take_up_duty(false, true);
+            }
+            _ => {}
+        }
+        self.cap_reasoning();
+    }
+
+    fn show(&mut self, token: u32) {
+        let bytes = self.tokenizer.bytes(token);
+        let is_stray =
+            self.tokenizer.is_control(token) && !self.parser.knows(&String::from_utf8_lossy(bytes));
+        if !is_stray && !self.tokenizer.end_tokens().contains(&token) {
+            self.parser.push(self.decoder.push(bytes));
+        }
+    }
+
+    fn cap_reasoning(&mut self) {
+        let spent = self.rules.budget_tokens.is_some_and(|budget| self.reasoning_tokens >= budget);
+        if spent && self.parser.is_reasoning() {
+            self.forced = &self.rules.cuts[self.cut_count.min(1)];
+            self.cut_count += 1;
+            self.take_up_duty(false, true);
+        }
+    }
+
+    /// Starts choosing among the duties. Without `needs_opener`, the answer is open already.
+    fn take_up_duty(&mut self, may_reason: bool, needs_opener: bool) {
+        let mut paths: Vec<&Path> = self.rules.duties.iter().collect();
+        match paths[..] {
+            [] => self.stage = Stage::Free,
+            [only]
+                if !may_reason
+                    && matches!(only.goal, Goal::Answer(_))
+                    && (only.tokens.is_empty() || !needs_opener) =>
+            {
+                self.pursue(&only.goal);
+            }
+            [first, ..] => {
+                if let (Goal::Answer(grammar), []) = (&first.goal, &first.tokens[..]) {
+                    self.matcher = Some(Matcher::new(grammar.clone()));
+                }
+                paths.extend(may_reason.then_some(&self.rules.reason));
+                self.stage = Stage::Choosing(paths, 0);
+            }
+        }
+    }
+
+    fn pursue(&mut self, goal: &Goal) {
+        let (grammar, stage) = match goal {
+            Goal::Reasoning => (None, Stage::Reasoning),
+            Goal::Answer(grammar) => (Some(grammar), Stage::Json { is_call: false }),
+            Goal::Call(Some(grammar)) => (Some(grammar), Stage::Json { is_call: true }),
+            Goal::Call(None) => (None, Stage::RawCall),
+        };
+        self.parser.verbatim = grammar.is_some() && self.forced.is_empty();
+        (self.matcher, self.stage) = (grammar.cloned().map(Matcher::new), stage);
+    }
+}

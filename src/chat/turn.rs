@@ -1,0 +1,174 @@
+//! Runs one turn of a conversation on the engine.
+
+use std::cell::RefCell;
+use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
+use super::format::{Format, Prompt, Start};
+use super::guide::{Guide, Rules};
+use super::recent::Recent;
+use super::reply::Sorted;
+use crate::engine::{
+    self, Constraint, Engine, Finish, Model, Outcome, Prefill, Request, Sampling, StopFilter, Token,
+};
+use crate::error::Result;
+use crate::util::Rng;
+
+/// A model's way of conversing. Threads can share it.
+pub struct Chat {
+    model: Arc<Model>,
+    format: Format,
+    recent: Mutex<Recent>,
+}
+
+/// A conversation that has been rendered and checked, ready to be answered.
+pub struct Turn {
+    pub prompt: Vec<u32>,
+    start: Start,
+    rules: Rules,
+    tools: Vec<Tool>,
+}
+
+pub enum Event<'a> {
+    Prefill(Prefill),
+    /// One for each token, with what it completes, which may be nothing. In order, that is:
+    Token {
+        token: &'a Token<'a>,
+        /// Whether the token belongs to the reasoning.
+        is_reasoning: bool,
+        reasoning: &'a str,
+        answer: &'a str,
+        calls: &'a [ToolCall],
+    },
+}
+
+pub struct Reply {
+    /// All that the events carried, ready to be added to the conversation.
+    pub message: Message,
+    pub outcome: Outcome,
+    pub reasoning_tokens: usize,
+}
+
+impl Chat {
+    /// `template` is the source of one to use in place of the model's.
+    pub fn new(model: Arc<Model>, template: Option<&str>) -> Result<Self> {
+        let format = Format::new(&model.gguf.metadata, model.tokenizer()?, template)?;
+        Ok(Self { model, format, recent: Mutex::default() })
+    }
+
+    /// What the model's makers recommend, where its file says; otherwise a cautious setting.
+    pub fn usual_sampling(&self) -> Sampling {
+        let number = |name: &str, range: std::ops::RangeInclusive<f32>| {
+            let given = self.model.gguf.metadata.get::<f32>(&format!("general.sampling.{name}"));
+            given.ok().flatten().filter(|number| range.contains(number))
+        };
+        let usual = Sampling::default();
+        Sampling {
+            temperature: number("temp", 0.0..=100.0).unwrap_or(0.7),
+            top_k: number("top_k", 0.0..=1e9).map_or(usual.top_k, |count| count as usize),
+            top_p: number("top_p", 0.0..=1.0).unwrap_or(0.95),
+            min_p: number("min_p", 0.0..=1.0).unwrap_or(usual.min_p),
+            repeat_penalty: number("penalty_repeat", 0.01..=100.0).unwrap_or(usual.repeat_penalty),
+            ..usual
+        }
+    }
+
+    /// Every error is the conversation's fault. Whether it fits the context is left to the caller.
+    pub fn prepare(&self, conversation: &Conversation) -> Result<Turn> {
+        let (format, tokenizer) = (&self.format, self.model.tokenizer()?);
+        let budget_tokens = format.reasoning_budget(conversation);
+        let rules = Rules::new(conversation, &format.syntax, budget_tokens, tokenizer)?;
+        let Prompt { mut tokens, start } = format.prompt(conversation, tokenizer)?;
+        self.recent().respell(&mut tokens, tokenizer);
+        Ok(Turn { prompt: tokens, start, rules, tools: conversation.offered_tools().into() })
+    }
+
+    fn recent(&self) -> MutexGuard<'_, Recent> {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The turn supplies the request's prompt and constraint. Stop strings count in the answer
+    /// only, not in reasoning or calls. `listen` cancels by breaking off.
+    pub fn reply(
+        &self,
+        engine: &mut Engine,
+        turn: &Turn,
+        request: Request,
+        listen: &mut dyn FnMut(Event) -> Result<ControlFlow<()>>,
+    ) -> Result<Reply> {
+        let Turn { prompt, start, rules, tools } = turn;
+        let guide = RefCell::new(Guide::new(
+            rules,
+            &self.format.syntax,
+            tools,
+            *start,
+            self.model.tokenizer()?,
+        ));
+        let mut stops = StopFilter::new(request.stop);
+        let mut tokens = prompt.clone();
+        tokens.reserve(request.max_tokens.min(engine.context()));
+        let mut message = Message::new(Role::Assistant, "");
+        let (mut finish, mut reasoning_tokens) = (None, 0);
+
+        let mut on_token =
+            |token: &Token, listen: &mut dyn FnMut(Event) -> Result<ControlFlow<()>>| {
+                let guide = &mut *guide.borrow_mut();
+                tokens.push(token.id);
+                finish = guide.is_done().then_some(Finish::EndToken).or(token.finish);
+                if finish.is_some() {
+                    guide.finish();
+                }
+                let Sorted { reasoning, answer, calls } = &mut guide.parser.sorted;
+                stops.push(answer);
+                let (shown, stop) = stops.release(finish.is_some() || !calls.is_empty());
+                finish = stop.map(Finish::StopString).or(finish);
+                calls.truncate(match stop {
+                    Some(_) => 0,
+                    None if rules.single_call => 1,
+                    None => usize::MAX,
+                });
+                for call in calls.iter_mut().filter(|call| call.id.is_empty()) {
+                    call.id = format!("call_{:016x}", Rng::fresh_seed());
+                }
+                let is_reasoning = guide.reasoning_tokens > reasoning_tokens;
+                reasoning_tokens = guide.reasoning_tokens;
+                let flow =
+                    listen(Event::Token { token, is_reasoning, reasoning, answer: shown, calls })?;
+                message.reasoning += reasoning;
+                message.content += shown;
+                message.calls.append(calls);
+                reasoning.clear();
+                answer.clear();
+                Ok(if finish.is_some() { ControlFlow::Break(()) } else { flow })
+            };
+        let constraint: Option<&mut dyn Constraint> = Some(&mut &guide);
+        let request = Request { prompt, stop: &[], constraint, ..request };
+        let outcome = engine.generate(request, &mut |event| match event {
+            engine::Event::Prefill(prefill) => listen(Event::Prefill(prefill)),
+            engine::Event::Token(token) => on_token(&token, listen),
+        });
+        self.recent().remember(tokens);
+        let outcome = outcome?;
+        Ok(Reply {
+            message,
+            outcome: Outcome { finish: finish.unwrap_or(outcome.finish), ..outcome },
+            reasoning_tokens,
+        })
+    }
+}
+
+/// The engine consults the guide, and the listener reads from it, but never both at once.
+impl Constraint for &RefCell<Guide<'_>> {
+    fn allows(&mut self, token: u32) -> bool {
+        self.borrow_mut().allows(token)
+    }
+
+    fn accept(&mut self, token: u32) {
+        self.borrow_mut().accept(token);
+    }
+
+    fn forced(&mut self) -> Option<u32> {
+        self.borrow().forced()
+    }
+}

@@ -1,0 +1,259 @@
+//! `pulsar -m FILE --chat`: converses, or with a prompt answers once.
+
+use std::io::{IsTerminal, Write, stderr, stdout};
+use std::path::Path;
+
+use super::common::{self, JSON};
+use super::generate::{MAX_TOKENS, STOP};
+use super::lines::{Input, Lines};
+use super::loading::{self, CONVERSATION_CONTEXT};
+use super::report::{self, PromptProgress, unless_stopped};
+use super::sampling::sampling;
+use super::template::{TEMPLATE_FILE, template_source};
+use super::{Args, Group, Setting};
+use crate::chat::{Chat, Conversation, Effort, Event, Message, Reply, Role, Thinking, Turn};
+use crate::engine::{ContextSize, Engine, Finish, Outcome, Request, Sampling};
+use crate::error::{Context, Error, Result, note};
+use crate::json::{self, Value};
+use crate::sys::signals;
+
+pub const CHAT: Setting = Setting::switch("--chat", "Chat; with a prompt, answer it and exit");
+const SYSTEM: Setting = Setting::value("--system", "TEXT", "The system message");
+const THINK: Setting = Setting::switch("--think", "Switch the model's reasoning on");
+const NO_THINK: Setting = Setting::switch("--no-think", "Switch it off");
+const EFFORT: Setting =
+    Setting::value("--reasoning-effort", "LEVEL", "none, minimal, low, medium, high or max");
+const BUDGET: Setting = Setting::value("--reasoning-budget", "N", "End reasoning after N tokens");
+pub const JSON_SCHEMA: Setting = Setting::value(
+    "--json-schema",
+    "SCHEMA",
+    "Generate JSON that fits this schema: JSON, or a file of it",
+);
+
+pub const CHATTING: Group = Group {
+    title: "Chat",
+    settings: &[CHAT, SYSTEM, THINK, NO_THINK, EFFORT, BUDGET, TEMPLATE_FILE],
+};
+
+const COMMANDS: &str = "\
+/clear  start afresh          /undo   take back the last exchange
+/retry  answer it again       /trim   forget the older half of the conversation
+/exit   leave (or Ctrl-D)     Ctrl-C  stop a reply
+End a line with \\ to go on in the next, or put lines between two of \"\"\".";
+
+/// Refuses chat's settings on a plain completion, where they would do nothing.
+pub fn refuse_settings(args: &Args) -> Result<()> {
+    match CHATTING.settings.iter().find(|setting| args.has(**setting)) {
+        Some(setting) => Err(Error::usage(format!("{} needs --chat", setting.flag))),
+        None => Ok(()),
+    }
+}
+
+pub fn schema(args: &Args) -> Result<Option<Value>> {
+    let Some(given) = args.get::<String>(JSON_SCHEMA)? else { return Ok(None) };
+    let text = match given.trim_start().starts_with('{') {
+        true => given,
+        false => common::read_text(Path::new(given.trim_start_matches('@')))?,
+    };
+    json::parse(&text).map(Some).context(|| "--json-schema is not JSON")
+}
+
+/// Fails if a JSON answer was cut short, so that a script does not take it for whole.
+pub fn check_whole(outcome: &Outcome) -> Result<()> {
+    let flag = match outcome.finish {
+        Finish::MaxTokens => "-n",
+        Finish::ContextFull => "--ctx",
+        _ => return Ok(()),
+    };
+    Err(Error::new("the JSON was cut short").cure(format!("raise {flag}, or bound the schema")))
+}
+
+struct Session {
+    chat: Chat,
+    engine: Engine,
+    conversation: Conversation,
+    sampling: Sampling,
+    max_tokens: usize,
+    stop: Vec<String>,
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    args.at_most_one(&[THINK, NO_THINK])?;
+    let thinking = Thinking {
+        enabled: (args.has(THINK) || args.has(NO_THINK)).then(|| args.has(THINK)),
+        effort: args.choice(EFFORT, &Effort::NAMES)?,
+        budget_tokens: args.get(BUDGET)?,
+    };
+    let (max_tokens, stop) = (args.get(MAX_TOKENS)?.unwrap_or(usize::MAX), args.all(STOP)?);
+    let mut options = loading::options(args, CONVERSATION_CONTEXT)?;
+    sampling(args, Sampling::default())?;
+    let system = args.get::<String>(SYSTEM)?.map(|text| Message::new(Role::System, text));
+    let (prompt, messages) = (common::prompt_text(args)?, system.into_iter().collect());
+    let conversation =
+        Conversation { messages, thinking, schema: schema(args)?, ..Conversation::default() };
+
+    let model = loading::open_model(args)?;
+    let chat = Chat::new(model.clone(), template_source(args)?.as_deref())?;
+    // A bad template or schema is reported before the model is loaded.
+    let mut opening = conversation.clone();
+    opening.messages.push(Message::new(Role::User, prompt.as_deref().unwrap_or("Hello")));
+    let first = chat.prepare(&opening)?;
+    match options.context {
+        ContextSize::Exactly(context) if prompt.is_some() => {
+            model.check_prompt(&first.prompt, context)?
+        }
+        ContextSize::AtMost(usual) if first.prompt.len() > usual / 2 => {
+            options.context = ContextSize::AtMost(first.prompt.len() + usual);
+        }
+        _ => {}
+    }
+    let sampling = sampling(args, chat.usual_sampling())?;
+    let engine = Engine::load(model, &options)?;
+    signals::catch_stop();
+    let mut session =
+        Session { chat, engine, conversation, sampling, max_tokens, stop, json: args.has(JSON) };
+    if prompt.is_none() {
+        session.converse()?;
+    } else {
+        let outcome = session.answer(&first)?.outcome;
+        if outcome.finish == Finish::ContextFull {
+            note!(
+                "note: the context of {} tokens is full; --ctx sets a larger one",
+                session.engine.context()
+            );
+        }
+        session.conversation.schema.as_ref().map_or(Ok(()), |_| check_whole(&outcome))?;
+    }
+    report::profile(&mut session.engine);
+    Ok(())
+}
+
+impl Session {
+    fn converse(&mut self) -> Result<()> {
+        let lines = Lines::new();
+        if lines.is_terminal {
+            note!("Type a message, or /help.");
+        }
+        let first = self.conversation.messages.len();
+        loop {
+            let text = match lines.message()? {
+                Input::Text(text) => text,
+                Input::Interrupt => {
+                    note!("\n(/exit or Ctrl-D leaves)");
+                    continue;
+                }
+                Input::End => return Ok(()),
+            };
+            // Past `first`, the messages are whole exchanges.
+            let messages = &mut self.conversation.messages;
+            let exchanges = (messages.len() - first) / 2;
+            match text.trim() {
+                "" => {}
+                "/exit" | "/quit" | "/bye" => return Ok(()),
+                "/help" | "/?" => note!("{COMMANDS}"),
+                "/clear" => {
+                    messages.truncate(first);
+                    note!("(cleared)");
+                }
+                "/undo" | "/retry" | "/trim" if exchanges == 0 => {
+                    note!("(nothing has been said yet)")
+                }
+                "/undo" => {
+                    messages.truncate(messages.len() - 2);
+                    note!("(took back the last exchange)");
+                }
+                "/trim" => {
+                    messages.drain(first..first + 2 * exchanges.div_ceil(2));
+                    note!("(kept the last {} of {exchanges} exchanges)", exchanges / 2);
+                }
+                "/retry" => {
+                    let question = messages.split_off(messages.len() - 2).swap_remove(0);
+                    self.exchange(question)?;
+                }
+                word if word
+                    .strip_prefix('/')
+                    .is_some_and(|name| name.chars().all(char::is_alphabetic)) =>
+                {
+                    note!("(there is no command {word}; see /help)");
+                }
+                _ => self.exchange(Message::new(Role::User, text))?,
+            }
+        }
+    }
+
+    /// Adds a question and its reply to the conversation, or neither.
+    fn exchange(&mut self, question: Message) -> Result<()> {
+        const WAYS_ON: &str =
+            "/trim forgets the older half, /clear all of it; --ctx sets a larger context";
+        self.conversation.messages.push(question);
+        let (turn, context) = (self.chat.prepare(&self.conversation)?, self.engine.context());
+        let length = turn.prompt.len();
+        if length >= context {
+            note!(
+                "note: the context is full: with that message, which was not sent, it would hold {length} of {context} tokens\n  {WAYS_ON}"
+            );
+            self.conversation.messages.pop();
+            return Ok(());
+        }
+        let Reply { message, outcome, .. } = self.answer(&turn)?;
+        if outcome.finish == Finish::ContextFull {
+            note!("note: the context of {context} tokens is full\n  {WAYS_ON}");
+        }
+        if signals::take_interrupt() && message.content.is_empty() {
+            note!("(stopped before any answer; the message was taken back)");
+            self.conversation.messages.pop();
+        } else {
+            self.conversation.messages.push(message);
+        }
+        Ok(())
+    }
+
+    /// The answer goes to stdout and the reasoning to stderr, unless `--json` collects both.
+    fn answer(&mut self, turn: &Turn) -> Result<Reply> {
+        let (mut out, mut progress) = (stdout().lock(), PromptProgress::default());
+        let (dim, plain) = if stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+        let (before, mut mid_reasoning) = (self.engine.usage.snapshot(), false);
+        let request = Request {
+            max_tokens: self.max_tokens,
+            sampling: self.sampling.clone(),
+            stop: &self.stop,
+            ..Request::default()
+        };
+        let reply = self.chat.reply(&mut self.engine, turn, request, &mut |event| {
+            match event {
+                Event::Prefill(prefill) => progress.update(prefill),
+                Event::Token { .. } if self.json => {}
+                Event::Token { reasoning, answer, .. } => {
+                    if !reasoning.is_empty() {
+                        let _ = write!(stderr(), "{dim}{reasoning}{plain}");
+                        mid_reasoning = true;
+                    }
+                    if !answer.is_empty() && std::mem::take(&mut mid_reasoning) {
+                        note!("\n");
+                    }
+                    out.write_all(answer.as_bytes())?;
+                    out.flush()?;
+                }
+            }
+            Ok(unless_stopped())
+        })?;
+        drop(progress);
+        if self.json {
+            let Reply { message, outcome, reasoning_tokens } = &reply;
+            let result = report::outcome_json(outcome)
+                .with("text", &message.content)
+                .with("reasoning", &message.reasoning)
+                .with("prompt_tokens", turn.prompt.clone())
+                .with("generated_tokens", outcome.generated)
+                .with("reasoning_tokens", *reasoning_tokens);
+            write!(out, "{}", report::with_statistics(result, &self.engine))?;
+        }
+        writeln!(out)?;
+        note!(
+            "{dim}{}{plain}",
+            report::closing_line(&reply.outcome, &(self.engine.usage.snapshot() - before))
+        );
+        Ok(reply)
+    }
+}

@@ -1,0 +1,91 @@
+//! Reads a chat's messages from stdin, in a way that signals can interrupt.
+
+use std::io::{BufRead, IsTerminal, Read, Write, stderr, stdin};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::sys::signals;
+
+/// A longer line is read as several.
+const MAX_LINE_BYTES: u64 = 64 << 20;
+/// How often a wait looks for a signal.
+const PATIENCE: Duration = Duration::from_millis(50);
+/// Lines that a terminal delivers this close together were pasted, and are one message.
+const PASTE_GAP: Duration = Duration::from_millis(10);
+const FENCE: &str = "\"\"\"";
+
+pub enum Input {
+    Text(String),
+    Interrupt,
+    End,
+}
+
+pub struct Lines {
+    lines: Receiver<std::io::Result<String>>,
+    pub is_terminal: bool,
+}
+
+impl Lines {
+    /// Any thread may take a signal, so the blocking reads get one of their own.
+    pub fn new() -> Self {
+        let (sender, lines) = sync_channel(0);
+        std::thread::spawn(move || {
+            let read = || {
+                let mut line = Vec::new();
+                let len = stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+                let text = String::from_utf8_lossy(&line);
+                let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+                len.map(|len| (len > 0).then(|| text.to_owned())).transpose()
+            };
+            std::iter::from_fn(read).try_for_each(|line| sender.send(line))
+        });
+        Self { lines, is_terminal: stdin().is_terminal() }
+    }
+
+    /// One line, or several that backslashes, fences or a paste hold together.
+    pub fn message(&self) -> Result<Input> {
+        let (mut lines, mut fenced) = (Vec::new(), false);
+        loop {
+            let line = match self.line(if fenced || !lines.is_empty() { ". " } else { "> " })? {
+                Input::Text(line) => line,
+                Input::End if !lines.is_empty() && !signals::stop_requested() => break,
+                other => return Ok(other),
+            };
+            let is_fence = line.trim() == FENCE;
+            fenced ^= is_fence;
+            let continued = line.strip_suffix('\\').filter(|_| !fenced);
+            lines.extend((!is_fence).then(|| continued.unwrap_or(&line).to_owned()));
+            if !fenced && continued.is_none() {
+                break;
+            }
+        }
+        let is_command = lines.first().is_some_and(|line| line.starts_with('/'));
+        while self.is_terminal
+            && !is_command
+            && let Ok(line) = self.lines.recv_timeout(PASTE_GAP)
+        {
+            lines.push(line?);
+        }
+        Ok(Input::Text(lines.join("\n")))
+    }
+
+    fn line(&self, prompt: &str) -> Result<Input> {
+        if self.is_terminal {
+            write!(stderr(), "{prompt}")?;
+        }
+        loop {
+            if self.is_terminal && signals::take_interrupt() {
+                return Ok(Input::Interrupt);
+            }
+            if signals::stop_requested() {
+                return Ok(Input::End);
+            }
+            match self.lines.recv_timeout(PATIENCE) {
+                Ok(line) => return Ok(Input::Text(line?)),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Ok(Input::End),
+            }
+        }
+    }
+}
