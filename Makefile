@@ -20,6 +20,7 @@ ARGS =
 override export MODEL := $(patsubst ~/%,$(HOME)/%,$(value MODEL))
 override export PROMPT := $(value PROMPT)
 
+export CARGO_TARGET_DIR := target
 BINARY := target/release/pulsar
 ALIASES := pulsar-cli pulsar-serve pulsar-quant
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pulsar
