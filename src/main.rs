@@ -11,6 +11,7 @@ mod gguf;
 mod json;
 mod models;
 mod plan;
+mod quantize;
 mod sys;
 mod tokenizer;
 mod util;

@@ -7,13 +7,17 @@ mod common;
 mod generate;
 mod hotlist;
 mod lines;
+mod inspect;
 mod loading;
 mod logits;
 mod plan;
+mod quant;
 mod report;
 mod sampling;
 mod setting;
+mod synth;
 mod template;
+mod tensor_table;
 mod tokenize;
 
 use std::ffi::OsString;
@@ -31,6 +35,9 @@ const COMMANDS: &[&Command] = &[
     &generate::COMMAND,
     &plan::COMMAND,
     &bench::COMMAND,
+    &quant::COMMAND,
+    &inspect::COMMAND,
+    &synth::COMMAND,
     &tokenize::COMMAND,
     &hotlist::COMMAND,
     &template::COMMAND,

@@ -15,7 +15,7 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 // Published files stay below a quarter of each limit.
 const MAX_HEADER_BYTES: u64 = 80 << 20;
 const MAX_KEYS: u64 = 1 << 14;
-pub(super) const MAX_TENSORS: u64 = 1 << 16;
+pub const MAX_TENSORS: usize = 1 << 16;
 const MAX_ARRAY_VALUES: u64 = 1 << 22;
 const MAX_NAME_BYTES: u64 = 256;
 const MAX_ALIGNMENT: u64 = 1 << 24;
@@ -34,7 +34,7 @@ impl Header {
         let Some(rest) = start.strip_prefix(MAGIC) else { return Err(foreign::explain(&start)) };
         let mut parser = Parser { input: rest.chain(file), position: MAGIC.len() as u64 };
         parser.version()?;
-        let tensor_count = parser.count("tensors", MAX_TENSORS)?;
+        let tensor_count = parser.count("tensors", MAX_TENSORS as u64)?;
         let key_count = parser.count("keys", MAX_KEYS)?;
 
         let mut metadata = Metadata::default();
@@ -57,7 +57,7 @@ impl Header {
     }
 }
 
-pub(super) fn alignment(metadata: &Metadata) -> Result<u64> {
+pub fn alignment(metadata: &Metadata) -> Result<u64> {
     let alignment = metadata.get_or("general.alignment", DEFAULT_ALIGNMENT)?;
     ensure!(
         alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT,

@@ -58,6 +58,11 @@ impl Metadata {
             }
         }
     }
+
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.entries.retain(|(key, _)| keep(key));
+        self.index = self.entries.iter().map(|(key, _)| key.clone()).zip(0..).collect();
+    }
 }
 
 pub trait FromValue<'a>: Sized {

@@ -11,7 +11,7 @@ mod write;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-pub use header::Header;
+pub use header::{Header, MAX_TENSORS, alignment};
 pub use metadata::{FromNumber, FromValue, Metadata};
 pub use shard::{Shard, Split};
 pub use tensor::TensorInfo;
@@ -65,9 +65,8 @@ impl Gguf {
             let message = format!("{path} holds shard {} of {}", found.index + 1, found.count);
             return Err(Error::new(message).cure("download the shard of that name again"));
         }
-        let limit = header::MAX_TENSORS as usize;
         let count = self.tensors.len() + header.tensors.len();
-        ensure!(count <= limit, "{path}: the model passes the limit of {limit} tensors");
+        ensure!(count <= MAX_TENSORS, "{path}: the model has over {MAX_TENSORS} tensors");
         for tensor in header.tensors {
             let earlier = self.index.insert(tensor.name.clone(), self.tensors.len());
             ensure!(earlier.is_none(), "{path}: tensor {} appears twice", tensor.name);

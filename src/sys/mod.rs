@@ -4,6 +4,7 @@ pub mod workers;
 
 pub mod buffer;
 pub mod clock;
+pub mod disk;
 pub mod files;
 pub mod memory;
 pub mod signals;

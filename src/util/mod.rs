@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod allocations;
+mod hash;
 mod progress;
 mod rng;
 mod size;
@@ -11,6 +12,7 @@ mod test_folder;
 
 #[cfg(test)]
 pub use allocations::allocations_during;
+pub use hash::hash_bytes;
 pub use progress::Progress;
 pub use rng::Rng;
 pub use size::{GIB, Size};

@@ -1,0 +1,148 @@
+//! A Hugging Face folder: `config.json`, the tokenizer and safetensors files.
+//!
+//! Every shape follows from the configuration and every name from the index, so the whole model is
+//! laid out and checked before any shard has to be on disk.
+
+mod config;
+mod safetensors;
+mod tensors;
+mod tokenizer;
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::source::Piece;
+use crate::error::{Context, Error, Result, ensure, fail};
+use crate::gguf::{Metadata, TensorInfo};
+use crate::json::{self, Value};
+use config::Config;
+use tensors::{Import, Importer};
+
+const INDEX: &str = "model.safetensors.index.json";
+const SETTING_FILES: [&str; 7] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+];
+const MAX_SETTING_BYTES: u64 = 128 << 20;
+
+pub struct Checkpoint {
+    pub files: Vec<PathBuf>,
+    pub setting_files: Vec<PathBuf>,
+    pub metadata: Metadata,
+    /// Under their GGUF names, as f32.
+    pub tensors: Vec<TensorInfo>,
+    pub computed: Vec<(String, Vec<f32>)>,
+    imports: Vec<Import>,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let json = read_json(folder, "config.json")?;
+        if json.is_null() {
+            let error = Error::new(format!("{} has no config.json", folder.display()));
+            return Err(error.cure("name a GGUF file, or a model's whole safetensors folder"));
+        }
+        let in_config = || folder.join("config.json").display().to_string();
+        let config = Config::parse(&json).context(in_config)?;
+        let mut metadata = config.metadata(&folder_name(folder)).context(in_config)?;
+        tokenizer::describe(folder, &config, &mut metadata)?;
+
+        let (files, file_of) = list_tensors(folder)?;
+        let mut importer = Importer::new(&config, file_of);
+        importer.import_model().context(|| folder.display())?;
+        let Importer { mut tensors, imports, .. } = importer;
+        let mut computed = Vec::new();
+        if let Some(divisors) = config.rope_divisors().context(in_config)? {
+            let name = "rope_freqs.weight";
+            tensors.push(TensorInfo::new(name, crate::formats::Format::F32, &[divisors.len()])?);
+            computed.push((name.into(), divisors));
+        }
+        let setting_files = SETTING_FILES.iter().map(|name| folder.join(name)).collect();
+        Ok(Self { files, setting_files, metadata, tensors, computed, imports })
+    }
+
+    pub fn pieces(&self, file: usize) -> Result<Vec<Piece>> {
+        let stored = safetensors::read_header(&self.files[file])?;
+        let mut pieces = Vec::new();
+        for import in self.imports.iter().filter(|import| import.file == file) {
+            let name = &import.name;
+            let Some(stored) = stored.get(name) else { fail!("it lacks {name}, unlike {INDEX}") };
+            let (found, expected) = (&stored.shape, &import.shape);
+            ensure!(
+                found == expected,
+                "{name} has the shape {found:?}, but config.json implies {expected:?}"
+            );
+            pieces.extend(import.pieces(&self.tensors, stored.format(name)?, stored.offset));
+        }
+        pieces.sort_by_key(|piece| piece.tensor.offset);
+        Ok(pieces)
+    }
+}
+
+/// The weight files, and which of them holds each tensor.
+fn list_tensors(folder: &Path) -> Result<(Vec<PathBuf>, HashMap<String, usize>)> {
+    let index = read_json(folder, INDEX)?;
+    if index.is_null() {
+        return list_unindexed_tensors(folder);
+    }
+    let entries = index["weight_map"].members();
+    let names: BTreeSet<&str> = entries.iter().filter_map(|(_, file)| file.as_str()).collect();
+    let names: Vec<&str> = names.into_iter().collect();
+    // These paths are fetched and deleted, so the index may not point anywhere else.
+    for name in &names {
+        let plain = !name.contains(['/', '\0']) && name.ends_with(".safetensors");
+        ensure!(plain, "{INDEX} names {name:?}, which is not a safetensors file of the folder");
+    }
+    let file_of = entries.iter().filter_map(|(tensor, file)| {
+        Some((tensor.clone(), names.binary_search(&file.as_str()?).ok()?))
+    });
+    Ok((names.iter().map(|name| folder.join(name)).collect(), file_of.collect()))
+}
+
+fn list_unindexed_tensors(folder: &Path) -> Result<(Vec<PathBuf>, HashMap<String, usize>)> {
+    let mut files = vec![folder.join("model.safetensors")];
+    if !files[0].exists() {
+        files = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
+        files.retain(|path| path.extension().is_some_and(|end| end == "safetensors"));
+        files.sort();
+    }
+    if files.is_empty() {
+        let error = Error::new(format!("{} has no safetensors files", folder.display()));
+        return Err(error.cure(format!("download them, or only {INDEX} for --fetch-cmd")));
+    }
+    let mut file_of = HashMap::new();
+    for (index, path) in files.iter().enumerate() {
+        let names = safetensors::read_header(path).context(|| path.display())?.into_keys();
+        file_of.extend(names.map(|name| (name, index)));
+    }
+    Ok((files, file_of))
+}
+
+/// In a download cache the folder is a hash, under `models--OWNER--NAME/snapshots`.
+fn folder_name(folder: &Path) -> String {
+    let folder = folder.canonicalize().unwrap_or_else(|_| folder.into());
+    let names = || folder.iter().rev().map(|name| name.to_string_lossy());
+    let cached = names().find_map(|name| Some(name.strip_prefix("models--")?.replace("--", "/")));
+    cached.or_else(|| names().next().map(Into::into)).unwrap_or_default()
+}
+
+fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
+    let path = folder.join(name);
+    let Ok(found) = fs::metadata(&path) else { return Ok(None) };
+    let fits = found.is_file() && found.len() <= MAX_SETTING_BYTES;
+    ensure!(fits, "{} is not a file of at most {} MiB", path.display(), MAX_SETTING_BYTES >> 20);
+    fs::read_to_string(&path).context(|| path.display()).map(Some)
+}
+
+/// Null if the file is absent.
+fn read_json(folder: &Path, name: &str) -> Result<Value> {
+    let Some(text) = read_text(folder, name)? else { return Ok(Value::Null) };
+    let parsed = json::parse(&text).map_err(|error| error.cure("download this file again"));
+    parsed.context(|| folder.join(name).display().to_string())
+}

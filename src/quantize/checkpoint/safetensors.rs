@@ -1,0 +1,90 @@
+//! The header of a safetensors file: a length, then JSON that places each tensor.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::error::{Error, Result, ensure};
+use crate::formats::Format;
+use crate::json::{self, Value};
+
+/// Room for 100,000 tensors.
+const MAX_HEADER_BYTES: u64 = 16 << 20;
+const MAX_HEADER_VALUES: usize = 800_000;
+const DOWNLOAD_AGAIN: &str = "finish or repeat the download";
+
+pub struct Stored {
+    /// Slowest dimension first.
+    pub shape: Vec<usize>,
+    /// From the start of the file.
+    pub offset: u64,
+    bytes: u64,
+    dtype: String,
+}
+
+impl Stored {
+    fn parse(entry: &Value, data_start: u64) -> Option<Self> {
+        let [start, end] = [0, 1].map(|index| entry["data_offsets"][index].as_usize());
+        Some(Self {
+            shape: entry["shape"].as_array()?.iter().map(Value::as_usize).collect::<Option<_>>()?,
+            offset: data_start + start? as u64,
+            bytes: end?.checked_sub(start?)? as u64,
+            dtype: entry["dtype"].as_str()?.into(),
+        })
+    }
+
+    /// Also checks that the shape and the size agree.
+    pub fn format(&self, name: &str) -> Result<Format> {
+        let Self { shape, bytes, dtype, .. } = self;
+        let Some(format) = Format::from_name(dtype).filter(|_| dtype.contains('F')) else {
+            let error = Error::new(format!("{name} has the type {dtype:?}, not F32, F16 or BF16"));
+            return Err(error.cure("use the model's unquantized release"));
+        };
+        let size = shape.iter().try_fold(format.block_bytes(), |size, &dim| size.checked_mul(dim));
+        ensure!(size == Some(*bytes as usize), "{name} has {bytes} bytes for the shape {shape:?}");
+        Ok(format)
+    }
+}
+
+/// Fails unless the file holds all the data that it lists.
+pub fn read_header(path: &Path) -> Result<HashMap<String, Stored>> {
+    ensure!(path.metadata()?.is_file(), "it is not a regular file");
+    let mut file = File::open(path)?;
+    let file_bytes = file.metadata()?.len();
+    let truncated = |needed: u64| {
+        let error = Error::new(format!("the file is truncated, at {file_bytes} of {needed} bytes"));
+        error.cure(DOWNLOAD_AGAIN)
+    };
+    let mut length = [0; 8];
+    file.read_exact(&mut length).map_err(|_| truncated(8))?;
+    if &length == b"version " {
+        return Err(Error::new("it is a Git LFS pointer").cure("run `git lfs pull`"));
+    }
+    let header_bytes = u64::from_le_bytes(length);
+    if !(2..=MAX_HEADER_BYTES).contains(&header_bytes) {
+        return Err(Error::new("not a safetensors file").cure(DOWNLOAD_AGAIN));
+    }
+    let data_start = 8 + header_bytes;
+    if file_bytes < data_start {
+        return Err(truncated(data_start));
+    }
+    let mut text = String::new();
+    file.take(header_bytes).read_to_string(&mut text)?;
+    let header = json::parse_at_most(&text, MAX_HEADER_VALUES)?;
+
+    let mut tensors = HashMap::new();
+    for (name, entry) in header.members().iter().filter(|(name, _)| name != "__metadata__") {
+        let damaged =
+            || Error::new(format!("the entry of {name:?} is damaged")).cure(DOWNLOAD_AGAIN);
+        tensors.insert(name.clone(), Stored::parse(entry, data_start).ok_or_else(damaged)?);
+    }
+    let mut extents: Vec<_> =
+        tensors.values().map(|at| (at.offset, at.offset + at.bytes)).collect();
+    extents.sort_unstable();
+    ensure!(extents.windows(2).all(|pair| pair[0].1 <= pair[1].0), "its tensors overlap");
+    match extents.last() {
+        Some(&(_, end)) if end > file_bytes => Err(truncated(end)),
+        _ => Ok(tensors),
+    }
+}

@@ -1,0 +1,178 @@
+//! What a shape is written with. Norms are 1 and projections keep a root mean square of 1, so only
+//! the last matrix of each branch needs a scale.
+
+use super::fill::Fill;
+use super::{Shape, vocabulary};
+use crate::gguf::{Metadata, Value};
+use crate::util::Rng;
+
+/// A layer's update beside the residual. A router run one layer early then finds 74% of its picks.
+const FEED_FORWARD_UPDATE: f32 = 0.38;
+/// Attention passes on what all tokens have in common, which would grow to decide every route.
+const ATTENTION_UPDATE: f32 = 0.1;
+/// Of silu(g) * u, for normal g and u.
+const GATED_UNIT_RMS: f32 = 0.596;
+/// The logit that an expert needs to be picked. It is small so that picks weigh about the same.
+const PICK_THRESHOLD: f32 = 0.25;
+
+type Described = (String, Vec<usize>, Fill);
+
+pub struct Builder {
+    pub width: usize,
+    pub experts: usize,
+    pub top_k: usize,
+    layers: usize,
+    architecture: &'static str,
+    metadata: Metadata,
+    tensors: Vec<Described>,
+    /// `blk.N.` inside a layer.
+    prefix: String,
+    residual_rms: f32,
+    rng: Rng,
+}
+
+impl Builder {
+    /// The whole model: what every one has, around what the shape adds.
+    pub fn describe(
+        shape: &Shape,
+        layers: usize,
+        experts: usize,
+        seed: u64,
+    ) -> (Metadata, Vec<Described>) {
+        let &Shape { architecture, width, vocabulary, top_k, .. } = shape;
+        let mut m = Self {
+            width,
+            experts,
+            top_k,
+            layers,
+            architecture,
+            metadata: Metadata::default(),
+            tensors: Vec::new(),
+            prefix: String::new(),
+            residual_rms: 1.0,
+            rng: Rng::new(seed),
+        };
+        m.metadata.set("general.architecture", architecture);
+        m.metadata.set("general.name", format!("{} (random weights)", shape.name).as_str());
+        m.count("block_count", layers);
+        m.count("embedding_length", width);
+        m.count("expert_count", experts);
+        m.count("expert_used_count", top_k);
+        m.tensor("token_embd.weight", &[width, vocabulary], Fill::Random(1.0));
+        (shape.describe)(&mut m);
+        m.norm("output_norm", width);
+        m.matrix("output", &[width, vocabulary]);
+        vocabulary::describe(vocabulary, &mut m.metadata);
+        (m.metadata, m.tensors)
+    }
+
+    /// Sets a key under the architecture's prefix.
+    pub fn key(&mut self, key: &str, value: impl Into<Value>) {
+        self.metadata.set(&format!("{}.{key}", self.architecture), value);
+    }
+
+    pub fn count(&mut self, key: &str, count: usize) {
+        self.key(key, count as u32);
+    }
+
+    /// Calls `layer` with each layer's number. Names in it get that layer's prefix.
+    pub fn each_layer(&mut self, layer: impl Fn(&mut Self, usize)) {
+        for index in 0..self.layers {
+            self.prefix = format!("blk.{index}.");
+            layer(self, index);
+            self.residual_rms *= FEED_FORWARD_UPDATE.hypot(1.0);
+        }
+        self.prefix.clear();
+    }
+
+    /// `name` is complete but for the layer's prefix. The helpers below add `.weight`.
+    pub fn tensor(&mut self, name: &str, shape: &[usize], fill: Fill) {
+        self.tensors.push((format!("{}{name}", self.prefix), shape.into(), fill));
+    }
+
+    pub fn norm(&mut self, name: &str, width: usize) {
+        self.tensor(&format!("{name}.weight"), &[width], Fill::Constant(1.0));
+    }
+
+    /// A matrix whose outputs are as large as its inputs.
+    pub fn matrix(&mut self, name: &str, shape: &[usize]) {
+        self.scaled_matrix(name, shape, 1.0);
+    }
+
+    pub fn scaled_matrix(&mut self, name: &str, shape: &[usize], gain: f32) {
+        let rms = gain / (shape[0] as f32).sqrt();
+        self.tensor(&format!("{name}.weight"), shape, Fill::Random(rms));
+    }
+
+    /// The matrix that ends attention, or whatever mixes tokens in its place.
+    pub fn attention_output(&mut self, name: &str, inputs: usize) {
+        self.scaled_matrix(name, &[inputs, self.width], ATTENTION_UPDATE * self.residual_rms);
+    }
+
+    /// The norm and four matrices of grouped-query attention, and the keys that describe them.
+    pub fn attention(&mut self, heads: usize, kv_heads: usize, head_width: usize) {
+        self.count("attention.head_count", heads);
+        self.count("attention.head_count_kv", kv_heads);
+        self.count("attention.key_length", head_width);
+        self.count("attention.value_length", head_width);
+        self.norm("attn_norm", self.width);
+        self.matrix("attn_q", &[self.width, heads * head_width]);
+        self.matrix("attn_k", &[self.width, kv_heads * head_width]);
+        self.matrix("attn_v", &[self.width, kv_heads * head_width]);
+        self.attention_output("attn_output", heads * head_width);
+    }
+
+    pub fn query_key_norms(&mut self, head_width: usize) {
+        self.norm("attn_q_norm", head_width);
+        self.norm("attn_k_norm", head_width);
+    }
+
+    pub fn dense_ffn(&mut self, hidden: usize) {
+        self.gated_unit("", hidden, &[], 1.0);
+    }
+
+    /// The router, routed experts whose weights sum to `routed_weight`, and any shared expert.
+    pub fn moe(&mut self, hidden: usize, routed_weight: f32, shared_hidden: Option<usize>) {
+        self.count("expert_feed_forward_length", hidden);
+        self.router();
+        let routed_variance = routed_weight.powi(2) / self.top_k as f32;
+        let combined = (routed_variance + if shared_hidden.is_some() { 1.0 } else { 0.0 }).sqrt();
+        self.gated_unit("_exps", hidden, &[self.experts], combined);
+        if let Some(hidden) = shared_hidden {
+            self.gated_unit("_shexp", hidden, &[], combined);
+        }
+    }
+
+    /// `combined` is how much larger the layer's sum of such units is than one of them.
+    pub fn gated_unit(&mut self, suffix: &str, hidden: usize, outer: &[usize], combined: f32) {
+        let shape = |cols, rows| [&[cols, rows], outer].concat();
+        self.matrix(&format!("ffn_gate{suffix}"), &shape(self.width, hidden));
+        self.matrix(&format!("ffn_up{suffix}"), &shape(self.width, hidden));
+        let gain = FEED_FORWARD_UPDATE * self.residual_rms / (GATED_UNIT_RMS * combined);
+        self.scaled_matrix(&format!("ffn_down{suffix}"), &shape(hidden, self.width), gain);
+    }
+
+    /// A longer row passes the threshold more often. These lengths give the hottest 4% of experts
+    /// about 30% of the picks, and the hottest 22% about 68%.
+    pub fn router(&mut self) {
+        let last = (self.experts - 1).max(1) as f32;
+        let share = |rank: usize| (rank as f32 / last + 0.02).powf(-1.15);
+        let total: f32 = (0..self.experts).map(share).sum();
+        let rms = |rank| {
+            let chance = (self.top_k as f32 * share(rank) / total).min(0.4);
+            PICK_THRESHOLD / normal_tail_start(chance) / (self.width as f32).sqrt()
+        };
+        let mut rows: Vec<f32> = (0..self.experts).map(rms).collect();
+        for index in 1..rows.len() {
+            rows.swap(index, self.rng.below(index + 1));
+        }
+        self.tensor("ffn_gate_inp.weight", &[self.width, self.experts], Fill::RandomRows(rows));
+    }
+}
+
+/// The value that a standard normal exceeds with this chance (Abramowitz and Stegun, 26.2.23).
+fn normal_tail_start(chance: f32) -> f32 {
+    let t = (-2.0 * chance.ln()).sqrt();
+    let numerator = 2.515517 + t * (0.802853 + t * 0.010328);
+    t - numerator / (1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308)))
+}
