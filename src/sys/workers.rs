@@ -14,6 +14,10 @@ use crate::error::{Context, Result};
 /// How long a spinning thread keeps its core before it offers it to others.
 const YIELD_EVERY: Duration = Duration::from_micros(30);
 
+/// A thread claims its share of the remaining tasks in this many parts. Neighbouring tasks read
+/// neighbouring memory, so long runs suit prefetching, while short ones at the end keep the balance.
+const CLAIMS_PER_THREAD: usize = 4;
+
 pub struct Workers {
     pool: Arc<Pool>,
     threads: Vec<JoinHandle<()>>,
@@ -23,7 +27,7 @@ pub struct Workers {
 type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
 struct Pool {
-    /// Whoever lowers this from a positive value owns one task of the current job.
+    /// Whoever lowers this from a positive value owns that many tasks, or as many as were left.
     unclaimed: OwnLine<AtomicIsize>,
     unfinished: OwnLine<AtomicUsize>,
     /// The closure and its number of tasks.
@@ -32,6 +36,7 @@ struct Pool {
     finished: Signal,
     closing: AtomicBool,
     spin: Duration,
+    threads: usize,
 }
 
 // SAFETY: `job` is written only while no task exists, and read only by the owner of a task.
@@ -54,6 +59,7 @@ impl Workers {
             finished: Signal::default(),
             closing: AtomicBool::new(false),
             spin,
+            threads: count,
         });
         let mut workers = Self { pool, threads: Vec::new() };
         for index in 1..count {
@@ -75,8 +81,8 @@ impl Workers {
         self.threads.len() + 1
     }
 
-    /// Calls `task(index)` for each index below `tasks`, and returns when all are done. Tasks start
-    /// in order, each on whichever thread is free.
+    /// Calls `task(index)` for each index below `tasks`, and returns when all are done. Tasks are
+    /// claimed in order, by whichever thread is free.
     pub fn run(&mut self, tasks: usize, task: impl Fn(usize) + Sync) {
         self.fork_join(tasks, &|index, _| task(index));
     }
@@ -149,12 +155,15 @@ impl Pool {
     /// Runs tasks until none is left to claim.
     fn drain(&self, thread: usize) {
         let guard = AbortOnUnwind;
-        let mut done = 0;
-        while let left @ 1.. = self.unclaimed.0.fetch_sub(1, SeqCst) {
+        let (mut done, mut claim) = (0, 1);
+        while let left @ 1.. = self.unclaimed.0.fetch_sub(claim as isize, SeqCst) {
             // SAFETY: we own an unfinished task, so the job is published and cannot be replaced.
             let (task, tasks) = unsafe { *self.job.get() };
-            task(tasks - left as usize, thread);
-            done += 1;
+            let first = tasks - left as usize;
+            let end = tasks.min(first + claim);
+            (first..end).for_each(|index| task(index, thread));
+            done += end - first;
+            claim = ((tasks - end) / (CLAIMS_PER_THREAD * self.threads)).max(1);
         }
         std::mem::forget(guard);
         if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {

@@ -79,54 +79,48 @@ pub fn decode<V: Vector>(
     out: &mut [f32],
 ) {
     let (codes, scales) = row.split_at(code_bytes(format, width));
+    let scales = scales.as_chunks().0;
     if first.is_multiple_of(GROUP) && out.len().is_multiple_of(GROUP) {
-        for (group, out) in (first / GROUP..).zip(out.as_chunks_mut().0) {
-            decode_group::<V>(format, codes, group, scales, group, out);
-        }
-        return;
+        let scales = scales.get(first / GROUP..).unwrap_or_default();
+        let codes = &codes[code_bytes(format, first)..];
+        return decode_groups::<V>(format, codes, scales, out.as_chunks_mut().0);
     }
     let end = first + out.len();
     for group in first / GROUP..end.div_ceil(GROUP) {
         let (start, mut padded, mut values) = (group * GROUP, [0; 4 * GROUP], [0.0; GROUP]);
         let codes = &codes[code_range(format, start..width.min(start + GROUP))];
         padded[..codes.len()].copy_from_slice(codes);
-        decode_group::<V>(format, &padded, 0, scales, group, &mut values);
+        let scales = scales.get(group..).unwrap_or_default();
+        decode_groups::<V>(format, &padded, scales, std::slice::from_mut(&mut values));
         let (from, to) = (first.max(start), end.min(start + GROUP));
         out[from - first..to - first].copy_from_slice(&values[from - start..to - start]);
     }
 }
 
-/// Decodes the `nth` group in `codes`, which is the row's `group`.
 #[inline(always)]
-fn decode_group<V: Vector>(
+fn decode_groups<V: Vector>(
     format: KvFormat,
     codes: &[u8],
-    nth: usize,
-    scales: &[u8],
-    group: usize,
-    out: &mut [f32; GROUP],
+    scales: &[[u8; 2]],
+    out: &mut [[f32; GROUP]],
 ) {
-    let out = out.as_chunks_mut::<LANES>().0.iter_mut();
-    let scale = || {
-        let mut halves = [0; 2 * LANES];
-        halves[..2].copy_from_slice(&scales.as_chunks::<2>().0[group]);
-        halves
-    };
-    // Each format has its own loop, in which every length is a constant.
+    // Each format has its own loop, in which the length of a group is a constant.
     macro_rules! decode {
-        ($bits:literal, |$codes:ident| $vector:expr $(, $scale:expr)?) => {{
-            let codes = codes.as_chunks::<{ $bits * GROUP / 8 }>().0[nth].as_chunks::<$bits>().0;
-            for (out, $codes) in out.zip(codes) {
-                *out = $vector$(.times(V::splat(V::from_f16(&$scale).to_array()[0])))?.to_array();
+        ($bits:literal, $widen:path $(, $scales:ident)?) => {
+            for (group, out) in out.iter_mut().enumerate() {
+                let codes = codes.as_chunks::<{ $bits * GROUP / 8 }>().0[group].as_chunks::<$bits>().0;
+                for (part, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    *out = $widen(&codes[part])$(.times(V::splat_f16($scales[group])))?.to_array();
+                }
             }
-        }};
+        };
     }
     match format {
-        KvFormat::F32 => decode!(32, |codes| from_f32::<V>(codes)),
-        KvFormat::F16 => decode!(16, |codes| V::from_f16(codes)),
-        KvFormat::Fp8 => decode!(8, |codes| from_fp8::<V>(codes), scale()),
-        KvFormat::Q8 => decode!(8, |codes| V::from_i8(codes), scale()),
-        KvFormat::Q4 => decode!(4, |codes| V::from_nibbles(codes), scale()),
+        KvFormat::F32 => decode!(32, from_f32::<V>),
+        KvFormat::F16 => decode!(16, V::from_f16),
+        KvFormat::Fp8 => decode!(8, from_fp8::<V>, scales),
+        KvFormat::Q8 => decode!(8, V::from_i8, scales),
+        KvFormat::Q4 => decode!(4, V::from_nibbles, scales),
     }
 }
 
@@ -176,8 +170,8 @@ fn to_fp8(value: f32) -> u8 {
 #[inline(always)]
 fn from_fp8<V: Vector>(codes: &[u8; LANES]) -> V {
     let mut halves = [0; 2 * LANES];
-    for (half, &code) in halves.as_chunks_mut().0.iter_mut().zip(codes) {
-        *half = (i16::from(code as i8) << 7 & !0x4000).to_le_bytes();
+    for (lane, half) in halves.as_chunks_mut().0.iter_mut().enumerate() {
+        *half = (i16::from(codes[lane] as i8) << 7 & !0x4000).to_le_bytes();
     }
     V::from_f16(&halves).times(V::splat(256.0))
 }

@@ -13,7 +13,7 @@ use crate::sys::workers::Disjoint;
 /// The most products in one fork-join.
 const SIDE_BY_SIDE: usize = 4;
 /// The most input rows in a task, so that they stay in cache while its weights pass over them.
-const TASK_ROWS: usize = 128;
+const TASK_ROWS: usize = 256;
 /// Tasks write whole cache lines.
 const COLUMN_GRANULE: usize = 16;
 

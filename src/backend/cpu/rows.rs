@@ -75,15 +75,18 @@ vectorized! {
     }
 }
 
+/// `values = values * scale + addends`, rounded once.
+#[inline]
+pub fn scale_and_add(values: &mut [f32], scale: f32, addends: Option<&[f32]>) {
+    match addends {
+        Some(addends) => multiply_add(values, scale, addends),
+        None if scale != 1.0 => values.iter_mut().for_each(|x| *x *= scale),
+        None => {}
+    }
+}
+
 vectorized! {
-    /// `values = values * scale + addends`, rounded once.
-    pub fn scale_and_add(values: &mut [f32], scale: f32, addends: Option<&[f32]>) {
-        match addends {
-            Some(addends) => {
-                values.iter_mut().zip(addends).for_each(|(x, &add)| *x = x.mul_add(scale, add));
-            }
-            None if scale != 1.0 => values.iter_mut().for_each(|x| *x *= scale),
-            None => {}
-        }
+    fn multiply_add(values: &mut [f32], scale: f32, addends: &[f32]) {
+        values.iter_mut().zip(addends).for_each(|(x, &add)| *x = x.mul_add(scale, add));
     }
 }

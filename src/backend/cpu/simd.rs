@@ -35,6 +35,7 @@ pub trait Vector: Copy {
     fn splat(value: f32) -> Self;
     fn load(values: &[f32; LANES]) -> Self;
     fn from_f16(bytes: &[u8; 2 * LANES]) -> Self;
+    fn splat_f16(bytes: [u8; 2]) -> Self;
     fn from_i8(bytes: &[u8; LANES]) -> Self;
     /// Each nibble less eight, the low one of a byte first.
     fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self;
@@ -55,14 +56,14 @@ pub fn sum([a, b, c, d, e, f, g, h]: [f32; LANES]) -> f32 {
 /// Summed in an order that depends only on the length.
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-    let mut lanes = [0.0; LANES];
-    for (a, b) in a.iter().zip(b) {
+    let (whole, mut lanes) = (a.len() / LANES, [0.0; LANES]);
+    let chunks = [&a.as_chunks::<LANES>().0[..whole], &b.as_chunks().0[..whole]];
+    for (index, a) in chunks[0].iter().enumerate() {
         for lane in 0..LANES {
-            lanes[lane] = a[lane].mul_add(b[lane], lanes[lane]);
+            lanes[lane] = a[lane].mul_add(chunks[1][index][lane], lanes[lane]);
         }
     }
-    a_rest.iter().zip(b_rest).fold(sum(lanes), |total, (a, b)| a.mul_add(*b, total))
+    (whole * LANES..a.len()).fold(sum(lanes), |total, at| a[at].mul_add(b[at], total))
 }
 
 /// Asks for bytes that will be read soon.
@@ -93,6 +94,10 @@ impl Vector for Portable {
     fn from_f16(bytes: &[u8; 2 * LANES]) -> Self {
         let halves = bytes.as_chunks().0;
         Self(std::array::from_fn(|lane| half::f16::from_le_bytes(halves[lane]).to_f32()))
+    }
+
+    fn splat_f16(bytes: [u8; 2]) -> Self {
+        Self::splat(half::f16::from_le_bytes(bytes).to_f32())
     }
 
     fn from_i8(bytes: &[u8; LANES]) -> Self {
@@ -156,6 +161,12 @@ pub mod x86 {
         }
 
         #[inline(always)]
+        fn splat_f16(bytes: [u8; 2]) -> Self {
+            // SAFETY: F16C is available.
+            Self(unsafe { _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes(bytes))) })
+        }
+
+        #[inline(always)]
         fn from_i8(bytes: &[u8; LANES]) -> Self {
             // SAFETY: AVX2 is available, and the load covers exactly `bytes`.
             Self(unsafe {
@@ -165,13 +176,13 @@ pub mod x86 {
 
         #[inline(always)]
         fn from_nibbles(bytes: &[u8; LANES / 2]) -> Self {
-            // Flipping a nibble's top bit takes eight from it, if it is then read as signed.
-            let signed = (u32::from_le_bytes(*bytes) ^ 0x8888_8888).cast_signed();
             // SAFETY: AVX2 is available.
             unsafe {
-                let shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
-                let on_top = _mm256_sllv_epi32(_mm256_set1_epi32(signed), shifts);
-                Self(_mm256_cvtepi32_ps(_mm256_srai_epi32::<28>(on_top)))
+                let all = _mm256_set1_epi32(i32::from_le_bytes(*bytes));
+                let shifted =
+                    _mm256_srlv_epi32(all, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+                let nibbles = _mm256_and_si256(shifted, _mm256_set1_epi32(15));
+                Self(_mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(8))))
             }
         }
 
@@ -218,7 +229,7 @@ mod tests {
 
     #[inline(always)]
     fn every_operation<V: Vector>(values: &[[f32; LANES]; LANES]) -> [f32; LANES] {
-        let bytes = V::from_i8(&[0, 1, 2, 127, 128, 129, 254, 255]);
+        let bytes = V::from_i8(&[0, 1, 2, 127, 128, 129, 254, 255]).times(V::splat_f16([7, 40]));
         let rounded = values.map(|row| V::from_f16(&V::load(&row).to_f16()));
         V::sums(
             rounded.map(|row| {

@@ -289,8 +289,8 @@ impl Block<'_> {
         let outputs = &mut result.outputs[first * value_strips..];
 
         self.load::<V>(layer.keys, kv_head, layer.key_width, positions.clone(), &mut tiles.rows);
-        let pairs = tiles.queries[first * key_strips..].chunks_exact(2 * key_strips);
-        for (queries, scores) in pairs.zip(scores.as_chunks_mut().0) {
+        for (pair, scores) in scores.as_chunks_mut().0.iter_mut().enumerate() {
+            let queries = &tiles.queries[(first + 2 * pair) * key_strips..][..2 * key_strips];
             score_pair::<V>(queries, &tiles.rows, filled.clone(), scores);
         }
 

@@ -75,9 +75,11 @@ pub fn soften(
     let higher = |a: f32, b: f32| if a > b { a } else { b };
     let mut peaks = [*peak; LANES];
     for scores in scores.as_chunks::<LANES>().0 {
-        peaks = std::array::from_fn(|lane| higher(peaks[lane], scores[lane]));
+        for lane in 0..LANES {
+            peaks[lane] = higher(peaks[lane], scores[lane]);
+        }
     }
-    let new_peak = peaks.into_iter().fold(*peak, higher);
+    let new_peak = peaks.iter().fold(*peak, |a, &b| higher(a, b));
     if new_peak > *peak {
         let factor = weight(*peak - new_peak);
         output.iter_mut().for_each(|output| *output *= factor);
@@ -103,20 +105,23 @@ pub fn mix_pair<V: Vector>(
     stride: usize,
     outputs: &mut [Strip],
 ) {
-    let (a, b) = outputs.split_at_mut(outputs.len() / 2);
-    for (strip, (a, b)) in a.iter_mut().zip(b).enumerate() {
+    let (strips, keys) = (outputs.len() / 2, values.len() / stride);
+    let weights = [&weights[0][..keys], &weights[1][..keys]];
+    for strip in 0..strips {
         let mut sums = [[V::splat(0.0); 2]; 4];
         for (part, sums) in sums.iter_mut().enumerate() {
-            *sums = [V::load(&a.0[part]), V::load(&b.0[part])];
+            *sums = [V::load(&outputs[strip].0[part]), V::load(&outputs[strips + strip].0[part])];
         }
-        for ((value, &a), &b) in values.chunks_exact(stride).zip(weights[0]).zip(weights[1]) {
-            for (sums, value) in sums.iter_mut().zip(&value[strip].0) {
-                let value = V::load(value);
-                *sums = [value.mul_add(V::splat(a), sums[0]), value.mul_add(V::splat(b), sums[1])];
+        for key in 0..keys {
+            let (a, b) = (V::splat(weights[0][key]), V::splat(weights[1][key]));
+            for (part, sums) in sums.iter_mut().enumerate() {
+                let value = V::load(&values[key * stride + strip].0[part]);
+                *sums = [value.mul_add(a, sums[0]), value.mul_add(b, sums[1])];
             }
         }
         for (part, sums) in sums.iter().enumerate() {
-            (a.0[part], b.0[part]) = (sums[0].to_array(), sums[1].to_array());
+            outputs[strip].0[part] = sums[0].to_array();
+            outputs[strips + strip].0[part] = sums[1].to_array();
         }
     }
 }
