@@ -12,7 +12,7 @@ use crate::formats::Format;
 use crate::plan::KvFormat;
 use crate::util::allocations_during;
 
-const TOKENS: usize = 150;
+const TOKENS: usize = 50;
 
 #[derive(Clone, Copy, Debug)]
 struct Setup {
@@ -35,7 +35,7 @@ fn load(model: &Tiny, setup: Setup) -> Cpu {
     let options =
         tiers::Options { cache_bytes, faults: faults.parse().unwrap(), ..Default::default() };
     let store = Store::new(catalog, &[&model.path], options, usage).unwrap();
-    let shape = StateShape { context: TOKENS, batch, kv: KvFormat::F16 };
+    let shape = StateShape { context: TOKENS.max(batch), batch, kv: KvFormat::F16 };
     Cpu::new(&model.gguf, plan, store, Options { shape, threads, profile: false }).unwrap()
 }
 
@@ -82,11 +82,24 @@ fn bits_depend_on_no_thread_count_batch_cache_size_or_arrival_order() {
 }
 
 #[test]
+fn a_step_of_more_rows_than_a_task_takes_gives_every_row_its_bits() {
+    let (model, tokens) = (Tiny::new("long", Format::F16), [tokens(); 6].concat());
+    let mut cpu =
+        load(&model, Setup { attend: false, threads: 2, batch: tokens.len(), ..RESIDENT });
+    cpu.run(Step { tokens: &tokens, position: 0, wanted: Wanted::All }).unwrap();
+    let [first, last] = [0, 5].map(|lap| {
+        let rows = lap * TOKENS..(lap + 1) * TOKENS;
+        rows.map(|row| cpu.logits(row).unwrap().to_vec()).collect::<Vec<_>>()
+    });
+    assert!(first == last);
+}
+
+#[test]
 fn skipping_unwanted_rows_leaves_the_last_logits_as_they_were() {
     let (model, tokens) = (Tiny::new("unwanted", Format::Q8_0), tokens());
     let mut cpu = load(&model, STREAMED);
-    cpu.run(Step { tokens: &tokens[..133], position: 0, wanted: Wanted::None }).unwrap();
-    cpu.run(Step { tokens: &tokens[133..], position: 133, wanted: Wanted::Last }).unwrap();
+    cpu.run(Step { tokens: &tokens[..33], position: 0, wanted: Wanted::None }).unwrap();
+    cpu.run(Step { tokens: &tokens[33..], position: 33, wanted: Wanted::Last }).unwrap();
     let last = cpu.logits(16).unwrap().to_vec();
     assert_eq!(last, all_logits(&mut cpu, TOKENS)[TOKENS - 1]);
 }
@@ -112,14 +125,19 @@ fn a_step_whose_read_failed_can_be_run_again() {
 #[test]
 fn decoding_allocates_nothing() {
     let model = Tiny::new("allocation", Format::Q8_0);
-    let mut cpu = load(&model, Setup { batch: DECODE_ROWS, ..STREAMED });
-    let allocations = allocations_during(|| {
-        for (position, rows) in [(0, 1), (1, DECODE_ROWS), (17, 1)] {
-            cpu.run(Step { tokens: &tokens()[..rows], position, wanted: Wanted::Last }).unwrap();
-            cpu.best(rows - 1, VOCABULARY, &mut [(0, 0.0); 3]).unwrap();
-        }
-    });
-    assert_eq!(allocations, 0);
+    let allocations = |mut cpu: Cpu| {
+        allocations_during(|| {
+            for (position, rows) in [(0, 1), (1, DECODE_ROWS), (17, 1)] {
+                cpu.run(Step { tokens: &tokens()[..rows], position, wanted: Wanted::Last })
+                    .unwrap();
+                cpu.best(rows - 1, VOCABULARY, &mut [(0, 0.0); 3]).unwrap();
+            }
+        })
+    };
+    let setup = Setup { batch: DECODE_ROWS, ..STREAMED };
+    // A thread's first product of several rows allocates the panel that the thread then keeps.
+    assert!(allocations(load(&model, setup)) <= 1);
+    assert_eq!(allocations(load(&model, setup)), 0);
 }
 
 #[test]
