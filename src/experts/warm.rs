@@ -19,7 +19,7 @@ const LOCK_TRIES: usize = 200;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// Only lists measured on real weights belong here.
-const BUILT_IN: &[&str] = &[];
+const BUILT_IN: &[&str] = &[include_str!("hotlists/granite-3.1-1b-a400m.hotlist")];
 
 /// Which hotlist seeds a run that has no census.
 #[derive(Clone, Debug, Default)]
@@ -177,7 +177,7 @@ impl WarmStart {
         let hotlist = lists.hotlist(hotlist)?;
         let seed = census.or_else(|| {
             let (list, source) = hotlist?;
-            note!("note: no census yet, so starting from {source}");
+            note!("note: starting from {source}");
             Some(list)
         });
         let zeroes = || vec![0; lists.catalog.len()];
@@ -191,6 +191,7 @@ impl WarmStart {
         &self.counts
     }
 
+    /// Keeps this run's picks out of the census, as they say nothing of real use.
     pub fn stop_saving(&mut self) {
         self.saved = None;
     }
@@ -209,5 +210,18 @@ impl WarmStart {
                 self.lists.census_path().display()
             ),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_built_in_list_is_intact_and_fits_granite() {
+        let (list, catalog) =
+            (Census::parse(BUILT_IN[0], true).unwrap(), Catalog::uniform(24, 32, 8));
+        assert!(list.fits("granitemoe blocks=24 width=1024", &catalog));
+        assert!(list.counts(&catalog).chunks(32).all(|layer| layer.iter().any(|&count| count > 0)));
     }
 }
