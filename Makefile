@@ -126,7 +126,7 @@ check: lint build python-numpy
 	$(CARGO) test --locked --quiet
 	@PULSAR_TEST_MODEL="$$MODEL" $(WITH_PACKAGES) tests/run.py
 
-check-full: granite python-numpy python-openai python-anthropic
+check-full: granite python-numpy python-openai python-anthropic python-playwright
 	@$(download_granite)
 	@$(WITH_PACKAGES) tests/run.py --full
 
