@@ -95,6 +95,7 @@ KERNEL(route, RouteArgs, 1024, 1) {
 
     const int pairs = a.rows_per_block * a.top_k;
     if (a.jobs && make_jobs(a, chosen, pairs)) atomicAdd(&misses, 1);
+    if (a.log && threadIdx.x < pairs) a.log[threadIdx.x] = chosen[threadIdx.x];
     if (!a.mailbox) return;
     __syncthreads();
     if (threadIdx.x < pairs) a.mailbox->picks[threadIdx.x] = chosen[threadIdx.x];

@@ -140,7 +140,7 @@ KERNEL(combine_norm, CombineNormArgs, 1024, 1) {
 }
 
 // Both ends are aligned to 16 bytes and padded to a multiple of that.
-KERNEL(copy_from_host, CopyArgs, 256, 1) {
+KERNEL(copy, CopyArgs, 256, 1) {
     if (!begin(a.control)) return;
     const size_t stride = 16 * size_t(gridDim.x) * blockDim.x;
     for (size_t at = 16 * (size_t(blockIdx.x) * blockDim.x + threadIdx.x); at < a.bytes; at += stride) {

@@ -113,8 +113,8 @@ template <class W> DEVICE void tensor_gemm(const MatmulArgs& a) {
             turned[(8 * c + 2 * quad + i % 2) * STRIDE + first_row + i / 2 * 8] = sums[c][i / 4][i % 4];
         }
     }
-    __shared__ int targets[TILE_INPUTS];
-    __shared__ float scales[TILE_INPUTS];
+    float* scales = turned + TILE_INPUTS * STRIDE;
+    int* targets = reinterpret_cast<int*>(scales + TILE_INPUTS);
     targets[threadIdx.x] = inputs.target(min(int(threadIdx.x), inputs.count - 1));
     scales[threadIdx.x] = a.x.half_scales[sources[threadIdx.x]] / W::GAIN;
     __syncthreads();

@@ -78,6 +78,7 @@ typedef struct {
     PTR(int) pairs;
     PTR(const unsigned long long) directory;  // This bank's slot addresses, 0 for a miss.
     SlotLayout layout;
+    PTR(unsigned short) log;  // Takes the picks where there is no mailbox.
     PTR(Relay) relay;
     PTR(Mailbox) mailbox;
     PTR(const unsigned) sequence;

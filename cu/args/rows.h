@@ -61,7 +61,7 @@ typedef struct {
     NormArgs norm;
 } CombineNormArgs;
 
-// Copies from mapped host memory.
+// Either end may be mapped host memory.
 typedef struct {
     Control control;
     PTR(const unsigned char) from;

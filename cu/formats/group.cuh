@@ -31,7 +31,7 @@ template <int N> struct Words {
 template <int N, int ALIGN> DEVICE Words<N> load_words(const uint8_t* at, uint32_t shift = 0) {
     Words<N> words;
     if constexpr (ALIGN % 4 != 0) {
-        const uint32_t skew = shared_address(at) % 4;
+        const uint32_t skew = reinterpret_cast<uintptr_t>(at) % 4;
         const uint32_t* aligned = reinterpret_cast<const uint32_t*>(at - skew);
 #pragma unroll
         for (int i = 0; i < N; i++) words.word[i] = funnel_right(aligned[i], aligned[i + 1], 8 * skew + shift);

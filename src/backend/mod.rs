@@ -1,6 +1,8 @@
 //! What runs a plan.
 
+mod best;
 pub mod cpu;
+pub mod cuda;
 mod profile;
 pub mod weights;
 

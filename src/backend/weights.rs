@@ -33,6 +33,14 @@ pub fn read_pieces(
     Ok(())
 }
 
+/// The values of a tensor that ops see as f32.
+pub fn floats(gguf: &Gguf, tensor: &Tensor) -> Result<Vec<f32>> {
+    let (mut bytes, mut values) = (vec![0; tensor.bytes()], vec![0.0; tensor.rows * tensor.cols]);
+    read(gguf, tensor, &mut bytes)?;
+    decode(tensor.format, &bytes, &mut values);
+    Ok(values)
+}
+
 fn piece_rows(tensor: &Tensor) -> usize {
     PIECE_BYTES.div_ceil(tensor.row_bytes())
 }

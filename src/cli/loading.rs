@@ -46,12 +46,11 @@ const CPU_LANE: Setting = Setting::value(
     "Whether the CPU computes experts beside the GPU (default: where that is faster)",
 )
 .variable("PULSAR_CPU");
-const UNIFIED: Setting = Setting::value(
-    "--unified",
-    "0|1",
-    "Whether the GPU shares the host's memory (default: detect)",
+const NO_MAILBOX: Setting = Setting::switch(
+    "--no-mailbox",
+    "Stop the GPU at each layer to fetch experts, for drivers that stall a waiting kernel",
 )
-.variable("PULSAR_UNIFIED");
+.variable("PULSAR_NO_MAILBOX");
 
 const CACHE: Setting =
     Setting::value("--cache-gb", "GIB", "Expert cache in RAM (default: what is free)")
@@ -93,7 +92,18 @@ const REUSE_RAM: Setting = Setting::value(
 
 pub const ENGINE: Group = Group {
     title: "Engine",
-    settings: &[MODEL, CONTEXT, KV, BATCH, NO_DEEP_BATCH, GPU, CPU_LANE, UNIFIED, THREADS, PROFILE],
+    settings: &[
+        MODEL,
+        CONTEXT,
+        KV,
+        BATCH,
+        NO_DEEP_BATCH,
+        GPU,
+        CPU_LANE,
+        NO_MAILBOX,
+        THREADS,
+        PROFILE,
+    ],
 };
 pub const EXPERTS: Group = Group {
     title: "Expert caches",
@@ -145,7 +155,7 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         gpu: args.get(GPU)?.unwrap_or(usual.gpu),
         device_cache: args.get(DEVICE_CACHE)?,
         cpu_lane: args.get(CPU_LANE)?,
-        unified: args.get(UNIFIED)?,
+        mailbox: !args.has(NO_MAILBOX),
         host_cache: args.get(CACHE)?,
         io: args.choice(IO, &Io::ALL.map(|io| (io.name(), io)))?.unwrap_or(usual.io),
         queue_depth: args.within(QUEUE_DEPTH, 1..=1024)?,

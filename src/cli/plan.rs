@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::common::{JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS};
 use super::{Args, Command, Group, report};
-use crate::engine::{Forecast, Model, Placement};
+use crate::engine::{Forecast, Model, Placement, open_gpu};
 use crate::error::{Result, note};
 use crate::json::object;
 use crate::util::Size;
@@ -29,8 +29,9 @@ fn run(args: &Args) -> Result<()> {
         count => note!("note: {count} shards are missing, and taken to be like the layers here"),
     }
     let plan = model.plan()?;
-    let placement = Placement::new(&model, &plan, &options)?;
-    let forecast = Forecast::new(&model, &plan, &placement, &options)?;
+    let mut gpu = open_gpu(options.gpu)?;
+    let placement = Placement::new(&model, &plan, gpu.as_ref(), &options)?;
+    let forecast = Forecast::new(&model, &plan, &placement, gpu.as_mut(), &options)?;
     let expert_bytes: usize =
         plan.banks.iter().map(|bank| bank.experts * bank.expert_bytes()).sum();
     let out = &mut stdout().lock();
@@ -44,7 +45,7 @@ fn run(args: &Args) -> Result<()> {
         "batch": placement.budget.shape.batch,
         "memory": report::memory_plan(&placement.budget),
         "expert_bytes": expert_bytes,
-        "streams": placement.budget.streams(),
+        "streams": placement.streams(),
         "bytes_per_token": report::traffic_json(&forecast.traffic),
         "disk_bytes_per_s": forecast.disk.map(|(rate, _)| rate),
         "decode_tokens_per_s": forecast.tokens_per_s,
@@ -59,14 +60,13 @@ fn write_text(
     expert_bytes: usize,
 ) -> io::Result<()> {
     let budget = &placement.budget;
-    writeln!(out, "{placement}\n\nRAM, of {} available", Size::from(budget.available_bytes))?;
-    for (name, bytes) in budget.parts().into_iter().chain([("total", budget.total_bytes())]) {
-        if bytes > 0 {
-            writeln!(out, "  {name:<14}{:>11}", Size::from(bytes))?;
-        }
+    writeln!(out, "{placement}")?;
+    if let Some(vram) = placement.processor.vram() {
+        write_memory(out, "VRAM", vram.free_bytes, &vram.parts())?;
     }
+    write_memory(out, "RAM", budget.available_bytes, &budget.parts())?;
     if expert_bytes > 0 {
-        let place = if budget.streams() { "stream from disk" } else { "all fit in memory" };
+        let place = if placement.streams() { "stream from disk" } else { "all fit in memory" };
         writeln!(out, "\nRouted experts take {} and {place}.", Size::from(expert_bytes))?;
     }
     writeln!(out, "Each token reads {}.", report::traffic_text(&forecast.traffic))?;
@@ -76,4 +76,16 @@ fn write_text(
         writeln!(out, "That is by {routing}. The disk gives {:.2} GB/s ({known}).", rate / 1e9)?;
     }
     writeln!(out, "\nExpect about {:.1} tok/s when decoding.", forecast.tokens_per_s)
+}
+
+fn write_memory(
+    out: &mut impl Write,
+    kind: &str,
+    available_bytes: usize,
+    parts: &[(&str, usize)],
+) -> io::Result<()> {
+    writeln!(out, "\n{kind}, of {} available", Size::from(available_bytes))?;
+    let total = ("total", parts.iter().map(|part| part.1).sum());
+    let mut used = parts.iter().chain([&total]).filter(|part| part.1 > 0);
+    used.try_for_each(|&(name, bytes)| writeln!(out, "  {name:<14}{:>11}", Size::from(bytes)))
 }

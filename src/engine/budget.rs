@@ -114,11 +114,6 @@ impl Budget {
         self.total_bytes() <= self.available_bytes
     }
 
-    /// Whether some experts have to stay on disk.
-    pub fn streams(&self) -> bool {
-        self.cache_bytes < self.needs.full_cache_bytes
-    }
-
     fn refusal(&self, options: &Options, demand: &Demand) -> Error {
         let available = Size::from(self.available_bytes);
         let error = Error::new(format!("not enough RAM: {self}, but {available} is available"));
@@ -159,7 +154,7 @@ impl Budget {
 }
 
 /// `context`, then each half of it that is still of use.
-fn halvings(context: usize) -> impl Iterator<Item = usize> {
+pub(super) fn halvings(context: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some(context), |context| {
         Some(context / 2).filter(|&c| c >= LEAST_CONTEXT)
     })
@@ -167,11 +162,16 @@ fn halvings(context: usize) -> impl Iterator<Item = usize> {
 
 impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self.parts().into_iter().filter(|&(_, bytes)| bytes > 0);
-        let parts: Vec<_> =
-            parts.map(|(name, bytes)| format!("{name} {}", Size::from(bytes))).collect();
-        write!(f, "{} = {}", parts.join(" + "), Size::from(self.total_bytes()))
+        write_sum(f, &self.parts())
     }
+}
+
+pub(super) fn write_sum(f: &mut fmt::Formatter<'_>, parts: &[(&str, usize)]) -> fmt::Result {
+    let used = parts.iter().filter(|part| part.1 > 0);
+    let terms: Vec<_> =
+        used.map(|&(name, bytes)| format!("{name} {}", Size::from(bytes))).collect();
+    let total: usize = parts.iter().map(|part| part.1).sum();
+    write!(f, "{} = {}", terms.join(" + "), Size::from(total))
 }
 
 #[cfg(test)]
@@ -201,13 +201,17 @@ mod tests {
         Options::new(ContextSize::Exactly(context))
     }
 
+    fn streams(budget: &Budget) -> bool {
+        budget.cache_bytes < budget.needs.full_cache_bytes
+    }
+
     #[test]
     fn the_cache_takes_what_is_left_and_the_chunk_stays_the_same() {
         for available_gib in [12, 32, 64, 512] {
             let budget = plan(available_gib, exactly(4096)).unwrap();
             let used = budget.total_bytes() as f64 / (available_gib * G) as f64;
-            assert!(used < 0.91 && (used > 0.89 || !budget.streams()), "{available_gib}: {budget}");
-            assert_eq!(budget.streams(), available_gib < 512);
+            assert!(used < 0.91 && (used > 0.89 || !streams(&budget)), "{available_gib}: {budget}");
+            assert_eq!(streams(&budget), available_gib < 512);
             assert_eq!(budget.shape.batch, 512);
         }
     }

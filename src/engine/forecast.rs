@@ -3,14 +3,18 @@
 use std::sync::Arc;
 
 use super::limits::{self, Probe, Traffic};
-use super::load::Processor;
 use super::{Model, Options, Placement};
+use crate::backend::cuda::Gpu;
 use crate::error::Result;
 use crate::experts::{Catalog, Usage, WarmStart};
 use crate::plan::Plan;
 
 /// That of a common NVMe drive, for when the model's own cannot be measured.
 const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
+/// What an op takes on a GPU beyond the time to read its weights.
+const OP_LATENCY_S: f64 = 3e-6;
+/// A layer's few misses seldom split evenly between the bus and the CPU lane.
+const LANE_EFFICIENCY: f64 = 0.6;
 /// With fewer picks than this for each expert, a census mistakes chance for habit.
 const TRUSTED_PICKS: u64 = 8;
 
@@ -29,6 +33,7 @@ impl Forecast {
         model: &Model,
         plan: &Plan,
         placement: &Placement,
+        gpu: Option<&mut Gpu>,
         options: &Options,
     ) -> Result<Self> {
         let catalog = Catalog::new(&plan.banks);
@@ -47,22 +52,49 @@ impl Forecast {
             }
         };
 
-        let (in_vram, in_memory, compute_s) = match placement.processor {
-            Processor::Cpu => {
-                let compute_s = Probe::new(placement)?.product_time_s(plan);
-                (0.0, hit_rate(placement.budget.cache_bytes), compute_s)
-            }
-        };
+        let vram = placement.processor.vram();
+        let in_vram = vram.map_or(0.0, |vram| hit_rate(vram.cache_bytes));
+        let in_memory =
+            hit_rate(placement.budget.cache_bytes + vram.map_or(0, |vram| vram.cache_bytes));
         let shares = [in_vram, in_memory - in_vram, 1.0 - in_memory];
         let expert_bytes = shares.map(|share| share * plan.expert_bytes_per_token() as f64);
-        let disk = placement.budget.streams().then(|| {
+        let disk = placement.streams().then(|| {
             limits::disk_rate(model).map_or((USUAL_DISK_BYTES_PER_S, false), |rate| (rate, true))
         });
         // A layer's reads cannot start before its router has run, so the two times add up.
         let disk_s = disk.map_or(0.0, |(rate, _)| expert_bytes[2] / rate);
         let traffic = Traffic { dense_bytes: plan.dense_bytes() as f64, expert_bytes };
+        let compute_s = match gpu.zip(vram) {
+            Some((gpu, vram)) => {
+                gpu_time_s(gpu, plan, placement, &traffic, vram.overflow_bytes() as f64, options)?
+            }
+            None => Probe::new(placement)?.product_time_s(plan),
+        };
         Ok(Self { traffic, from_census, disk, tokens_per_s: 1.0 / (compute_s + disk_s) })
     }
+}
+
+/// A token's time on a GPU, disk reads aside.
+fn gpu_time_s(
+    gpu: &mut Gpu,
+    plan: &Plan,
+    placement: &Placement,
+    traffic: &Traffic,
+    overflow_bytes: f64,
+    options: &Options,
+) -> Result<f64> {
+    let (rates, [_, in_ram, on_disk]) = (gpu.rates()?, traffic.expert_bytes);
+    let format = plan.banks.first().map(|bank| bank.matrices[0].format);
+    let lane = match format.filter(|format| format.is_quantized() && in_ram > 0.0) {
+        Some(format) if options.cpu_lane != Some(false) => {
+            Probe::new(placement)?.product_rate(format)
+        }
+        _ => 0.0,
+    };
+    let kernels_s =
+        traffic.total_bytes() / rates.vram_bytes_per_s + plan.ops.len() as f64 * OP_LATENCY_S;
+    let bus_s = (overflow_bytes + on_disk) / rates.bus_bytes_per_s;
+    Ok(kernels_s + bus_s + in_ram / (rates.bus_bytes_per_s + LANE_EFFICIENCY * lane))
 }
 
 /// The share of all picks that went to the hottest `share` of the experts.

@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use super::load::Processor;
 use super::{Model, Placement};
+use crate::backend::cuda::{Gpu, Rates};
 use crate::error::Result;
 use crate::formats::{Activations, Format, Input, Output, Rows, WeightRows, product};
 use crate::plan::{Op, Plan, State, StateShape};
@@ -41,6 +41,7 @@ pub struct Limits {
     pub ram: f64,
     /// Unknown where direct reads are refused.
     pub disk: Option<f64>,
+    pub gpu: Option<Rates>,
 }
 
 impl Traffic {
@@ -60,19 +61,29 @@ impl Traffic {
 
 impl Limits {
     /// Run it before the model is loaded, while the memory is still free.
-    pub fn measure(model: &Model, placement: &Placement) -> Result<Self> {
+    pub fn measure(model: &Model, placement: &Placement, gpu: Option<&mut Gpu>) -> Result<Self> {
         let ram = Probe::new(placement)?.rate(TASK_BYTES, |bytes| {
             let words = bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
             black_box(words.fold(0, |sum, word| sum ^ word));
         });
-        Ok(Self { ram, disk: disk_rate(model) })
+        Ok(Self { ram, disk: disk_rate(model), gpu: gpu.map(Gpu::rates).transpose()? })
     }
 
     pub fn channels(&self, placement: &Placement, traffic: &Traffic) -> Vec<Channel> {
         let channel =
             |name, bytes_per_s, bytes_per_token| Channel { name, bytes_per_s, bytes_per_token };
-        let mut channels = match placement.processor {
-            Processor::Cpu => vec![channel("RAM", self.ram, traffic.total_bytes())],
+        let mut channels = match self.gpu.zip(placement.processor.vram()) {
+            None => vec![channel("RAM", self.ram, traffic.total_bytes())],
+            Some((gpu, vram)) => {
+                let ([cached, in_ram, on_disk], overflow) =
+                    (traffic.expert_bytes, vram.overflow_bytes() as f64);
+                // An expert in RAM may be computed there, and then it never crosses the bus.
+                vec![
+                    channel("VRAM", gpu.vram_bytes_per_s, traffic.dense_bytes - overflow + cached),
+                    channel("PCIe", gpu.bus_bytes_per_s, overflow),
+                    channel("RAM", self.ram, in_ram + on_disk + overflow),
+                ]
+            }
         };
         channels.extend(self.disk.map(|rate| channel("disk", rate, traffic.expert_bytes[2])));
         channels
@@ -140,7 +151,7 @@ impl Probe {
         loads.chunk_by(|a, b| a.0 == b.0).map(time_s).sum()
     }
 
-    fn product_rate(&mut self, format: Format) -> f64 {
+    pub fn product_rate(&mut self, format: Format) -> f64 {
         const WIDTH: usize = 2048;
         const ROWS: usize = 64;
         let (values, mut rounded) = ([0.5; WIDTH], Activations::new(1, WIDTH));

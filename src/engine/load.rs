@@ -7,19 +7,26 @@ use super::budget::{Budget, Demand, Needs};
 use super::layout::Layout;
 use super::reuse::{Archive, StateDir};
 use super::sequence::Sequence;
-use super::{Engine, Gpu, Model, Options};
+use super::vram::{VramBudget, VramDemand};
+use super::{ContextSize, Engine, Gpu, Model, Options};
 use crate::backend::Backend;
 use crate::backend::cpu::{self, Cpu};
-use crate::error::{Error, Result, note};
+use crate::backend::cuda::{self, Cuda};
+use crate::error::{Context, Error, Result, note};
 use crate::experts::{self, Catalog, Store, Usage, WarmStart};
 use crate::plan::{Plan, StateShape};
 use crate::sys::memory;
 use crate::sys::workers::Workers;
 
-/// What runs the plan. A back end is one variant, and one arm in each of these methods.
+/// With every expert in VRAM, the host cache only carries them there.
+const STAGING_BYTES: usize = 256 << 20;
+const CPU_BATCH: usize = 512;
+
+/// What runs the plan.
 #[derive(Clone, Debug)]
 pub enum Processor {
     Cpu,
+    Cuda { card: String, vram: VramBudget },
 }
 
 /// Where everything goes, decided before a weight is read.
@@ -31,24 +38,30 @@ pub struct Placement {
 }
 
 impl Processor {
-    fn choose(options: &Options) -> Result<Self> {
-        match options.gpu {
-            Gpu::Any | Gpu::Off => Ok(Self::Cpu),
-            Gpu::Index(index) => Err(Error::new(format!("GPU {index} cannot be used"))
-                .cure("this build runs on the CPU only: try --gpu off")),
-        }
-    }
-
     pub fn name(&self) -> &str {
         match self {
             Self::Cpu => "cpu",
+            Self::Cuda { .. } => "cuda",
         }
     }
 
-    fn usual_batch(&self) -> usize {
+    pub fn vram(&self) -> Option<&VramBudget> {
         match self {
-            Self::Cpu => 512,
+            Self::Cpu => None,
+            Self::Cuda { vram, .. } => Some(vram),
         }
+    }
+
+    fn on_gpu(gpu: &cuda::Gpu, model: &Model, plan: &Plan, options: &Options) -> Result<Self> {
+        let demand = VramDemand {
+            free_bytes: gpu.free_bytes()?,
+            trained_context: model.trained_context,
+            full_cache_bytes: Catalog::new(&plan.banks).total_slot_bytes(),
+            footprint: &|shape| Cuda::footprint(gpu.traits, plan, shape),
+        };
+        let vram = VramBudget::new(options, &demand)?;
+        Cuda::check(gpu.traits, plan, vram.shape)?;
+        Ok(Self::Cuda { card: format!("GPU {} ({})", gpu.index, gpu.name), vram })
     }
 
     /// Takes what holds for any back end, and fills in the rest.
@@ -59,13 +72,49 @@ impl Processor {
                     Cpu::footprint(plan, cpu::Options { shape, threads, profile: false });
                 Needs { weight_bytes, state_bytes, scratch_bytes, ..common }
             }
+            Self::Cuda { vram, .. } => {
+                let most = if vram.resident {
+                    STAGING_BYTES.max(common.least_cache_bytes)
+                } else {
+                    usize::MAX
+                };
+                Needs {
+                    weight_bytes: vram.footprint.host_bytes + vram.overflow_bytes(),
+                    full_cache_bytes: common.full_cache_bytes.min(most),
+                    ..common
+                }
+            }
         }
     }
 }
 
+/// The card that was asked for, or else the one with the most free memory, if there is any.
+pub fn open_gpu(choice: Gpu) -> Result<Option<cuda::Gpu>> {
+    let count = match choice {
+        Gpu::Off => return Ok(None),
+        Gpu::Index(index) => {
+            return cuda::Gpu::open(index)
+                .map(Some)
+                .context(|| format!("GPU {index} cannot be used"));
+        }
+        Gpu::Any if !cuda::Gpu::has_driver() => return Ok(None),
+        Gpu::Any => cuda::Gpu::count(),
+    };
+    let unusable = |error: &Error| note!("note: a GPU cannot be used: {error}");
+    let cards = (0..count.inspect_err(unusable).unwrap_or(0)).rev().map(cuda::Gpu::open);
+    let usable = cards.filter_map(|card| card.inspect_err(unusable).ok());
+    Ok(usable.max_by_key(|gpu| gpu.free_bytes().unwrap_or(0)))
+}
+
 impl Placement {
-    pub fn new(model: &Model, plan: &Plan, options: &Options) -> Result<Self> {
-        let processor = Processor::choose(options)?;
+    pub fn new(
+        model: &Model,
+        plan: &Plan,
+        gpu: Option<&cuda::Gpu>,
+        options: &Options,
+    ) -> Result<Self> {
+        let processor =
+            gpu.map_or(Ok(Processor::Cpu), |gpu| Processor::on_gpu(gpu, model, plan, options))?;
         let threads = options.threads.unwrap_or_else(Workers::default_count);
         let catalog = Catalog::new(&plan.banks);
         let needs = |shape: &StateShape| {
@@ -83,49 +132,79 @@ impl Placement {
         let demand = Demand {
             available_bytes: memory::available_bytes().ok_or_else(unknown)?,
             trained_context: model.trained_context,
-            usual_batch: processor.usual_batch(),
+            usual_batch: CPU_BATCH,
             needs: &needs,
         };
-        let budget = Budget::new(options, &demand)?;
+        let mut options = options.clone();
+        if let Some(VramBudget { shape, .. }) = processor.vram() {
+            (options.context, options.batch) =
+                (ContextSize::Exactly(shape.context), Some(shape.batch));
+        }
+        let budget = Budget::new(&options, &demand)?;
         Ok(Self { processor, threads, budget })
+    }
+
+    /// Whether some experts have to stay on disk.
+    pub fn streams(&self) -> bool {
+        let (resident, vram_bytes) =
+            self.processor.vram().map_or((false, 0), |vram| (vram.resident, vram.cache_bytes));
+        !resident && self.budget.cache_bytes + vram_bytes < self.budget.needs.full_cache_bytes
     }
 
     fn start(
         &self,
         model: &Model,
         plan: Plan,
+        gpu: Option<cuda::Gpu>,
         store: Store,
         options: &Options,
     ) -> Result<Box<dyn Backend>> {
         let (shape, threads, profile) = (self.budget.shape, self.threads, options.profile);
-        match self.processor {
-            Processor::Cpu => {
-                let options = cpu::Options { shape, threads, profile };
-                Ok(Box::new(Cpu::new(&model.gguf, Arc::new(plan), store, options)?))
-            }
-        }
+        let Some((gpu, vram)) = gpu.zip(self.processor.vram()) else {
+            let options = cpu::Options { shape, threads, profile };
+            return Ok(Box::new(Cpu::new(&model.gguf, Arc::new(plan), store, options)?));
+        };
+        let options = cuda::Options {
+            shape,
+            dense_vram_bytes: vram.dense_bytes,
+            cache_bytes: vram.cache_bytes,
+            threads,
+            lane: options.cpu_lane,
+            mailbox: options.mailbox,
+            profile,
+        };
+        Ok(Box::new(Cuda::new(gpu, &model.gguf, Arc::new(plan), store, &options)?))
     }
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, StateShape { context, batch, .. }) = (self.processor.name(), self.budget.shape);
+        let StateShape { context, batch, .. } = self.budget.shape;
+        let name = match &self.processor {
+            Processor::Cpu => "cpu",
+            Processor::Cuda { card, .. } => card,
+        };
         write!(f, "{name}, {} threads, context {context}, prefill chunk {batch}", self.threads)
     }
 }
 
 impl Engine {
     pub fn load(model: Arc<Model>, options: &Options) -> Result<Self> {
+        Self::load_on(open_gpu(options.gpu)?, model, options)
+    }
+
+    /// For a caller that has the card open already.
+    pub fn load_on(gpu: Option<cuda::Gpu>, model: Arc<Model>, options: &Options) -> Result<Self> {
         let mut plan = model.plan()?;
         // Taken before look-ahead is added, which changes no state.
         let computation = format!("{:?}", plan.ops);
-        let placement = Placement::new(&model, &plan, options)?;
+        let placement = Placement::new(&model, &plan, gpu.as_ref(), options)?;
         let budget = placement.budget;
         let (context, trained) = (budget.shape.context, model.trained_context);
         if context > trained.max(Options::USUAL_CONTEXT) {
             note!("note: the model was trained on {trained} tokens, and may ramble past them");
         }
-        if budget.streams() {
+        if placement.streams() {
             plan.add_look_ahead(options.look_ahead);
         }
 
@@ -141,7 +220,7 @@ impl Engine {
             WarmStart::load(&model.gguf, Arc::clone(&usage), options.census, &options.hotlist)?;
         let mut store = open_store(&model, &usage, budget.cache_bytes, options)?;
         store.heat_mut().seed(warm_start.counts());
-        let backend = placement.start(&model, plan, store, options)?;
+        let backend = placement.start(&model, plan, gpu, store, options)?;
         let sequence = Sequence::new(backend, layout, budget.checkpoints);
         Ok(Self { model, usage, placement, sequence, archive, warm_start })
     }

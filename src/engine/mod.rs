@@ -17,6 +17,7 @@ mod sequence;
 mod stop;
 #[cfg(test)]
 mod toy;
+mod vram;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ pub use budget::Budget;
 pub use forecast::{Forecast, share_of_hottest};
 pub use generate::{Event, Finish, Outcome, Request, Token};
 pub use limits::{Channel, Limits, Traffic, speed_limit};
-pub use load::Placement;
+pub use load::{Placement, open_gpu};
 pub use model::Model;
 pub use options::{ContextSize, Gpu, MAX_CONTEXT, Options};
 pub use reuse::Prefill;

@@ -35,7 +35,7 @@ pub struct Options {
     pub gpu: Gpu,
     pub device_cache: Option<Size>,
     pub cpu_lane: Option<bool>,
-    pub unified: Option<bool>,
+    pub mailbox: bool,
 
     pub host_cache: Option<Size>,
     pub io: Io,
@@ -67,7 +67,7 @@ impl Options {
             gpu: Gpu::Any,
             device_cache: None,
             cpu_lane: None,
-            unified: None,
+            mailbox: true,
             host_cache: None,
             io: Io::Uring,
             queue_depth: None,

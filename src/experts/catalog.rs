@@ -147,6 +147,14 @@ impl Catalog {
         self.entry(id).class
     }
 
+    pub fn slot_bytes(&self, id: ExpertId) -> usize {
+        self.classes[self.class(id)].slot_bytes
+    }
+
+    pub fn bank(&self, bank: BankId) -> &Bank {
+        &self.entries[bank.0].bank
+    }
+
     pub fn classes(&self) -> &[Class] {
         &self.classes
     }

@@ -81,6 +81,10 @@ impl Pool {
         self.shelves[class].slots
     }
 
+    pub fn free_slots(&self, class: usize) -> usize {
+        self.shelves[class].free.len()
+    }
+
     pub fn find(&self, id: ExpertId) -> Option<Slot> {
         self.slot_of[id.index()]
     }

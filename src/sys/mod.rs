@@ -5,6 +5,7 @@ pub mod workers;
 pub mod buffer;
 pub mod clock;
 pub mod disk;
+pub mod cuda;
 pub mod files;
 pub mod memory;
 pub mod signals;

@@ -5,7 +5,6 @@
 //! step, the cache or the order in which experts arrive.
 
 mod attention;
-mod best;
 mod experts;
 mod heads;
 mod kv;
@@ -32,7 +31,7 @@ use self::schedule::Schedule;
 use self::states::States;
 use self::values::{Frame, Values};
 use self::weights::Weights;
-use super::{Backend, Profile, Step, Wanted};
+use super::{Backend, Profile, Step, Wanted, best};
 use crate::error::Result;
 use crate::experts::Store;
 use crate::gguf::Gguf;
@@ -163,7 +162,7 @@ impl Cpu {
             Wanted::Last if bulk && !observed => rows - 1..rows,
             _ => 0..rows,
         };
-        let guess = !bulk && !observed && !experts::holds_everything(self.supply.store());
+        let guess = !bulk && !observed && !self.supply.store().holds_everything();
         self.supply.begin_step(bulk);
         for index in 0..self.plan.head_start {
             let rows = if index < self.schedule.tail_start { 0..rows } else { complete.clone() };

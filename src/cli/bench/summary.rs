@@ -53,6 +53,9 @@ impl Summary<'_> {
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let placement = &self.engine.placement;
         writeln!(out, "{}: {placement}", self.engine.model.gguf.path().display())?;
+        if let Some(vram) = placement.processor.vram() {
+            writeln!(out, "VRAM: {vram}")?;
+        }
         writeln!(out, "RAM: {}", placement.budget)?;
         self.tests.iter().try_for_each(|test| self.write_test(test, out))?;
         if let Some(steps) = self.append_steps() {

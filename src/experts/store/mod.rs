@@ -32,7 +32,7 @@ pub struct Lease {
     slot: Slot,
 }
 
-/// Lookups are the caller's to report, to [`heat_mut`](Self::heat_mut) and to [`Usage::record`].
+/// Lookups are the caller's to report, with [`count`](Self::count).
 pub struct Store {
     pool: Pool,
     heat: Heat,
@@ -82,6 +82,34 @@ impl Store {
 
     pub fn slots(&self, class: usize) -> usize {
         self.pool.slots(class)
+    }
+
+    /// Whether every expert has a slot.
+    pub fn holds_everything(&self) -> bool {
+        let mut classes = self.catalog.classes().iter().enumerate();
+        classes.all(|(index, class)| self.slots(index) >= class.experts)
+    }
+
+    /// The experts that have been picked before, or `all` of them, hottest first.
+    pub fn hottest(&self, all: bool) -> Vec<ExpertId> {
+        let score = |id| self.heat.score(id);
+        let mut ids: Vec<_> = self.catalog.ids().filter(|&id| all || score(id) > 0.0).collect();
+        ids.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
+        ids
+    }
+
+    /// Counts one lookup by `rows` rows of a decode step or of a `bulk` prefill.
+    pub fn count(&mut self, id: ExpertId, tier: Tier, rows: usize, bulk: bool) {
+        self.usage.record(id, tier, rows);
+        if bulk {
+            self.heat.count_bulk(id, rows);
+        } else {
+            (0..rows).for_each(|_| self.heat.touch(id));
+        }
+    }
+
+    pub fn end_step(&mut self, rows: usize, bulk: bool) {
+        if bulk { self.heat.credit_bulk() } else { (0..rows).for_each(|_| self.heat.tick()) }
     }
 
     /// Whether the expert is cached and ready.

@@ -7,7 +7,7 @@ mod supply;
 use std::time::{Duration, Instant};
 
 pub use runner::{Affine, ExpertPass, ExpertRunner, Job};
-pub use supply::{Supply, holds_everything};
+pub use supply::Supply;
 
 use super::rows::{each_row, row, scale_and_add};
 use super::simd::vectorized;

@@ -30,7 +30,7 @@ pub struct Supply {
 
 impl Supply {
     pub fn new(mut store: Store, banks: &[Bank], batch: usize) -> Self {
-        preload(&mut store);
+        store.preload(&store.hottest(store.holds_everything()));
         let most = |of: fn(&Bank) -> usize| banks.iter().map(of).max().unwrap_or(0);
         let (experts, picks) = (most(|bank| bank.experts), batch * most(|bank| bank.top_k));
         Self {
@@ -58,8 +58,7 @@ impl Supply {
     pub fn end_step(&mut self, rows: usize) {
         self.waiting.clear();
         self.release(self.leases.len());
-        let heat = self.store.heat_mut();
-        if self.bulk { heat.credit_bulk() } else { (0..rows).for_each(|_| heat.tick()) }
+        self.store.end_step(rows, self.bulk);
     }
 
     /// Reads ahead for picks, as [`Route`](crate::plan::Route) lays them out, that are a guess.
@@ -76,13 +75,13 @@ impl Supply {
         self.sort(top_k, picks);
         for (expert, span) in self.spans.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
             let id = self.store.catalog().id(bank, expert);
-            if self.bulk {
-                self.store.heat_mut().count_bulk(id, span.len());
-            } else {
-                span.clone().for_each(|_| self.store.heat_mut().touch(id));
-            }
             let cached = self.store.holds(id);
-            self.store.usage().record(id, if cached { Tier::Ram } else { Tier::Disk }, span.len());
+            self.store.count(
+                id,
+                if cached { Tier::Ram } else { Tier::Disk },
+                span.len(),
+                self.bulk,
+            );
             if cached {
                 self.leases.push(self.store.fetch(id).expect("a cached expert has a slot"));
             } else {
@@ -176,17 +175,4 @@ impl Supply {
 /// The experts of each row's picks in turn.
 fn experts(picks: &[f32], top_k: usize) -> impl Iterator<Item = usize> {
     picks.chunks_exact(2 * top_k).flat_map(move |row| &row[..top_k]).map(|&expert| expert as usize)
-}
-
-pub fn holds_everything(store: &Store) -> bool {
-    let mut classes = store.catalog().classes().iter().enumerate();
-    classes.all(|(index, class)| store.slots(index) >= class.experts)
-}
-
-/// Starts to load every expert if all fit, and otherwise those that the census has seen.
-fn preload(store: &mut Store) {
-    let (heat, everything) = (store.heat(), holds_everything(store));
-    let mut ids = heat.hottest();
-    ids.retain(|&id| everything || heat.score(id) > 0.0);
-    store.preload(&ids);
 }

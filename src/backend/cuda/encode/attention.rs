@@ -1,0 +1,209 @@
+//! Head transforms and attention.
+
+use super::{Encoder, blocks};
+use crate::backend::cuda::args::*;
+use crate::backend::cuda::gpu::{Kernel, tune};
+use crate::backend::cuda::scratch::Path;
+use crate::error::Result;
+use crate::plan::{Attention, Destination, HeadTransform, KvFormat, Pairing, State, StateId};
+use crate::sys::cuda::Dimensions;
+
+const MAX_HEAD_WIDTH: usize = 1024;
+
+pub fn heads_obstacle(items: &[HeadTransform], path: &Path) -> Option<String> {
+    let scaled = !matches!(path.shape.kv, KvFormat::F32 | KvFormat::F16);
+    items.iter().find_map(|item| match (item.spec.width, item.to) {
+        (width, _) if width > 2 * MAX_HEAD_WIDTH => {
+            Some(format!("a head of {width} channels is too wide"))
+        }
+        (width, Destination::Cache(_)) if scaled && !width.is_multiple_of(32) => Some(format!(
+            "a quantized KV cache needs heads in multiples of 32 channels, not {width}"
+        )),
+        _ => None,
+    })
+}
+
+pub fn obstacle(op: &Attention) -> Option<String> {
+    let (key, value) = (op.q.width / op.spec.heads, op.spec.value_width);
+    let whole = key.is_multiple_of(8) && value.is_multiple_of(8);
+    let fits = key <= MAX_HEAD_WIDTH && value <= PLAIN_ATTENTION_VALUES as usize;
+    (!(whole && fits))
+        .then(|| format!("attention heads of {key} and {value} channels are not supported"))
+}
+
+/// How attention divides its work.
+struct Tiling {
+    kernel: Kernel,
+    queries: usize,
+    keys: usize,
+    slices: usize,
+    /// 0 where a tile's queries come from several rows.
+    per_row: usize,
+    splits: usize,
+    shared_bytes: usize,
+}
+
+impl Tiling {
+    fn new(op: &Attention, path: &Path) -> Self {
+        let mut tiling = Self::flash(op, path).unwrap_or_else(|| {
+            let queries = PLAIN_ATTENTION_HEADS as usize;
+            Self {
+                kernel: Kernel("attention", "plain_attention", None),
+                queries,
+                keys: PLAIN_ATTENTION_KEYS as usize,
+                slices: 1,
+                per_row: (op.spec.heads / op.spec.kv_heads).div_ceil(queries),
+                splits: 1,
+                shared_bytes: queries * op.q.width / op.spec.heads * 4,
+            }
+        });
+        if !path.bulk {
+            // A graph's grid cannot follow the position, so it suits a full context.
+            let blocks = op.spec.kv_heads * tiling.slices * tiling.per_row;
+            let visible = op.spec.window.unwrap_or(usize::MAX).min(path.shape.context);
+            let wanted = (tune("SPLITS", 3) * path.traits.multiprocessors / blocks).max(1);
+            tiling.splits = wanted.min(visible.div_ceil(tiling.keys) + 1);
+        }
+        tiling
+    }
+
+    fn flash(op: &Attention, path: &Path) -> Option<Self> {
+        let (key_width, group) = (op.q.width / op.spec.heads, op.spec.heads / op.spec.kv_heads);
+        if !path.traits.tensor_cores
+            || path.shape.kv == KvFormat::F32
+            || !key_width.is_multiple_of(16)
+        {
+            return None;
+        }
+        let kernels = [
+            ("flash_attention_256", 256, 32),
+            ("flash_attention_128", 128, 64),
+            ("flash_attention_64", 64, 64),
+        ];
+        let (name, slice, keys) =
+            kernels.into_iter().find(|kernel| op.spec.value_width.is_multiple_of(kernel.1))?;
+        let row_bytes = |width: usize| 2 * width + 16;
+        let shared =
+            |queries: usize| keys * row_bytes(slice) + (keys + queries) * row_bytes(key_width);
+        let most = if path.bulk { 64 } else { group.next_multiple_of(16) };
+        let queries = [64, 32, 16]
+            .into_iter()
+            .find(|&n| n <= most && shared(n) <= path.traits.shared_bytes())?;
+        Some(Self {
+            kernel: Kernel("flash_attention", name, None),
+            queries,
+            keys,
+            slices: op.spec.value_width / slice,
+            per_row: if path.bulk { 0 } else { group.div_ceil(queries) },
+            splits: 1,
+            shared_bytes: shared(queries),
+        })
+    }
+}
+
+/// Decode's partial sums and their weights.
+pub fn temporaries(op: &Attention, path: &Path) -> [usize; 2] {
+    let parts =
+        if path.bulk { 0 } else { path.max_rows() * op.spec.heads * Tiling::new(op, path).splits };
+    [parts * op.spec.value_width * 4, parts * 8]
+}
+
+impl Encoder<'_> {
+    fn cache(&self, id: StateId) -> Cache {
+        let (state, shape) = (self.plan.state(id), &self.resident.shape);
+        let State::Cache { width, .. } = *state else { panic!("{id:?} is not a cache") };
+        let format = match shape.kv {
+            KvFormat::F32 => KV_F32,
+            KvFormat::F16 => KV_F16,
+            KvFormat::Fp8 => KV_FP8,
+            KvFormat::Q8 => KV_Q8,
+            KvFormat::Q4 => KV_Q4,
+        };
+        Cache {
+            data: self.resident.state(id),
+            format: format as i32,
+            rows: state.rows(shape) as i32,
+            row_bytes: state.row_bytes(shape) as i32,
+            width: width as i32,
+        }
+    }
+
+    fn transform(&self, item: &HeadTransform) -> Transform {
+        let mut transform = Transform {
+            x: self.floats(item.x),
+            heads: (item.x.width / item.spec.width) as i32,
+            width: item.spec.width as i32,
+            ..Transform::default()
+        };
+        match item.to {
+            Destination::Value(out) => transform.out = self.floats(out),
+            Destination::Cache(cache) => transform.cache = self.cache(cache),
+        }
+        if let Some(rms) = item.spec.rms {
+            (transform.normalize, transform.eps) = (1, rms.eps);
+            transform.weight = self.resident.weight(rms.weight);
+        }
+        if let Some(rope) = item.spec.rope {
+            transform.turns = self.resident.weight(rope.turns);
+            (transform.pairs, transform.first_channel) = (rope.pairs as i32, rope.first as i32);
+            (transform.neox, transform.magnitude) =
+                ((rope.pairing == Pairing::Neox).into(), rope.magnitude);
+        }
+        transform
+    }
+
+    pub(super) fn heads(&mut self, items: &[HeadTransform]) -> Result<()> {
+        let mut argument = HeadsArgs { control: self.control(), ..HeadsArgs::default() };
+        for (index, item) in items.iter().enumerate() {
+            argument.items[index] = self.transform(item);
+            argument.total_heads += argument.items[index].heads;
+            argument.widest = argument.widest.max(item.spec.width as i32);
+        }
+        let warps = HEADS_WARPS as usize;
+        let size = blocks(self.rows, (argument.total_heads as usize).div_ceil(warps), 32 * warps);
+        let size = Dimensions { shared_bytes: warps * argument.widest as usize * 4, ..size };
+        self.launch(Kernel("heads", "transform_heads", None), size, &argument)
+    }
+
+    pub(super) fn attention(&mut self, index: usize, op: &Attention) -> Result<()> {
+        let (spec, tiling, bulk) = (op.spec, Tiling::new(op, self.path()), self.path().bulk);
+        let [partial_sums, partial_weights] =
+            if bulk { [0, 0] } else { self.scratch.temporaries(index) };
+        let argument = AttentionArgs {
+            control: self.control(),
+            q: self.floats(op.q),
+            keys: self.cache(spec.keys),
+            values: self.cache(spec.values),
+            sinks: self.resident.weight(spec.sinks),
+            rows: self.rows as i32,
+            heads: spec.heads as i32,
+            kv_heads: spec.kv_heads as i32,
+            key_width: (op.q.width / spec.heads) as i32,
+            value_width: spec.value_width as i32,
+            window: spec.window.map_or(0, |window| window.min(self.resident.shape.context)) as i32,
+            scale: spec.scale,
+            tile_queries: tiling.queries as i32,
+            tiles_per_row: tiling.per_row as i32,
+            tile_keys: tiling.keys as i32,
+            splits: tiling.splits as i32,
+            partial_sums,
+            partial_weights,
+            out: self.scratch.output(op.out),
+        };
+        let tiles = match tiling.per_row {
+            0 => (self.rows * spec.heads / spec.kv_heads).div_ceil(tiling.queries),
+            per_row => self.rows * per_row,
+        };
+        let grid = [tiles, spec.kv_heads * tiling.slices, tiling.splits];
+        self.launch(
+            tiling.kernel,
+            Dimensions { grid, threads: 128, shared_bytes: tiling.shared_bytes },
+            &argument,
+        )?;
+        if bulk {
+            return Ok(());
+        }
+        let size = blocks(self.rows, op.out.width.div_ceil(128), 256);
+        self.launch(Kernel("attention", "merge_attention", None), size, &argument)
+    }
+}

@@ -1,0 +1,291 @@
+//! Routers and routed experts.
+
+use super::rows::{self, by_rows, by_runs, gated_unit};
+use super::{Encoder, blocks};
+use crate::backend::cuda::args::*;
+use crate::backend::cuda::gpu::{Kernel, tune};
+use crate::backend::cuda::scratch::{Form, Path, form_bytes};
+use crate::backend::cuda::tiers::Mailboxes;
+use crate::error::Result;
+use crate::experts::Catalog;
+use crate::plan::{Bank, BankId, BankMatrix, Experts, Norm, Route, Scoring};
+use crate::sys::cuda::{Address, Dimensions};
+
+/// Bounds the gate and up outputs that exist at once in prefill.
+const INNER_BYTES: usize = 256 << 20;
+/// Far below a desktop's watchdog, and above all but a stalled disk's reads.
+const PATIENCE_NS: u32 = 250_000_000;
+
+/// The addresses through which decode finds its experts without the host's driving it.
+pub struct Posting {
+    pub catalog: Catalog,
+    pub jobs: Address,
+    pub pairs: Address,
+    pub directory: Address,
+    pub route: PostingRoute,
+}
+
+/// Where routers leave their picks.
+pub enum PostingRoute {
+    /// Every expert is in VRAM, so picks are only counted, after the step.
+    Log { device: Address, host: Address },
+    Mail {
+        mailboxes: Address,
+        relay: Address,
+        halt: Address,
+        /// The CPU lane's inputs and outputs.
+        lane: Option<[Address; 2]>,
+    },
+}
+
+impl Posting {
+    pub fn can_halt(&self) -> bool {
+        matches!(self.route, PostingRoute::Mail { .. })
+    }
+
+    fn layout(&self, id: BankId, bank: &Bank) -> SlotLayout {
+        // Only the offset within a sector matters, so these may wrap.
+        SlotLayout {
+            part_starts: self.catalog.part_starts(id).map(|start| start as u32),
+            file_offsets: bank.matrices.map(|matrix| matrix.offset as u32),
+            file_strides: bank.matrices.map(|matrix| matrix.stride as u32),
+        }
+    }
+}
+
+/// The 16-bit entries that this many banks take in the log of picks.
+pub fn log_entries(banks: usize, rows: usize) -> usize {
+    banks * rows * MAX_TOP_K as usize
+}
+
+fn mailbox(mailboxes: Address, bank: BankId, guess: bool) -> Address {
+    mailboxes + Mailboxes::offset(bank, guess) as u64
+}
+
+/// Jobs in device memory, and the entries of the list of pairs that they cover.
+#[derive(Clone, Copy)]
+pub struct JobList {
+    pub jobs: Address,
+    pub count: usize,
+    pub pairs: Address,
+    pub entries: usize,
+}
+
+pub fn obstacle(bank: &Bank) -> Option<String> {
+    let fits = bank.top_k <= MAX_TOP_K as usize && bank.experts <= MAX_EXPERTS as usize;
+    let size = (!fits).then(|| {
+        format!(
+            "{} of {} experts is more than {MAX_TOP_K} of {MAX_EXPERTS}",
+            bank.top_k, bank.experts
+        )
+    });
+    size.or(rows::obstacle(bank.matrices[2].cols)).or(rows::obstacle(bank.matrices[2].rows))
+}
+
+/// The most pairs in one launch.
+pub fn max_entries(bank: &Bank, path: &Path) -> usize {
+    let fitting = INNER_BYTES / (10 * bank.matrices[2].cols);
+    (path.max_rows() * bank.top_k).min(fitting.max(MAX_PAIRS as usize))
+}
+
+/// Gate, up, the gated unit's result in the form that down reads and its scales, and the outputs.
+pub fn temporaries(bank: &Bank, path: &Path) -> [usize; 5] {
+    let (down, entries) = (&bank.matrices[2], max_entries(bank, path));
+    let [numbers, scales] = form_bytes(path.form(down.format, down.cols), entries, down.cols);
+    let inner = entries * down.cols * 4;
+    [inner, inner, numbers, scales, path.max_rows() * bank.top_k * down.rows * 4]
+}
+
+impl Encoder<'_> {
+    pub(super) fn route(&mut self, op: &Route) -> Result<()> {
+        let bank = self.plan.bank(op.bank);
+        let mut argument = RouteArgs {
+            control: self.control(),
+            logits: self.floats(op.logits),
+            bias: self.resident.weight(op.routing.bias),
+            picks: self.floats(op.picks),
+            rows_per_block: if self.posting.is_some() { self.rows as i32 } else { 1 },
+            experts: bank.experts as i32,
+            top_k: bank.top_k as i32,
+            scoring: match op.routing.scoring {
+                Scoring::Softmax => SCORING_SOFTMAX,
+                Scoring::Sigmoid => SCORING_SIGMOID,
+            } as i32,
+            normalize: op.routing.normalize.into(),
+            scale: op.routing.scale,
+            ..RouteArgs::default()
+        };
+        if let Some(posting) = self.posting {
+            self.post(posting, op, &mut argument);
+        }
+        let rows_per_block = argument.rows_per_block as usize;
+        let sends_x = if argument.host_x == 0 { 0 } else { 512 };
+        let threads =
+            bank.experts.max(rows_per_block * bank.top_k).max(sends_x).next_multiple_of(32);
+        let size = blocks(self.rows / rows_per_block, 1, threads.min(1024));
+        let size = Dimensions { shared_bytes: 8 * bank.experts.next_multiple_of(4), ..size };
+        self.launch(Kernel("experts", "route", None), size, &argument)
+    }
+
+    fn post(&self, posting: &Posting, op: &Route, argument: &mut RouteArgs) {
+        if op.x.is_some() {
+            (argument.jobs, argument.pairs) = (posting.jobs, posting.pairs);
+            argument.directory = posting.directory + 8 * posting.catalog.span(op.bank).start as u64;
+            argument.layout = posting.layout(op.bank, self.plan.bank(op.bank));
+        }
+        match (&posting.route, op.x) {
+            (PostingRoute::Log { .. }, None) => {}
+            (&PostingRoute::Log { device, .. }, Some(_)) => {
+                argument.log = device + 2 * log_entries(op.bank.0, self.rows) as u64;
+            }
+            (&PostingRoute::Mail { mailboxes, relay, lane, .. }, x) => {
+                argument.mailbox = mailbox(mailboxes, op.bank, x.is_none());
+                (argument.relay, argument.sequence) = (relay, self.inputs.sequence());
+                if let (Some(x), Some([host_x, _])) = (x, lane) {
+                    (argument.x, argument.host_x) = (self.floats(x), host_x);
+                    argument.x_floats = (self.rows * x.width) as i32;
+                }
+            }
+        }
+    }
+
+    /// Sends the step's picks to the host, where routers have not done so themselves.
+    pub fn send_log(&mut self) -> Result<()> {
+        match self.posting.map(|posting| &posting.route) {
+            Some(&PostingRoute::Log { device, host }) if !self.plan.banks.is_empty() => {
+                self.copy(device, host, 2 * log_entries(self.plan.banks.len(), self.rows))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The whole op, for the jobs that the router made. `norm` is a next op to run with it.
+    pub(super) fn posted_experts(
+        &mut self,
+        index: usize,
+        op: &Experts,
+        norm: Option<&Norm>,
+    ) -> Result<()> {
+        let (posting, bank) =
+            (self.posting.expect("the host encodes other experts"), self.plan.bank(op.bank));
+        let pairs = self.rows * bank.top_k;
+        let list =
+            JobList { jobs: posting.jobs, count: pairs, pairs: posting.pairs, entries: pairs };
+        let PostingRoute::Mail { mailboxes, relay, halt, lane } = posting.route else {
+            self.expert_products(index, op, list)?;
+            return self.combine(index, op, norm);
+        };
+        let first = posting.catalog.id(op.bank, 0);
+        let argument = FetchArgs {
+            control: self.control(),
+            mailbox: mailbox(mailboxes, op.bank, false),
+            relay,
+            sequence: self.inputs.sequence(),
+            halt,
+            op: index as i32,
+            patience_ns: PATIENCE_NS,
+            jobs: posting.jobs,
+            pairs: posting.pairs,
+            directory: posting.directory,
+            first_expert: first.0 as i32,
+            layout: posting.layout(op.bank, bank),
+            slot_bytes: posting.catalog.slot_bytes(first) as u32,
+            host_outputs: lane.map_or(0, |[_, outputs]| outputs),
+            outputs: self.scratch.temporaries::<5>(index)[4],
+            width: op.out.width as i32,
+        };
+        // Few enough blocks to be resident together, as they wait for the first.
+        let count = (self.path().traits.multiprocessors / 2).clamp(2, tune("FETCH", 33));
+        self.launch(Kernel("experts", "fetch_experts", None), blocks(count, 1, 256), &argument)?;
+        self.expert_products(index, op, list)?;
+        if lane.is_some() {
+            self.launch(Kernel("experts", "collect_lane", None), blocks(1, 1, 1024), &argument)?;
+        }
+        self.combine(index, op, norm)
+    }
+
+    fn affine(&self, matrix: &BankMatrix) -> ExpertAffine {
+        ExpertAffine {
+            scales: self.resident.weight(matrix.scales),
+            biases: self.resident.weight(matrix.biases),
+        }
+    }
+
+    /// Runs some of the op's experts, each pair into an output slot of its own.
+    pub fn expert_products(&mut self, index: usize, op: &Experts, list: JobList) -> Result<()> {
+        let bank = self.plan.bank(op.bank);
+        let [gate, up, down] = &bank.matrices;
+        let [gates, ups, numbers, scales, outputs] = self.scratch.temporaries(index);
+        let experts = list.count.min(bank.experts);
+        let run = |encoder: &mut Self, x: Rows, top_k: usize, roles: &[(usize, Address)]| {
+            let matrix = &bank.matrices[roles[0].0];
+            let (jobs, pairs, top_k, cols) =
+                (list.jobs, list.pairs, top_k as i32, matrix.cols as i32);
+            let part = |&(role, out): &(usize, Address)| Part {
+                role: role as i32,
+                out,
+                rows: matrix.rows as i32,
+                scale: 1.0,
+                factor: 1.0,
+                ..Part::default()
+            };
+            let parts: Vec<Part> = roles.iter().map(part).collect();
+            let argument = MatmulArgs { x, cols, jobs, pairs, top_k, ..MatmulArgs::default() };
+            encoder.products(matrix.format, argument, &parts, list.count)?;
+            encoder.label("expert products", experts * roles.len() * matrix.bytes());
+            Ok::<(), crate::error::Error>(())
+        };
+        for roles in [(0, gates), (1, ups)].chunks(if gate.format == up.format { 2 } else { 1 }) {
+            run(self, self.input(op.x), bank.top_k, roles)?;
+        }
+
+        let form = self.path().form(down.format, down.cols);
+        let inner = Rows::new(down.cols).with(form, [numbers, scales]);
+        // Halves are scaled by their row's largest, so floats come first, in the gates' place.
+        let floats = Rows::new(down.cols).with(Form::Floats, [gates, 0]);
+        let argument = GluArgs {
+            control: self.control(),
+            gate: gates,
+            up: ups,
+            unit: gated_unit(bank.activation),
+            out: if form == Form::Halves { floats } else { inner },
+            pairs: list.pairs,
+            picks: self.floats(op.picks),
+            top_k: bank.top_k as i32,
+            gate_affine: self.affine(gate),
+            up_affine: self.affine(up),
+        };
+        self.launch(Kernel("rows", "glu", None), by_runs(list.entries, down.cols), &argument)?;
+        if form == Form::Halves {
+            self.convert(Rows { floats: gates, ..inner }, list.entries)?;
+        }
+        run(self, inner, 0, &[(2, outputs)])
+    }
+
+    pub fn combine(&mut self, index: usize, op: &Experts, norm: Option<&Norm>) -> Result<()> {
+        let bank = self.plan.bank(op.bank);
+        let combine = CombineArgs {
+            control: self.control(),
+            outputs: self.scratch.temporaries::<5>(index)[4],
+            picks: self.floats(op.picks),
+            top_k: bank.top_k as i32,
+            affine: self.affine(&bank.matrices[2]),
+            factor: op.factor,
+            add: self.floats(op.add),
+            out: self.scratch.output(op.out),
+        };
+        let Some(norm) = norm else {
+            return self.launch(
+                Kernel("rows", "combine", None),
+                by_runs(self.rows, op.out.width),
+                &combine,
+            );
+        };
+        let argument = CombineNormArgs { combine, norm: self.norm_args(norm) };
+        self.launch(
+            Kernel("rows", "combine_norm", None),
+            by_rows(self.rows, op.out.width),
+            &argument,
+        )
+    }
+}

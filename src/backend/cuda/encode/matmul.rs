@@ -1,0 +1,151 @@
+//! Matrix products, dense or by expert.
+
+use super::{Encoder, blocks};
+use crate::backend::cuda::args::*;
+use crate::backend::cuda::gpu::{Kernel, tune};
+use crate::backend::cuda::scratch::Form;
+use crate::error::Result;
+use crate::formats::Format;
+use crate::plan::{Matmul, Product};
+use crate::sys::cuda::Dimensions;
+
+const MATVEC_THREADS: usize = MATVEC_WARPS as usize * 32;
+/// The weights that a warp has in flight: enough for most rows to arrive in one go.
+const WARP_STAGE_BYTES: usize = 4608;
+/// An expert's row is summed in this many strands, as on the CPU lane.
+const EXPERT_LANES: usize = 8;
+
+/// How a launch divides its work.
+struct Tiling {
+    name: &'static str,
+    rows: usize,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+/// Room for `bytes` copied in aligned pieces. An odd number of pieces keeps rows on other banks.
+fn staged_bytes(format: Format, bytes: usize) -> usize {
+    let lead = if format.bytes(32.max(format.block_weights())).is_multiple_of(16) { 0 } else { 15 };
+    ((bytes + lead).div_ceil(16) | 1) * 16
+}
+
+impl Encoder<'_> {
+    pub(super) fn matmul(&mut self, op: &Matmul) -> Result<()> {
+        let plan = self.plan;
+        let tensor = |product: &Product| plan.tensor(product.linear.weight);
+        let alike = |a: &Product, b: &Product| {
+            (tensor(a).format, tensor(a).cols) == (tensor(b).format, tensor(b).cols)
+        };
+        let mut products = op.products.clone();
+        products.sort_by_key(|product| (tensor(product).format.id(), tensor(product).cols));
+        for products in products.chunk_by(alike) {
+            let part = |product: &Product| Part {
+                weights: self.resident.weight(product.linear.weight),
+                bias: self.resident.weight(product.linear.bias),
+                add: self.floats(product.add),
+                out: self.floats(product.out),
+                rows: product.out.width as i32,
+                scale: product.linear.scale,
+                factor: product.factor,
+                ..Part::default()
+            };
+            let parts: Vec<Part> = products.iter().map(part).collect();
+            let (format, cols) = (tensor(&products[0]).format, tensor(&products[0]).cols);
+            let argument =
+                MatmulArgs { x: self.input(op.x), cols: cols as i32, ..MatmulArgs::default() };
+            self.products(format, argument, &parts, self.rows.div_ceil(TILE_INPUTS as usize))?;
+            let name = if format == Format::F32 { "f32 products" } else { "dense products" };
+            self.label(name, products.iter().map(|product| tensor(product).bytes()).sum());
+        }
+        Ok(())
+    }
+
+    /// Launches `parts` on the input and the jobs that `argument` names. `tiles` counts the jobs or,
+    /// without any, the tiles of input rows.
+    pub(super) fn products(
+        &mut self,
+        format: Format,
+        mut argument: MatmulArgs,
+        parts: &[Part],
+        tiles: usize,
+    ) -> Result<()> {
+        let slices = argument.x.width / argument.cols;
+        (argument.control, argument.inputs, argument.slices) =
+            (self.control(), self.rows as i32, slices);
+        let rows = parts.iter().map(|part| part.rows as usize).sum();
+        let tiling = match self.path().form(format, argument.cols as usize) {
+            Form::Halves => tensor_tiling(format, &mut argument),
+            _ if self.path().bulk => Tiling {
+                name: "plain_gemm",
+                rows: PLAIN_TILE_ROWS as usize,
+                threads: 256,
+                shared_bytes: 0,
+            },
+            _ => self.decode_tiling(format, rows, &mut argument),
+        };
+        argument.part_count = parts.len() as i32;
+        for (slot, part) in argument.parts.iter_mut().zip(parts) {
+            *slot = Part { first_tile: argument.tiles, ..*part };
+            argument.tiles += slices * ((part.rows / slices) as usize).div_ceil(tiling.rows) as i32;
+        }
+
+        let mut count = argument.tiles as usize;
+        if format.is_quantized() && !self.path().bulk {
+            // A block takes several tiles of a large matrix, and loads its format's table once.
+            let most =
+                (tune("BLOCKS", 16) * self.path().traits.multiprocessors).div_ceil(tiles.min(8));
+            count = count.div_ceil(count.div_ceil(most));
+        }
+        let file = if format.is_quantized() { "matmul" } else { "float_matmul" };
+        let size = Dimensions {
+            shared_bytes: tiling.shared_bytes,
+            ..blocks(count, tiles, tiling.threads)
+        };
+        self.launch(Kernel(file, tiling.name, Some(format)), size, &argument)
+    }
+
+    /// Follows the matrices alone, and never the number of inputs, which must not change a sum.
+    fn decode_tiling(&self, format: Format, rows: usize, argument: &mut MatmulArgs) -> Tiling {
+        let (cols, threads) = (argument.cols as usize, MATVEC_THREADS);
+        let name = if self.rows == 1 { "matvec" } else { "matvec_rows" };
+        if !format.is_quantized() {
+            let lanes = if cols >= 1024 { threads } else { 32 };
+            argument.lanes = lanes as i32;
+            return Tiling { name, rows: threads / lanes, threads, shared_bytes: 0 };
+        }
+        let budget = |lanes: usize| tune("STAGE", WARP_STAGE_BYTES) * lanes / 32;
+        let mut lanes = EXPERT_LANES;
+        while argument.jobs == 0 && lanes < 32 && lanes * 32 < cols {
+            let fills_card = rows * lanes >= 2 * threads * self.path().traits.multiprocessors;
+            if fills_card && format.bytes(cols) <= budget(lanes) {
+                break;
+            }
+            lanes *= 2;
+        }
+        let turns = (budget(lanes) / format.bytes(32 * lanes)).max(1);
+        let stage_weights = cols.min(turns * lanes * 32);
+        let stage_bytes = staged_bytes(format, format.bytes(stage_weights));
+        argument.lanes = lanes as i32;
+        argument.stage_groups = (stage_weights / 32) as i32;
+        argument.stage_bytes = stage_bytes as i32;
+        Tiling {
+            name,
+            rows: threads / lanes,
+            threads,
+            shared_bytes: threads / lanes * stage_bytes + 16,
+        }
+    }
+}
+
+fn tensor_tiling(format: Format, argument: &mut MatmulArgs) -> Tiling {
+    let (rows, step) = (TENSOR_TILE_ROWS as usize, HALVES_STEP as usize);
+    let stage_bytes = staged_bytes(format, format.bytes(step.max(format.block_weights())));
+    argument.stage_bytes = stage_bytes as i32;
+    let input_bytes = 2 * TILE_INPUTS as usize * step * 2;
+    Tiling {
+        name: "tensor_gemm",
+        rows,
+        threads: 128,
+        shared_bytes: input_bytes + rows * stage_bytes + 16,
+    }
+}

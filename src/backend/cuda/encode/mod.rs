@@ -1,0 +1,139 @@
+//! Turns ops into kernel launches.
+
+mod attention;
+mod experts;
+mod matmul;
+mod rows;
+
+pub use experts::{JobList, Posting, PostingRoute, log_entries, max_entries};
+
+use std::ops::Range;
+
+use super::Gpu;
+use super::args::{Control, Rows};
+use super::gpu::{Kernel, Launch};
+use super::inputs::Inputs;
+use super::resident::Resident;
+use super::scratch::{Path, Scratch};
+use crate::error::Result;
+use crate::plan::{Op, Plan, Value};
+use crate::sys::cuda::{Address, Dimensions};
+
+/// Whether the op's last kernel can round its output to codes as well.
+pub fn writes_codes(op: &Op, path: &Path) -> bool {
+    match op {
+        Op::Norm(_) | Op::Glu(_) | Op::Experts(_) => true,
+        Op::Attention(_) => !path.bulk,
+        _ => false,
+    }
+}
+
+/// The sizes of the buffers that an op needs while it runs.
+pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
+    match op {
+        Op::Attention(op) => attention::temporaries(op, path).to_vec(),
+        Op::Experts(op) => experts::temporaries(plan.bank(op.bank), path).to_vec(),
+        _ => Vec::new(),
+    }
+}
+
+/// Why the kernels cannot run this op, if they cannot.
+pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
+    match op {
+        Op::Norm(op) => rows::obstacle(op.out.width),
+        Op::Glu(op) => rows::obstacle(op.out.width),
+        Op::Heads(items) => attention::heads_obstacle(items, path),
+        Op::Attention(op) => attention::obstacle(op),
+        Op::Experts(op) => experts::obstacle(plan.bank(op.bank)),
+        _ => None,
+    }
+}
+
+pub struct Encoder<'a> {
+    pub gpu: &'a mut Gpu,
+    pub plan: &'a Plan,
+    pub resident: &'a Resident,
+    pub scratch: &'a Scratch,
+    pub inputs: &'a Inputs,
+    pub rows: usize,
+    /// Where the head's rows start, when that is not where this layout has them.
+    pub hidden: Option<Address>,
+    /// How routers find their experts. `None` leaves that to the host, which then encodes each
+    /// [`Op::Experts`] in parts.
+    pub posting: Option<&'a Posting>,
+    pub launches: Vec<Launch>,
+}
+
+impl Encoder<'_> {
+    pub fn ops(&mut self, mut ops: Range<usize>) -> Result<()> {
+        let plan = self.plan;
+        while let Some(index) = ops.next() {
+            self.convert_inputs(index)?;
+            match &plan.ops[index] {
+                Op::Embed(op) => self.embed(op)?,
+                Op::Norm(op) => self.norm(op)?,
+                Op::Matmul(op) => self.matmul(op)?,
+                Op::Heads(items) => self.heads(items)?,
+                Op::Attention(op) => self.attention(index, op)?,
+                Op::Glu(op) => self.glu(op)?,
+                Op::Route(op) => self.route(op)?,
+                Op::Experts(op) => {
+                    let next = ops.clone().next().map(|next| &plan.ops[next]);
+                    let norm = match next {
+                        Some(Op::Norm(norm))
+                            if norm.x == op.out && super::gpu::tune("FUSE", 1) == 1 =>
+                        {
+                            ops.next().map(|_| norm)
+                        }
+                        _ => None,
+                    };
+                    self.posted_experts(index, op, norm)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self) -> &Path {
+        &self.scratch.path
+    }
+
+    fn control(&self) -> Control {
+        let halts = self.posting.is_some_and(Posting::can_halt);
+        Control {
+            position: self.inputs.position(),
+            halt: if halts { self.inputs.halt() } else { 0 },
+        }
+    }
+
+    fn input(&self, value: Value) -> Rows {
+        let rows = self.scratch.input(value);
+        let moved = self.hidden.filter(|_| value == self.plan.hidden());
+        Rows { floats: moved.unwrap_or(rows.floats), ..rows }
+    }
+
+    /// Null for `None`.
+    fn floats(&self, value: impl Into<Option<Value>>) -> Address {
+        value.into().map_or(0, |value| self.input(value).floats)
+    }
+
+    pub fn launch<A: Copy>(
+        &mut self,
+        kernel: Kernel,
+        size: Dimensions,
+        argument: &A,
+    ) -> Result<()> {
+        self.launches.push(self.gpu.prepare(kernel, size, argument)?);
+        Ok(())
+    }
+
+    /// Names the last launch in the profile.
+    fn label(&mut self, name: &'static str, weight_bytes: usize) {
+        self.launches.last_mut().expect("a launch to name").stage = (name, weight_bytes);
+    }
+}
+
+/// A launch with no dynamic shared memory.
+pub fn blocks(x: usize, y: usize, threads: usize) -> Dimensions {
+    Dimensions { grid: [x, y, 1], threads, shared_bytes: 0 }
+}

@@ -1,0 +1,216 @@
+//! A card, its kernels, and the launches that use them.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::args::CopyArgs;
+use super::encode::blocks;
+use crate::error::{Context as _, Error, Result, ensure};
+use crate::formats::Format;
+use crate::sys::cuda::{
+    self, Context, DeviceBuf, Dimensions, Event, Function, HostBuf, Module, Stream,
+};
+
+/// The driver reads a fatbin's header in words.
+#[repr(C, align(16))]
+struct Aligned<Bytes: ?Sized>(Bytes);
+
+static FATBINS: &[(&str, &Aligned<[u8]>)] = include!(concat!(env!("OUT_DIR"), "/fatbins.rs"));
+
+/// What decides how work is laid out on a card.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    pub multiprocessors: usize,
+    pub tensor_cores: bool,
+    /// Whether a kernel in a graph can start before the one ahead of it ends.
+    pub early_starts: bool,
+}
+
+impl Traits {
+    /// The most shared memory that a block gets on any consumer card with these traits.
+    pub fn shared_bytes(&self) -> usize {
+        if self.tensor_cores { 99 << 10 } else { 48 << 10 }
+    }
+}
+
+/// As measured.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    pub vram_bytes_per_s: f64,
+    pub bus_bytes_per_s: f64,
+}
+
+/// A kernel's file in `cu/`, its name, and the format that both may end in.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Kernel(pub &'static str, pub &'static str, pub Option<Format>);
+
+/// A kernel with its argument, ready to be queued or captured.
+pub(super) struct Launch {
+    function: Function,
+    size: Dimensions,
+    argument: Vec<u64>,
+    /// For the profile: a name, and the bytes of weights read.
+    pub stage: (&'static str, usize),
+}
+
+pub struct Gpu {
+    pub index: usize,
+    pub name: String,
+    pub traits: Traits,
+    pub(super) context: Rc<Context>,
+    pub(super) stream: Stream,
+    modules: HashMap<String, Rc<Module>>,
+    /// With the dynamic shared memory that each may use.
+    functions: HashMap<Kernel, (Function, usize)>,
+}
+
+impl Gpu {
+    /// Whether the machine has NVIDIA's driver at all, so that a failure to use it is news.
+    pub fn has_driver() -> bool {
+        cuda::is_installed()
+    }
+
+    /// How many cards this build can use, or why it can use none.
+    pub fn count() -> Result<usize> {
+        if FATBINS.is_empty() {
+            let error = Error::new("this build has no CUDA kernels");
+            return Err(error.cure("build with `make`, which fetches nvcc"));
+        }
+        cuda::device_count()
+    }
+
+    pub fn open(index: usize) -> Result<Self> {
+        let count = Self::count()?;
+        ensure!(index < count, "there is no GPU {index}: the driver lists {count}, counted from 0");
+        let context = Context::new(index)?;
+        let multiprocessors = context.multiprocessors()?;
+        let mut gpu = Self {
+            index,
+            name: context.name()?,
+            traits: Traits { multiprocessors, tensor_cores: false, early_starts: false },
+            stream: Stream::new(&context)?,
+            context,
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+        };
+        // What counts is the code that the driver chose, which may be for an older card.
+        let architecture = gpu.find(Kernel("logits", "best_of_segments", None))?.architecture()?;
+        gpu.traits.tensor_cores = architecture >= 80;
+        gpu.traits.early_starts =
+            architecture >= 90 && gpu.context.driver_version()? >= 12030 && tune("PDL", 1) == 1;
+        Ok(gpu)
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.context.free_bytes()
+    }
+
+    pub fn is_integrated(&self) -> Result<bool> {
+        self.context.is_integrated()
+    }
+
+    fn find(&mut self, Kernel(file, name, format): Kernel) -> Result<Function> {
+        let suffixed = |stem: &str| format.map_or(stem.into(), |format| format!("{stem}_{format}"));
+        let file = if file == "matmul" { suffixed(file) } else { file.into() };
+        if !self.modules.contains_key(&file) {
+            let (_, fatbin) = FATBINS.iter().find(|entry| entry.0 == file).expect("a file in cu/");
+            // SAFETY: the build script embedded the whole of nvcc's output.
+            let module = unsafe { Module::load(&self.context, &fatbin.0) };
+            let module = module.context(|| format!("loading kernels on {}", self.name))?;
+            self.modules.insert(file.clone(), module);
+        }
+        Function::new(&self.modules[&file], &suffixed(name))
+    }
+
+    /// Loads the kernel if need be. `argument` is the struct that it is declared to take.
+    pub(super) fn prepare<A: Copy>(
+        &mut self,
+        kernel: Kernel,
+        size: Dimensions,
+        argument: &A,
+    ) -> Result<Launch> {
+        if !self.functions.contains_key(&kernel) {
+            let function = self.find(kernel)?;
+            let room = self.traits.shared_bytes() - function.static_shared_bytes()?;
+            if self.traits.tensor_cores {
+                function.allow_shared_bytes(room)?;
+                // Kernels share a multiprocessor only if they split its L1 cache alike.
+                if tune("CARVE", 100) <= 100 {
+                    function.prefer_shared_percent(tune("CARVE", 100))?;
+                }
+            }
+            self.functions.insert(kernel, (function, room));
+        }
+        let (function, room) = self.functions[&kernel].clone();
+        assert!(size.shared_bytes <= room, "{} would not fit a consumer card", kernel.1);
+        let mut launch = Launch { function, size, argument: Vec::new(), stage: (kernel.1, 0) };
+        launch.set(size.grid, argument);
+        Ok(launch)
+    }
+
+    pub(super) fn queue(&self, launch: &Launch, early: bool) -> Result<()> {
+        // SAFETY: bindgen makes arguments from the kernels' own declarations. Their addresses come
+        // from the back end's buffers, which were sized from the same plan, outlive its graphs and
+        // wait for the device before they are freed.
+        unsafe { self.stream.launch(&launch.function, launch.size, &launch.argument, early) }
+    }
+
+    /// Queues the launches, waits, and returns how long each took.
+    pub(super) fn time(&self, launches: &[Launch]) -> Result<Vec<Duration>> {
+        let events = (0..=launches.len()).map(|_| Event::timed(&self.context));
+        let events = events.collect::<Result<Vec<_>>>()?;
+        self.stream.record(&events[0])?;
+        for (launch, end) in launches.iter().zip(&events[1..]) {
+            self.queue(launch, false)?;
+            self.stream.record(end)?;
+        }
+        self.stream.synchronize()?;
+        events.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
+    }
+
+    /// Takes a few milliseconds, and some free VRAM.
+    pub fn rates(&mut self) -> Result<Rates> {
+        // Far more than an L2 cache holds.
+        let bytes = (512 << 20).min(self.free_bytes()? / 64 * 16);
+        let memory = DeviceBuf::new(&self.context, 2 * bytes)?;
+        let (from, to) = (memory.address(), memory.at(bytes, bytes));
+        let argument = CopyArgs { from, to, bytes: bytes as u64, ..CopyArgs::default() };
+        let size = blocks(bytes.div_ceil(16 * 256), 1, 256);
+        let copies = (0..3).map(|_| self.prepare(Kernel("rows", "copy", None), size, &argument));
+        let copies = copies.collect::<Result<Vec<_>>>()?;
+        let best = self.time(&copies)?.into_iter().min().unwrap_or_default();
+        let vram_bytes_per_s = 2.0 * bytes as f64 / best.as_secs_f64();
+        Ok(Rates { vram_bytes_per_s, bus_bytes_per_s: self.upload_bytes_per_s()? })
+    }
+
+    /// The measured rate of copies from pinned host memory.
+    pub(super) fn upload_bytes_per_s(&self) -> Result<f64> {
+        const BYTES: usize = 16 << 20;
+        let (from, to) =
+            (HostBuf::new(&self.context, BYTES)?, DeviceBuf::new(&self.context, BYTES)?);
+        let mut best = Duration::MAX;
+        for _ in 0..4 {
+            let start = Instant::now();
+            // SAFETY: `from` has that many bytes, and we wait for the copy at once.
+            unsafe { self.stream.start_upload(&to, 0, from.pointer(), BYTES) }?;
+            self.stream.synchronize()?;
+            best = best.min(start.elapsed());
+        }
+        Ok(BYTES as f64 / best.as_secs_f64())
+    }
+}
+
+pub(super) fn tune(name: &str, default: usize) -> usize {
+    std::env::var(format!("TUNE_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+impl Launch {
+    /// Changes what the launch works on. The same type of argument needs no allocation.
+    pub fn set<A: Copy>(&mut self, grid: [usize; 3], argument: &A) {
+        self.size.grid = grid;
+        self.argument.resize(size_of::<A>().div_ceil(8), 0);
+        // SAFETY: the words now cover an `A`. Only the driver reads them, padding included.
+        unsafe { self.argument.as_mut_ptr().cast::<A>().write_unaligned(*argument) };
+    }
+}

@@ -1,0 +1,102 @@
+//! The weights that every token reads, and the sequence's state.
+
+use super::Gpu;
+use crate::backend::weights;
+use crate::error::Result;
+use crate::gguf::Gguf;
+use crate::plan::{Plan, StateId, StateShape, Weight};
+use crate::sys::cuda::{Address, DeviceBuf, HostBuf};
+use crate::util::Progress;
+
+/// Each item starts on a boundary and is followed by bytes that a wide load may run into.
+fn padded(bytes: usize) -> usize {
+    (bytes + 16).next_multiple_of(256)
+}
+
+pub fn dense_bytes(plan: &Plan) -> usize {
+    plan.resident_weights().iter().map(|&weight| padded(plan.tensor(weight).bytes())).sum()
+}
+
+pub fn state_bytes(plan: &Plan, shape: &StateShape) -> usize {
+    plan.states.iter().map(|state| padded(state.bytes(shape))).sum()
+}
+
+pub struct Resident {
+    _dense: DeviceBuf,
+    _overflow: HostBuf,
+    addresses: Vec<Address>,
+    pub states: DeviceBuf,
+    state_offsets: Vec<usize>,
+    pub shape: StateShape,
+}
+
+impl Resident {
+    /// Weights beyond `vram_bytes` stay in pinned host memory, where kernels read them in place.
+    pub fn load(
+        gpu: &Gpu,
+        gguf: &Gguf,
+        plan: &Plan,
+        shape: StateShape,
+        vram_bytes: usize,
+    ) -> Result<Self> {
+        // The largest overflow, since they cross the bus in the fewest, longest reads.
+        let mut order = plan.resident_weights();
+        order.sort_by_key(|&weight| plan.tensor(weight).bytes());
+        let mut ends = [0, 0];
+        let mut place = |weight: Weight| {
+            let bytes = padded(plan.tensor(weight).bytes());
+            let overflows = ends[0] + bytes > vram_bytes;
+            let end = &mut ends[usize::from(overflows)];
+            *end += bytes;
+            (weight, overflows, *end - bytes)
+        };
+        let mut places: Vec<_> = order.into_iter().map(&mut place).collect();
+        places.sort_by_key(|(weight, ..)| weight.0);
+
+        let dense = DeviceBuf::new(&gpu.context, ends[0])?;
+        let mut overflow = HostBuf::new(&gpu.context, ends[1])?;
+        let mut addresses = vec![0; plan.tensors.len()];
+        let mut progress = Progress::bytes("loading weights", plan.dense_bytes() as u64);
+        let mut done = 0;
+        for (weight, overflows, offset) in places {
+            let tensor = plan.tensor(weight);
+            if overflows {
+                // SAFETY: no kernel knows of the buffer yet.
+                weights::read(gguf, tensor, unsafe {
+                    &mut overflow.items()[offset..][..tensor.bytes()]
+                })?;
+                addresses[weight.0] = overflow.address() + offset as u64;
+            } else {
+                weights::read_pieces(gguf, tensor, |at, piece| {
+                    gpu.stream.upload(&dense, offset + at, piece)
+                })?;
+                addresses[weight.0] = dense.at(offset, tensor.bytes());
+            }
+            done += tensor.bytes();
+            progress.update(done as u64);
+        }
+
+        let mut end = 0;
+        let starts = plan.states.iter().map(|state| {
+            end += padded(state.bytes(&shape));
+            end - padded(state.bytes(&shape))
+        });
+        let state_offsets = starts.collect();
+        let states = DeviceBuf::new(&gpu.context, end)?;
+        gpu.stream.zero(&states, 0..end)?;
+        Ok(Self { _dense: dense, _overflow: overflow, addresses, states, state_offsets, shape })
+    }
+
+    /// Null for `None`.
+    pub fn weight(&self, weight: impl Into<Option<Weight>>) -> Address {
+        weight.into().map_or(0, |weight| self.addresses[weight.0])
+    }
+
+    pub fn state_offset(&self, state: StateId) -> usize {
+        self.state_offsets[state.0]
+    }
+
+    pub fn state(&self, state: StateId) -> Address {
+        self.states.at(self.state_offset(state), 0)
+    }
+}

@@ -1,0 +1,186 @@
+//! The CPU lane: computes experts where they lie in RAM, while others cross the bus.
+
+use std::time::{Duration, Instant};
+
+use crate::backend::cpu::{Affine, ExpertRunner, Job};
+use crate::backend::cuda::args::MAX_PAIRS;
+use crate::backend::weights;
+use crate::error::Result;
+use crate::experts::{Lease, Store};
+use crate::gguf::Gguf;
+use crate::plan::{Bank, BankId, DECODE_ROWS, Plan, Weight};
+use crate::sys::workers::Workers;
+
+const MAX_JOBS: usize = 32;
+/// Long enough for workers to stay awake from one layer to the next, and between tokens.
+const SPIN: Duration = Duration::from_millis(3);
+/// What a further row costs beside an expert's first, which also pays for reading the weights.
+const EXTRA_ROW_COST: f64 = 0.5;
+
+/// The scales and biases of gate, then of up.
+type Affines = [[Option<Vec<f32>>; 2]; 2];
+
+pub struct Lane {
+    workers: Workers,
+    runner: ExpertRunner,
+    banks: Vec<(Bank, Affines)>,
+    /// In mapped memory.
+    inputs: *const f32,
+    outputs: *mut f32,
+    rows: Vec<u32>,
+    slots: Vec<u32>,
+    /// The time for a byte of an expert over the bus, and a running average of it on the lane.
+    bus_s: f64,
+    lane_s: f64,
+    /// Whether to take half of the work even where that is slower.
+    forced: bool,
+    layers: usize,
+}
+
+// SAFETY: the pointers name memory that only this lane and the GPU use, in turns.
+unsafe impl Send for Lane {}
+
+impl Lane {
+    /// Only integer products give the same bits on both processors.
+    pub fn can_run(bank: &Bank) -> bool {
+        bank.matrices.iter().all(|matrix| matrix.format.is_quantized())
+    }
+
+    /// The sizes of the inputs and the outputs.
+    pub fn buffer_bytes(plan: &Plan) -> [usize; 2] {
+        let most = |floats: fn(&Bank) -> usize| {
+            4 * DECODE_ROWS * plan.banks.iter().map(floats).max().unwrap_or(0)
+        };
+        [most(|bank| bank.matrices[0].cols), most(|bank| bank.top_k * bank.matrices[2].rows)]
+    }
+
+    /// # Safety
+    /// The buffers must have [`Self::buffer_bytes`], be aligned, and outlive the lane.
+    pub unsafe fn new(
+        gguf: &Gguf,
+        plan: &Plan,
+        threads: usize,
+        bus_bytes_per_s: f64,
+        forced: bool,
+        [inputs, outputs]: [*mut u8; 2],
+    ) -> Result<Self> {
+        let floats = |weight: Option<Weight>| {
+            weight.map(|weight| weights::floats(gguf, plan.tensor(weight))).transpose()
+        };
+        let with_affines = |bank: &Bank| {
+            let [gate, up, _] = &bank.matrices;
+            Ok((
+                bank.clone(),
+                [
+                    [floats(gate.scales)?, floats(gate.biases)?],
+                    [floats(up.scales)?, floats(up.biases)?],
+                ],
+            ))
+        };
+        Ok(Self {
+            workers: Workers::new(threads, SPIN)?,
+            runner: ExpertRunner::new(&plan.banks, DECODE_ROWS),
+            banks: plan.banks.iter().map(with_affines).collect::<Result<_>>()?,
+            inputs: inputs.cast(),
+            outputs: outputs.cast(),
+            rows: Vec::with_capacity(MAX_PAIRS as usize),
+            slots: Vec::with_capacity(MAX_PAIRS as usize),
+            bus_s: 1.0 / bus_bytes_per_s,
+            lane_s: 1.0 / bus_bytes_per_s,
+            forced,
+            layers: 0,
+        })
+    }
+
+    /// How many of the last of these experts, each given by its count of rows, the lane should take
+    /// so that it and the bus end together. With `bus_is_free`, a copy costs nothing or is owed.
+    pub(super) fn share(
+        &mut self,
+        bank: BankId,
+        rows: impl DoubleEndedIterator<Item = usize> + Clone,
+        bus_is_free: bool,
+    ) -> usize {
+        let count = rows.clone().count();
+        if count == 0 || !Self::can_run(&self.banks[bank.0].0) {
+            return 0;
+        }
+        if self.forced {
+            return count.div_ceil(2).min(MAX_JOBS);
+        }
+        if bus_is_free {
+            return 0;
+        }
+        // However slow the bus, some experts must cross it, or the cache would never adapt.
+        self.layers += 1;
+        let most = (count - usize::from(self.layers.is_multiple_of(7))).min(MAX_JOBS);
+        let (mut taken, mut lane_s) = (0, 0.0);
+        for rows in rows.rev().take(most) {
+            lane_s += self.lane_s * cost(rows);
+            if lane_s >= self.bus_s * (count - taken) as f64 {
+                break;
+            }
+            taken += 1;
+        }
+        if taken == 0 {
+            // One slow run must not keep the lane idle for good.
+            self.lane_s *= 0.99;
+        }
+        taken
+    }
+
+    /// Computes every pair that picked one of these experts.
+    ///
+    /// # Safety
+    /// The GPU must have written the inputs, and must leave both buffers alone until we return.
+    pub(super) unsafe fn run(
+        &mut self,
+        store: &Store,
+        bank: BankId,
+        experts: &[Lease],
+        picks: &[u16],
+    ) {
+        let start = Instant::now();
+        let (bank, affines) = &self.banks[bank.0];
+        let index = |lease: &Lease| store.catalog().locate(lease.id).1;
+        let pairs_of = |expert: usize| {
+            (0..picks.len()).filter(move |&pair| usize::from(picks[pair]) == expert)
+        };
+        self.slots.clear();
+        self.slots.extend(
+            experts.iter().flat_map(|lease| pairs_of(index(lease))).map(|pair| pair as u32),
+        );
+        self.rows.clear();
+        self.rows.extend(self.slots.iter().map(|pair| pair / bank.top_k as u32));
+
+        let (mut jobs, mut end, mut work) = ([Job::default(); MAX_JOBS], 0, 0.0);
+        for (job, lease) in jobs.iter_mut().zip(experts) {
+            let span = end..end + pairs_of(index(lease)).count();
+            (end, work) = (span.end, work + cost(span.len()) * bank.expert_bytes() as f64);
+            let (rows, slots) = (&self.rows[span.clone()], &self.slots[span]);
+            *job = Job { expert: index(lease), matrices: store.matrices(*lease), rows, slots };
+        }
+        // SAFETY: a decode step's rows fit the buffers, which the caller vouches are ours for now.
+        let (x, out) = unsafe {
+            (
+                std::slice::from_raw_parts(
+                    self.inputs,
+                    picks.len() / bank.top_k * bank.matrices[0].cols,
+                ),
+                std::slice::from_raw_parts_mut(self.outputs, picks.len() * bank.matrices[2].rows),
+            )
+        };
+        let affines = affines.each_ref().map(|[scales, biases]| Affine {
+            scales: scales.as_deref(),
+            biases: biases.as_deref(),
+        });
+        self.runner.begin(&mut self.workers, bank, affines, x).run(&jobs[..experts.len()], out);
+
+        store.usage().lane_experts.add(experts.len());
+        let measured_s = (start.elapsed().as_secs_f64() / work).min(2.0 * self.lane_s);
+        self.lane_s += 0.05 * (measured_s - self.lane_s);
+    }
+}
+
+fn cost(rows: usize) -> f64 {
+    1.0 + EXTRA_ROW_COST * (rows - 1) as f64
+}

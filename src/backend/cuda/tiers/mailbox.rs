@@ -1,0 +1,97 @@
+//! The host's side of the mailboxes. `cu/experts.cu` has the GPU's.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::backend::cuda::args::{self, MAX_PAIRS, Order, PROGRESS_CLOSED};
+use crate::plan::BankId;
+
+/// Two for each bank, in mapped host memory: one for its picks, and one for a guess at them.
+pub struct Mailboxes {
+    first: *mut args::Mailbox,
+    banks: usize,
+}
+
+// SAFETY: only one thread has the mailboxes, and it shares them with the GPU through atomics.
+unsafe impl Send for Mailboxes {}
+
+impl Mailboxes {
+    pub fn bytes(banks: usize) -> usize {
+        Self::offset(BankId(banks), false)
+    }
+
+    pub fn offset(bank: BankId, guess: bool) -> usize {
+        (2 * bank.0 + usize::from(guess)) * size_of::<args::Mailbox>()
+    }
+
+    /// # Safety
+    /// `memory` must be [`Self::bytes`] long, aligned, zeroed and ours until we are dropped.
+    pub unsafe fn new(memory: *mut u8, banks: usize) -> Self {
+        Self { first: memory.cast(), banks }
+    }
+
+    /// For the step that has this sequence number.
+    pub(super) fn open(&mut self, bank: BankId, guess: bool, sequence: u32) -> Mailbox<'_> {
+        assert!(bank.0 < self.banks);
+        let raw = self.first.wrapping_byte_add(Self::offset(bank, guess));
+        // SAFETY: the mailbox is inside our memory. These fields are aligned, and the GPU reads and
+        // writes each of them whole.
+        let (posted, progress, lane_done) = unsafe {
+            (
+                AtomicU32::from_ptr(&raw mut (*raw).posted),
+                AtomicU64::from_ptr(&raw mut (*raw).progress),
+                AtomicU32::from_ptr(&raw mut (*raw).lane_done),
+            )
+        };
+        Mailbox { raw, posted, progress, lane_done, sequence, orders: 0 }
+    }
+}
+
+pub struct Mailbox<'a> {
+    raw: *mut args::Mailbox,
+    posted: &'a AtomicU32,
+    progress: &'a AtomicU64,
+    lane_done: &'a AtomicU32,
+    sequence: u32,
+    orders: u32,
+}
+
+impl Mailbox<'_> {
+    pub fn is_posted(&self) -> bool {
+        self.posted.load(Acquire) == self.sequence
+    }
+
+    /// Each pair's expert.
+    pub fn picks(&self, pairs: usize) -> &[u16] {
+        assert!(self.is_posted());
+        // SAFETY: the GPU has published them, and writes here again only in the next step.
+        unsafe { &(&(*self.raw).picks)[..pairs] }
+    }
+
+    /// The GPU sees it after the next [`Self::publish`].
+    pub fn order(&mut self, order: Order) {
+        assert!(self.orders < MAX_PAIRS);
+        // SAFETY: the index is inside the array, and the GPU reads only published entries.
+        unsafe {
+            (&raw mut (*self.raw).orders).cast::<Order>().add(self.orders as usize).write(order)
+        };
+        self.orders += 1;
+    }
+
+    pub fn publish(&self) {
+        self.set_progress(self.orders);
+    }
+
+    /// The GPU carries out the orders so far, and then halts the step.
+    pub fn close(&self) {
+        self.set_progress(self.orders | PROGRESS_CLOSED);
+    }
+
+    fn set_progress(&self, progress: u32) {
+        self.progress.store(u64::from(self.sequence) << 32 | u64::from(progress), Release);
+    }
+
+    pub fn finish_lane(&self) {
+        self.lane_done.store(self.sequence, Release);
+    }
+}

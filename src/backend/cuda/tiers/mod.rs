@@ -1,0 +1,155 @@
+//! The VRAM cache, above the host's, and the ways in which experts reach it.
+
+mod answer;
+mod feed;
+mod lane;
+mod mailbox;
+mod responder;
+mod warm;
+
+pub use feed::{Feed, Target};
+pub use lane::Lane;
+pub use mailbox::Mailboxes;
+pub use responder::Responder;
+pub use warm::Warm;
+
+use std::sync::{Mutex, MutexGuard};
+
+use super::args::MAX_PAIRS;
+use crate::experts::{Catalog, ExpertId, Lease, Pool, Slot, Store, Tier};
+use crate::plan::DECODE_ROWS;
+use crate::sys::cuda::Address;
+
+/// A transit buffer takes about this long to fill and to use, unless its experts are few or huge.
+const TRANSIT_BUFFER_BYTES: usize = 128 << 20;
+
+/// The size of each of the two buffers through which experts pass when they earn no slot.
+pub fn transit_buffer_bytes(catalog: &Catalog) -> usize {
+    let sizes = catalog.banks().map(|(id, bank)| {
+        let slot_bytes = catalog.slot_bytes(catalog.id(id, 0));
+        (TRANSIT_BUFFER_BYTES / slot_bytes).min(bank.experts / 4).max(bank.top_k) * slot_bytes
+    });
+    sizes.max().unwrap_or(0)
+}
+
+/// What becomes of a host slot once the GPU has read it.
+#[derive(Clone, Copy)]
+enum Fate {
+    Stays,
+    /// Its expert is in VRAM now, and RAM is too short to hold it twice.
+    Freed,
+    /// The GPU has put this evicted expert there.
+    Holds(ExpertId),
+}
+
+/// Bookkeeping only: it makes no driver call, so the thread that answers the GPU may hold it.
+pub struct Tiers {
+    pub store: Store,
+    vram: Pool,
+    /// Of the device memory that holds the cache's slots and then the two transit buffers.
+    base: Address,
+    transit_buffer_bytes: usize,
+    /// Whether RAM cannot hold every expert, so that the two capacities should add up.
+    exclusive: bool,
+    /// Whether the device's directory has yet to learn of a change.
+    directory_is_stale: bool,
+    /// Host slots that a decode step's kernels may still be reading or writing.
+    lent: Vec<(Lease, Fate)>,
+}
+
+impl Tiers {
+    pub fn new(store: Store, vram: Pool, base: Address, transit_buffer_bytes: usize) -> Self {
+        let exclusive = !store.holds_everything();
+        let lent = Vec::with_capacity(MAX_PAIRS as usize);
+        Self { store, vram, base, transit_buffer_bytes, exclusive, directory_is_stale: true, lent }
+    }
+
+    pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
+        shared.lock().expect("a panic aborts")
+    }
+
+    /// Call it once the GPU is known to be past the last layer that was answered.
+    pub fn take_back(&mut self) {
+        while let Some((lease, fate)) = self.lent.pop() {
+            self.release(lease, fate);
+        }
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        self.store.catalog()
+    }
+
+    /// Where an expert's slot is in VRAM.
+    pub fn address(&self, id: ExpertId) -> Option<Address> {
+        self.vram.find(id).map(|slot| self.base + self.vram.offset(slot) as u64)
+    }
+
+    /// How many experts like this one a transit buffer takes.
+    pub fn transit_slots(&self, id: ExpertId) -> usize {
+        self.transit_buffer_bytes / self.catalog().slot_bytes(id)
+    }
+
+    /// The offset of a transit slot. The second buffer's slots follow the first's.
+    fn transit_offset(&self, id: ExpertId, index: usize) -> usize {
+        self.vram.bytes() + index * self.catalog().slot_bytes(id)
+    }
+
+    pub fn tier(&self, id: ExpertId) -> Tier {
+        match self.vram.find(id) {
+            Some(_) => Tier::Vram,
+            None if self.store.holds(id) => Tier::Ram,
+            None => Tier::Disk,
+        }
+    }
+
+    /// Counts a lookup by `rows` of a step's `step_rows`.
+    pub fn count(&mut self, id: ExpertId, tier: Tier, rows: usize, step_rows: usize) {
+        self.store.count(id, tier, rows, step_rows > DECODE_ROWS);
+    }
+
+    /// Keeps those of these experts that are in VRAM from being evicted, or lets them go again.
+    pub fn protect(&mut self, ids: impl IntoIterator<Item = ExpertId>, protected: bool) {
+        for id in ids {
+            match self.vram.find(id) {
+                Some(slot) if protected => self.vram.pin(slot),
+                Some(slot) if self.vram.pins(slot) > 0 => self.vram.unpin(slot),
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives the expert a free slot or, if `evict`, a colder expert's. The slot starts protected.
+    fn admit(&mut self, id: ExpertId, evict: bool) -> Option<(Slot, Option<ExpertId>)> {
+        let (slot, victim) = match evict {
+            true => self.vram.admit(id, self.store.heat())?,
+            false => (self.vram.take_free(id)?, None),
+        };
+        self.vram.pin(slot);
+        let usage = self.store.usage();
+        usage.set_in_vram(id, true);
+        if let Some(victim) = victim {
+            usage.set_in_vram(victim, false);
+            usage.vram_evictions.add(1);
+        }
+        Some((slot, victim))
+    }
+
+    /// That of the host slot of an expert that has earned a place in VRAM.
+    fn fate_when_cached(&self) -> Fate {
+        if self.exclusive { Fate::Freed } else { Fate::Stays }
+    }
+
+    fn release(&mut self, lease: Lease, fate: Fate) {
+        match fate {
+            Fate::Stays => self.store.release(lease),
+            Fate::Freed => self.store.release_and_drop(lease),
+            Fate::Holds(other) => self.store.release_as(lease, other),
+        }
+    }
+
+    /// Every expert's address or 0, if the device's copy of that is out of date.
+    pub fn fresh_directory(&mut self) -> Option<Vec<Address>> {
+        let stale = std::mem::take(&mut self.directory_is_stale);
+        stale.then(|| self.catalog().ids().map(|id| self.address(id).unwrap_or(0)).collect())
+    }
+}
