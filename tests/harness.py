@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from conformance.check import CACHE, SUITE
+from conformance.gguf_writer import write_model
 from conformance.references import Reference
 from conformance.suite import cached_model
 
@@ -137,6 +139,15 @@ class TestCase(unittest.TestCase):
         for path in case.paths(cached.parent):
             shutil.copyfile(path, folder / path.name)
         return folder / cached.name
+
+    def altered(self, name, change=lambda _: None, **recipe):
+        """A conformance model of other sizes, or after `change` has edited its `Weights`."""
+        case, _ = conformance_case(name)
+        weights = replace(case.recipe, **recipe).build(name, case.storage)
+        change(weights)
+        paths = case.paths(Path(tempfile.mkdtemp(dir=self.scratch)))
+        write_model(paths, weights.metadata, weights.tensors)
+        return paths[0]
 
     def logits(self, model, tokens, *arguments, env=None):
         """A row of logits for each token, by teacher forcing."""

@@ -51,6 +51,10 @@ impl Args {
     fn add_flag(&mut self, word: &[u8], rest: &mut std::slice::Iter<OsString>) -> Result<()> {
         let (name, attached) = match memchr::memchr(b'=', word) {
             Some(at) => (&word[..at], Some(OsStr::from_bytes(&word[at + 1..]))),
+            // A number may touch its short flag, as in `-n64`.
+            None if word[1] != b'-' && word.get(2).is_some_and(u8::is_ascii_digit) => {
+                (&word[..2], Some(OsStr::from_bytes(&word[2..])))
+            }
             None => (word, None),
         };
         let name = String::from_utf8_lossy(name);

@@ -110,6 +110,7 @@ fn run(args: &Args) -> Result<()> {
     let load_s = started.elapsed().as_secs_f64();
 
     signals::catch_stop();
+    let shows_logits = LOGITS.settings.iter().any(|setting| args.has(*setting));
     let result = match (steps, dump) {
         (Some(steps), _) => consistency(&mut engine, prompt, steps, args.has(JSON)),
         (None, dump) if args.has(TEACHER_FORCE) => {
@@ -120,6 +121,9 @@ fn run(args: &Args) -> Result<()> {
             generate(&mut engine, Request { prompt, constraint, ..request }, args.has(JSON))
         }
     }?;
+    if shows_logits {
+        note!("prompt {} tokens{}", prompt.len(), report::experts_text(&engine.usage.snapshot()));
+    }
     report::profile(&mut engine);
     if args.has(JSON) {
         let result = result.with("prompt_tokens", prompt.clone()).with("load_s", load_s);

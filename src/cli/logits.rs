@@ -46,7 +46,12 @@ fn prefill(engine: &mut Engine, tokens: &[u32]) -> Result<()> {
 
 /// Opens the file before `write` does the work, so that a bad path fails at once.
 fn write_dump(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    write_atomically(path, |out| write(out)).context(|| format!("cannot write {}", path.display()))
+    let mut work = Ok(());
+    let written = write_atomically(path, |out| {
+        work = write(out);
+        work.clone()
+    });
+    work.and(written.context(|| format!("cannot write {}", path.display())))
 }
 
 pub fn dump_next(engine: &mut Engine, prompt: &[u32], path: &Path) -> Result<()> {

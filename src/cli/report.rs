@@ -71,14 +71,20 @@ pub fn closing_line(outcome: &Outcome, used: &Snapshot) -> String {
     if outcome.generated > 1 {
         line += &format!(", {:.1} tok/s", outcome.decode_tokens_per_s());
     }
+    line + &experts_text(used)
+}
+
+/// The end of a closing line.
+pub fn experts_text(used: &Snapshot) -> String {
+    let mut text = String::new();
     if used.lookups() > 0 {
-        line += &format!(" | experts {}", hit_rates(used));
+        text += &format!(" | experts {}", hit_rates(used));
     }
     if used.disk_read_bytes > 0 {
-        line +=
+        text +=
             &format!(" | read {} at {:.2} GB/s", Size(used.disk_read_bytes), used.disk_gb_per_s());
     }
-    line
+    text
 }
 
 /// Prints the tables of `--profile`, if it was given.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::options::{ContextSize, Options};
+use super::sequence::SAVED_CHECKPOINTS;
 use crate::error::{Error, Result};
 use crate::plan::StateShape;
 use crate::util::{GIB, Size};
@@ -89,10 +90,12 @@ impl Budget {
         let spare = available_bytes.saturating_sub(margin + taken);
         let useful_reuse = 4 * needs.conversation_bytes + MAX_CHECKPOINTS * needs.checkpoint_bytes;
         let reuse_bytes = options.reuse.map_or(useful_reuse.min(spare / 8), |size| size.0 as usize);
-        // Saving to a directory needs a checkpoint at the prompt's end even when nothing is parked.
+        let least_checkpoints = match options.state_dir {
+            Some(_) => SAVED_CHECKPOINTS,
+            None => reuse_bytes.min(1),
+        };
         let checkpoints = (reuse_bytes / 2 / needs.checkpoint_bytes.max(1))
-            .max(usize::from(options.state_dir.is_some() || reuse_bytes > 0))
-            .min(MAX_CHECKPOINTS);
+            .clamp(least_checkpoints, MAX_CHECKPOINTS);
         let parking_bytes = reuse_bytes.saturating_sub(checkpoints * needs.checkpoint_bytes);
 
         let mut budget =

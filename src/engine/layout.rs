@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::plan::{State, StateId, StateShape};
 
 /// Bounds the buffer through which state is copied.
-pub const PIECE_BYTES: usize = 4 << 20;
+const PIECE_BYTES: usize = 4 << 20;
 
 pub struct Layout {
     states: Vec<State>,

@@ -30,8 +30,12 @@ impl Model {
     }
 
     fn new(gguf: Gguf, contents: Contents) -> Result<Self> {
+        let recorded = models::record(&gguf, contents).context(|| gguf.path().display());
         let Recorded { plan, trained_context } =
-            models::record(&gguf, contents).context(|| gguf.path().display())?;
+            recorded.map_err(|error| match gguf.missing_shards() {
+                [] => error,
+                [next, ..] => error.cure(format!("download {} too", next.display())),
+            })?;
         let (vocabulary, tokenizer) = (plan.logits().width, Tokenizer::new(&gguf.metadata));
         Ok(Self { gguf, vocabulary, trained_context, tokenizer, contents })
     }

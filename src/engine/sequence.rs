@@ -2,12 +2,12 @@
 
 use std::io::{Read, Write};
 
-use super::layout::{Layout, PIECE_BYTES, Piece, bytes_of};
+use super::layout::{Layout, Piece, bytes_of};
 use crate::backend::{Backend, Step, Wanted};
 use crate::error::{Result, ensure};
 
 /// How many checkpoints go with a saved sequence, besides the one at its end.
-const SAVED_CHECKPOINTS: usize = 2;
+pub const SAVED_CHECKPOINTS: usize = 3;
 
 pub struct Sequence {
     pub backend: Box<dyn Backend>,
@@ -189,8 +189,9 @@ impl Sequence {
     ) -> Result<()> {
         let end = outline.reusable(wanted);
         self.rewind(0)?;
-        let mut buffer = vec![0; PIECE_BYTES];
-        for Piece { state, offset, bytes } in self.layout.lasting(outline.tokens.len()) {
+        let pieces = self.layout.lasting(outline.tokens.len());
+        let mut buffer = buffer_for(&pieces);
+        for Piece { state, offset, bytes } in pieces {
             saved.read_exact(&mut buffer[..bytes])?;
             let kept = (end * self.layout.row_bytes(state)).saturating_sub(offset).min(bytes);
             if kept > 0 {
@@ -211,8 +212,12 @@ impl Sequence {
     }
 }
 
+fn buffer_for(pieces: &[Piece]) -> Vec<u8> {
+    vec![0; pieces.iter().map(|piece| piece.bytes).max().unwrap_or(0)]
+}
+
 fn store(backend: &mut dyn Backend, pieces: &[Piece], out: &mut dyn Write) -> Result<()> {
-    let mut buffer = vec![0; bytes_of(pieces).min(PIECE_BYTES)];
+    let mut buffer = buffer_for(pieces);
     pieces.iter().try_for_each(|&Piece { state, offset, bytes }| {
         backend.read_state(state, offset, &mut buffer[..bytes])?;
         Ok(out.write_all(&buffer[..bytes])?)
@@ -220,7 +225,7 @@ fn store(backend: &mut dyn Backend, pieces: &[Piece], out: &mut dyn Write) -> Re
 }
 
 fn load(backend: &mut dyn Backend, pieces: &[Piece], saved: &mut dyn Read) -> Result<()> {
-    let mut buffer = vec![0; bytes_of(pieces).min(PIECE_BYTES)];
+    let mut buffer = buffer_for(pieces);
     pieces.iter().try_for_each(|&Piece { state, offset, bytes }| {
         saved.read_exact(&mut buffer[..bytes])?;
         backend.write_state(state, offset, &buffer[..bytes])

@@ -121,8 +121,12 @@ impl StateDir {
     }
 
     /// Opens a file that has been checked to its last byte.
-    fn open_checked(&self, path: &Path, layout: &Layout) -> Result<(Outline, BufReader<File>)> {
-        let mut file = BufReader::with_capacity(1 << 20, File::open(path)?);
+    pub(super) fn open_checked(
+        &self,
+        path: &Path,
+        layout: &Layout,
+    ) -> Result<(Outline, BufReader<File>)> {
+        let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
         let summed_bytes = file.get_ref().metadata()?.len().saturating_sub(CHECKSUM_BYTES);
         let (mut sum, mut stored) = (Summing(io::sink(), DefaultHasher::new()), [0; 8]);
         io::copy(&mut file.by_ref().take(summed_bytes), &mut sum)?;

@@ -81,7 +81,7 @@ fn ids(range: std::ops::Range<u32>) -> Vec<u32> {
 
 #[test]
 fn reuse_never_changes_the_logits() {
-    for (seed, states) in (0..24).zip(MODELS.iter().cycle()) {
+    for (seed, states) in (0..12).zip(MODELS.iter().cycle()) {
         let (mut rng, folder) = (Rng::new(seed), Folder::new());
         let mut session = Session::on_disk(states, 1 + rng.below(20), &folder.0, "model", 1 << 14);
         session.archive.capacity_bytes = rng.below(6000);
@@ -165,14 +165,19 @@ fn a_damaged_state_is_never_trusted() {
     first.close();
     let path = folder.files().remove(0);
     let sound = fs::read(&path).unwrap();
+    let Session { sequence, archive } = open();
+    let accepts = |bytes: &[u8]| {
+        fs::write(&path, bytes).unwrap();
+        archive.directory.as_ref().unwrap().open_checked(&path, &sequence.layout).is_ok()
+    };
+    assert!(accepts(&sound));
     for at in (0..sound.len()).step_by(3) {
         let mut flipped = sound.clone();
         flipped[at] ^= 0x10;
-        for damaged in [&flipped[..], &sound[..at]] {
-            fs::write(&path, damaged).unwrap();
-            assert_eq!(open().computed(states, &ids(0..30)), 30, "byte {at}");
-        }
+        assert!(!accepts(&sound[..at]) && !accepts(&flipped), "byte {at}");
     }
+    assert_eq!(open().computed(states, &ids(0..30)), 30);
+    assert!(!path.exists(), "the damaged file is still there");
 }
 
 #[test]

@@ -1,0 +1,146 @@
+"""Bad files and bad flags each get one message that names the cause, and never a panic."""
+
+import os
+import re
+import struct
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+
+import harness
+from conformance.formats import F32
+from conformance.gguf_writer import Tensor
+
+SMALL = {"layers": 2, "width": 64, "head_dim": 32, "expert_width": 32, "experts": 8}
+
+
+class Files(harness.TestCase):
+    def refused(self, model, *causes):
+        error = self.refusal("-m", model, "--tokens", "1,2")
+        for cause in (model.name, *causes):
+            self.assertIn(cause, error)
+
+    def test_a_missing_file_or_shard(self):
+        self.refused(self.scratch / "absent.gguf", "no such file")
+        first = self.model("split")
+        last = max(first.parent.iterdir())
+        last.unlink()
+        self.assertIn(f"{last.name} is missing", self.refusal("-m", first, "-p", "a"))
+
+    def test_a_truncated_file(self):
+        model = self.model("llama")
+        for length in [model.stat().st_size - 1000, 20_000, 3000, 10]:
+            os.truncate(model, length)
+            self.refused(model, "truncated")
+
+    def test_a_foreign_file(self):
+        model = self.scratch / "page.gguf"
+        model.write_text("<!DOCTYPE html><title>404</title>" * 10)
+        self.refused(model, "GGUF")
+
+    def test_an_unknown_architecture(self):
+        model = self.altered("llama", lambda w: w.metadata.update({"general.architecture": "bert"}))
+        self.refused(model, "unknown architecture 'bert'", "qwen3moe")
+
+    def test_an_unknown_format(self):
+        def change(w):
+            name = "blk.1.attn_q.weight"
+            w.tensors[name] = replace(w.tensors[name], format=replace(F32, type_id=199))
+
+        self.refused(self.altered("llama", change), "blk.1.attn_q.weight", "199")
+
+    def test_a_tensor_that_is_missing_misshapen_or_spare(self):
+        self.refused(
+            self.altered("hy_v3", lambda w: w.tensors.pop("blk.2.exp_probs_b")), "exp_probs_b"
+        )
+        self.refused(self.altered("llama", lambda w: w.norm("output_norm", 32)), "[32]", "[256]")
+        self.refused(self.altered("llama", lambda w: w.norm("blk.0.extra", 32)), "blk.0.extra")
+
+    def test_weights_that_are_not_numbers(self):
+        for name in ["blk.0.attn_norm.weight", "blk.0.ffn_norm.weight", "output_norm.weight"]:
+            nan = Tensor((256,), F32, F32.encode(np.full(256, np.nan, "<f4")))
+            model = self.altered("qwen3moe", lambda w, change={name: nan}: w.tensors.update(change))
+            for sampling in [[], ["--temp", 1]]:
+                self.assertIn("not finite", self.refusal("-m", model, "-p", "ab", *sampling))
+
+
+@harness.for_each(["granitemoe", "hy_v3"])
+class Metadata(harness.TestCase):
+    def check_no_number_makes_it_crash(self, name):
+        model = self.altered(name, **SMALL)
+        sound = model.read_bytes()
+        keys = list(re.finditer(name.encode() + rb"\.[a-z_.]+[\x04\x06]\0\0\0", sound))
+        self.assertGreater(len(keys), 10)
+        for key in keys:
+            (usual,) = struct.unpack_from("<I", sound, key.end())
+            for value in [0, 1, usual + 1, 2 * usual % 2**32, 0x7F80_0000, 2**32 - 1]:
+                model.write_bytes(
+                    sound[: key.end()] + struct.pack("<I", value) + sound[key.end() + 4 :]
+                )
+                command = [harness.BINARY, "-m", model, "--tokens", "1,2", "-n", "2", "--no-warm"]
+                done = subprocess.run(command, env=self.environment(), capture_output=True)
+                self.assertIn(done.returncode, (0, 1), f"{key[0]} = {value}: {done.stderr}")
+                self.assertEqual(done.stderr.count(b"error:"), done.returncode)
+
+
+class Requests(harness.TestCase):
+    def test_a_token_id_out_of_range(self):
+        error = self.refusal("-m", self.model("llama"), "--tokens", "1,320")
+        self.assertIn("320 is out of range", error)
+        self.assertIn("0 to 319", error)
+
+    def test_a_prompt_that_is_empty_too_long_or_not_unicode(self):
+        model = self.model("llama")
+        self.assertIn("empty", self.refusal("-m", model, "-p", ""))
+        self.assertIn("raise --ctx", self.refusal("-m", model, "--tokens", "1,2,3", "--ctx", 2))
+        self.assertIn(
+            "line 2 is not UTF-8", self.refusal("-m", model, "-f", "-", stdin=b"a\n\xe9b")
+        )
+
+    def test_a_budget_larger_than_the_machine_comes_with_a_setting_that_fits(self):
+        model = self.altered("llama", layers=12, heads=16, kv_heads=16)
+        run = ["-m", model, "-p", "a", "--kv", "f32"]
+        error = self.refusal(*run, "--ctx", 2**24)
+        self.assertRegex(error, r"KV cache 1\.5 TiB.* is available")
+        advised = int(re.search(r"try --ctx (\d+)", error)[1])
+        # Half of it, since other programs may take memory meanwhile.
+        self.pulsar("plan", "-m", model, "--kv", "f32", "--ctx", advised // 2)
+
+    def test_an_output_that_cannot_be_written(self):
+        dump = self.scratch / "absent" / "logits.json"
+        self.assertIn(
+            str(dump), self.refusal("-m", self.model("llama"), "-p", "a", "--dump-logits", dump)
+        )
+
+
+class Usage(harness.TestCase):
+    def test_each_mistake_is_named_before_any_file_is_read(self):
+        for arguments, message in [
+            ("--tmep 1", "did you mean --temp?"),
+            ("--top_p 1", "did you mean --top-p?"),
+            ("--frobnicate", "unknown flag --frobnicate"),
+            ("-n", "-n needs a value"),
+            ("-n many", "-n takes a whole number, not 'many'"),
+            ("--top-p 1.5", "from 0 to 1"),
+            ("--temp nan", "--temp takes a number"),
+            ("--ctx 0", "--ctx takes a number from 1"),
+            ("--cache-gb 1,5", "decimal point"),
+            ("--kv int4", "one of fp16"),
+            ("--tokens 1", "cannot be used together"),
+            ("--bos --no-bos", "cannot be used together"),
+            ("world", "needs quotes"),
+        ]:
+            error = self.refusal("-m", "absent.gguf", "-p", "hello", *arguments.split(), status=2)
+            self.assertIn(message, error)
+
+    def test_what_is_missing_is_named(self):
+        self.assertIn("--model", self.refusal(status=2))
+        self.assertIn("-p TEXT", self.refusal("-m", "absent.gguf", status=2))
+        self.assertIn("did you mean bench?", self.refusal("bnech", status=2))
+        self.assertIn("not '1,x'", self.refusal("-m", "absent.gguf", "--tokens", "1,x", status=2))
+
+    def test_a_bad_variable_is_named_and_a_flag_overrides_it(self):
+        run, env = ["-m", self.model("llama"), "-p", "a"], {"PULSAR_CACHE_GB": "lots"}
+        self.assertIn("PULSAR_CACHE_GB takes a size", self.refusal(*run, env=env, status=2))
+        self.pulsar(*run, "--cache-gb=512MiB", env=env)
