@@ -37,7 +37,7 @@ const PROFILE: Setting =
     Setting::switch("--profile", "Print time by stage, and hits and bytes by tier")
         .variable("PULSAR_PROFILE");
 
-const GPU: Setting =
+pub const GPU: Setting =
     Setting::value("--gpu", "INDEX", "The GPU to run on, or off for the CPU (default: the best)")
         .variable("PULSAR_GPU");
 const CPU_LANE: Setting = Setting::value(
@@ -141,6 +141,10 @@ pub fn open_model(args: &Args) -> Result<Arc<Model>> {
     Ok(Arc::new(Model::open(&args.required::<PathBuf>(MODEL)?)?))
 }
 
+pub fn gpu(args: &Args) -> Result<Gpu> {
+    Ok(args.get(GPU)?.unwrap_or(Gpu::Any))
+}
+
 /// `context` holds unless `--ctx` is given.
 pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
     let usual =
@@ -152,7 +156,7 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
         threads: common::threads(args)?,
         profile: args.has(PROFILE),
-        gpu: args.get(GPU)?.unwrap_or(usual.gpu),
+        gpu: gpu(args)?,
         device_cache: args.get(DEVICE_CACHE)?,
         cpu_lane: args.get(CPU_LANE)?,
         mailbox: !args.has(NO_MAILBOX),

@@ -14,6 +14,7 @@ mod plan;
 mod quant;
 mod report;
 mod sampling;
+mod selftest;
 mod setting;
 mod synth;
 mod template;
@@ -35,6 +36,7 @@ const COMMANDS: &[&Command] = &[
     &generate::COMMAND,
     &plan::COMMAND,
     &bench::COMMAND,
+    &selftest::COMMAND,
     &quant::COMMAND,
     &inspect::COMMAND,
     &synth::COMMAND,

@@ -4,8 +4,8 @@ pub mod workers;
 
 pub mod buffer;
 pub mod clock;
-pub mod disk;
 pub mod cuda;
+pub mod disk;
 pub mod files;
 pub mod memory;
 pub mod signals;

@@ -106,10 +106,6 @@ impl Gpu {
         self.context.free_bytes()
     }
 
-    pub fn is_integrated(&self) -> Result<bool> {
-        self.context.is_integrated()
-    }
-
     fn find(&mut self, Kernel(file, name, format): Kernel) -> Result<Function> {
         let suffixed = |stem: &str| format.map_or(stem.into(), |format| format!("{stem}_{format}"));
         let file = if file == "matmul" { suffixed(file) } else { file.into() };

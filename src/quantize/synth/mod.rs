@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
+pub use fill::{Fill, RowMaker};
 pub use shapes::SHAPES;
 
 use super::output::Output;
@@ -23,7 +24,6 @@ use crate::sys::files::SECTOR_BYTES;
 use crate::sys::workers::Workers;
 use crate::util::{Progress, Rng};
 use builder::Builder;
-use fill::{Fill, RowMaker};
 
 const CHUNK_BYTES: usize = 8 << 20;
 

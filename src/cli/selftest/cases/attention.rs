@@ -1,0 +1,84 @@
+//! Head transforms, caches and attention.
+
+use crate::cli::selftest::lab::{Case, Lab};
+use crate::plan::{AttentionSpec, HeadSpec, KvFormat, Pairing, Rms, Rope};
+
+#[derive(Clone, Copy)]
+struct Shape {
+    heads: usize,
+    kv_heads: usize,
+    width: usize,
+    /// Set for latent attention, whose values are the start of its keys.
+    latent_width: Option<usize>,
+    window: Option<usize>,
+    sinks: bool,
+}
+
+const fn grouped(heads: usize, kv_heads: usize, width: usize) -> Shape {
+    Shape { heads, kv_heads, width, latent_width: None, window: None, sinks: false }
+}
+
+const fn latent(heads: usize) -> Shape {
+    Shape { latent_width: Some(512), ..grouped(heads, 1, 576) }
+}
+
+fn rope(lab: &mut Lab, pairs: usize, pairing: Pairing) -> Rope {
+    let frequencies: Vec<f64> =
+        (0..pairs).map(|pair| 1e4f64.powf(-(pair as f64) / pairs as f64)).collect();
+    lab.plan.rope(&frequencies, pairing, 1.1)
+}
+
+fn heads(name: &str, width: usize, first: usize, pairs: usize, pairing: Pairing) -> Case {
+    Case::new(format!("heads {name}"), [Case::EXACT; 2], move |lab| {
+        let (x, weight) = (lab.input(5 * width), Some(lab.vector(width)));
+        let rope = Some(Rope { first, ..rope(lab, pairs, pairing) });
+        lab.plan.heads(x, HeadSpec { width, rms: Some(Rms { weight, eps: 0.1 }), rope })
+    })
+}
+
+fn attention(name: &str, shape: Shape) -> Case {
+    let Shape { heads, kv_heads, width, latent_width, window, sinks } = shape;
+    Case::new(format!("attention {name}"), [Case::HALVES; 2], move |lab| {
+        let [q, k, v] = [heads, kv_heads, kv_heads].map(|count| lab.input(count * width));
+        let plain = HeadSpec::plain(width);
+        let rope = Some(rope(lab, 8, Pairing::Neox));
+        let q = lab.plan.heads(q, HeadSpec { rope, ..plain });
+        let keys = lab.plan.cache(k, plain, window);
+        let values = if latent_width.is_some() { keys } else { lab.plan.cache(v, plain, window) };
+        let (sinks, value_width) =
+            (sinks.then(|| lab.vector(heads)), latent_width.unwrap_or(width));
+        let scale = 2.0 / (width as f32).sqrt();
+        lab.plan.attention(
+            q,
+            AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks },
+        )
+    })
+}
+
+pub fn cases() -> Vec<Case> {
+    let windowed = Shape { window: Some(45), sinks: true, ..grouped(4, 2, 64) };
+    let mut cases = vec![
+        heads("neox", 128, 0, 64, Pairing::Neox),
+        heads("partial", 80, 16, 12, Pairing::Adjacent),
+        Case { depth: 200_000, ..heads("far", 64, 0, 32, Pairing::Neox).large() },
+        Case { depth: 100, ..attention("3 to 1 of 64", grouped(6, 2, 64)) },
+        attention("8 to 1 of 128", grouped(8, 1, 128)),
+        attention("1 to 1 of 256", grouped(2, 2, 256)),
+        attention("2 to 1 of 512", grouped(2, 1, 512)),
+        attention("9 to 1 of 80", grouped(9, 1, 80)),
+        attention("latent", latent(2)),
+        Case { steps: &[37, 37, 37, 1, 37, 5, 16], ..attention("window and sinks", windowed) },
+        attention("64 to 8 of 128", grouped(64, 8, 128)).large(),
+        attention("latent, 64 heads", latent(64)).large(),
+        Case { depth: 45_000, ..attention("at 45,000 rows", grouped(16, 2, 256)).large() },
+        Case {
+            depth: 3000,
+            ..attention("window of 1024", Shape { window: Some(1024), ..grouped(16, 8, 256) })
+                .large()
+        },
+    ];
+    for kv in [KvFormat::F32, KvFormat::Fp8, KvFormat::Q8, KvFormat::Q4] {
+        cases.push(Case { kv, ..attention(&format!("{kv:?} cache"), grouped(4, 2, 128)) });
+    }
+    cases
+}

@@ -1,0 +1,75 @@
+//! Routers and routed experts. Each of these also runs through the mailbox and the CPU lane.
+
+use super::products::limits;
+use super::rows::ACTIVATIONS;
+use crate::cli::selftest::lab::Case;
+use crate::formats::{Format, weight_formats};
+use crate::plan::{Activation, Routing, Scoring};
+
+#[derive(Clone, Copy)]
+struct Layer {
+    formats: [Format; 3],
+    sizes: [usize; 4],
+    activation: Activation,
+    scoring: Scoring,
+    normalize: bool,
+    /// Whether the router and every matrix have their optional biases and scales.
+    biased: bool,
+}
+
+const fn layer(format: Format, sizes: [usize; 4]) -> Layer {
+    let (activation, scoring) = (Activation::SwiGlu, Scoring::Softmax);
+    Layer { formats: [format; 3], sizes, activation, scoring, normalize: true, biased: false }
+}
+
+fn experts(name: &str, layer: Layer) -> Case {
+    let Layer { formats, sizes: sizes @ [width, _, experts, _], scoring, normalize, .. } = layer;
+    Case::new(format!("experts {name}"), limits(formats[2]), move |lab| {
+        let (x, logits) = (lab.input(width), lab.input(experts));
+        let bank = lab.bank(formats, sizes, layer.activation);
+        for role in (0..3).filter(|_| layer.biased) {
+            let rows = lab.plan.bank(bank).matrices[role].rows;
+            let (scales, biases) =
+                (lab.vector(experts), lab.tensor(Format::F32, experts * rows, 1, 0.2));
+            let matrix = &mut lab.plan.banks[bank.0].matrices[role];
+            (matrix.scales, matrix.biases) = (Some(scales), Some(biases));
+        }
+        let bias = layer.biased.then(|| lab.tensor(Format::F32, experts, 1, 0.05));
+        let route =
+            lab.plan.route(logits, Routing { scoring, bias, normalize, scale: 2.5 }, bank, x);
+        let sum = lab.plan.experts(route, 0.9, layer.biased.then_some(x));
+        if layer.biased { lab.plan.rms_norm(sum, None, 1e-6) } else { sum }
+    })
+}
+
+pub fn cases() -> Vec<Case> {
+    let small = layer(Format::Q8_0, [64, 96, 30, 3]);
+    let mixed = Layer {
+        formats: [Format::Q3K, Format::Iq3Xxs, Format::Iq4Nl],
+        sizes: [256, 352, 4, 2],
+        ..small
+    };
+    let sigmoid = Layer { scoring: Scoring::Sigmoid, biased: true, ..small };
+    let mut cases = vec![
+        experts("of mixed formats", mixed),
+        experts("by a plain softmax", Layer { normalize: false, biased: true, ..small }),
+        experts("16 of 896", Layer { sizes: [64, 32, 896, 16], ..sigmoid }).large(),
+        experts("at Qwen3-30B's widths", layer(Format::Q4K, [2048, 768, 32, 8])).large(),
+        experts("at Hy3's widths", layer(Format::Iq2Xxs, [4096, 1536, 16, 8])).large(),
+        experts("at Kimi's widths", layer(Format::Q2K, [7168, 2048, 10, 8])).large(),
+        experts(
+            "at gpt-oss's widths",
+            Layer { biased: true, ..layer(Format::Mxfp4, [2880, 2880, 8, 4]) },
+        )
+        .large(),
+    ];
+    cases.extend(
+        ACTIVATIONS.map(|(name, activation)| experts(name, Layer { activation, ..sigmoid })),
+    );
+    let each_format = |format: Format| Case {
+        steps: &[17, 1, 2],
+        ..experts(format.name(), layer(format, [256, 256, 3, 2]))
+    };
+    cases.extend(weight_formats().map(each_format));
+    cases
+}

@@ -1,0 +1,19 @@
+//! The cases, in a file for each family of ops.
+
+mod attention;
+mod experts;
+mod products;
+mod rows;
+
+use super::lab::Case;
+
+pub fn all() -> Vec<Case> {
+    #[rustfmt::skip]
+    let families = [
+        rows::cases(),
+        products::cases(),
+        attention::cases(),
+        experts::cases(),
+    ];
+    families.into_iter().flatten().collect()
+}

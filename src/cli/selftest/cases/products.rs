@@ -1,0 +1,57 @@
+//! Dense products, in every weight format.
+
+use crate::cli::selftest::lab::Case;
+use crate::formats::{Format, weight_formats};
+use crate::plan::Linear;
+
+pub fn limits(format: Format) -> [f32; 2] {
+    match format {
+        Format::F32 => [Case::EXACT; 2],
+        Format::F16 | Format::Bf16 => [Case::EXACT, Case::HALVES],
+        _ => [Case::EXACT, Case::BYTES],
+    }
+}
+
+/// With a scale, a bias and an addend, and `slices` diagonal blocks.
+fn product(format: Format, cols: usize, rows: usize, slices: usize) -> Case {
+    Case::new(format!("product {format} {cols}x{rows}x{slices}"), limits(format), move |lab| {
+        let (x, add) = (lab.input(slices * cols), lab.input(slices * rows));
+        let (weight, bias) =
+            (lab.matrix(format, cols, slices * rows), Some(lab.vector(slices * rows)));
+        lab.plan.matmul_add(x, Linear { weight, scale: 3.0, bias }, 0.7, add)
+    })
+}
+
+/// Two matrices in one launch and a third beside them, all on a norm's rounded output.
+fn side_by_side() -> Case {
+    Case::new("products side by side", [Case::HALVES, 2.0 * Case::BYTES], |lab| {
+        let x = lab.input(512);
+        let x = lab.plan.rms_norm(x, None, 1e-6);
+        let weights =
+            [Format::Q8_0, Format::Q4K, Format::Q8_0].map(|format| lab.matrix(format, 512, 200));
+        let [a, b, c] = weights.map(|weight| lab.plan.matmul(x, weight));
+        let ab = lab.plan.glu(a, b, crate::plan::Activation::SwiGlu);
+        lab.plan.glu(ab, c, crate::plan::Activation::SwiGlu)
+    })
+}
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = vec![
+        side_by_side(),
+        product(Format::F32, 37, 6, 1),
+        product(Format::F16, 100, 9, 3),
+        product(Format::Q8_0, 192, 40, 3),
+        product(Format::F16, 1024, 20, 2),
+        Case { steps: &[150], ..product(Format::Q4_0, 64, 140, 1) },
+        product(Format::Q8_0, 4800, 24, 1),
+        product(Format::Q8_0, 128, 512, 64).large(),
+        product(Format::Q6K, 2048, 32_003, 1).large(),
+    ];
+    for format in weight_formats() {
+        let cols =
+            if format.block_weights() == 256 { 768 } else { 11 * format.block_weights().max(32) };
+        cases.extend([product(format, cols, 70, 1), product(format, 7168, 1100, 1).large()]);
+    }
+    cases.push(product(Format::Q8_0, 33_792, 300, 1).large());
+    cases
+}

@@ -1,0 +1,30 @@
+//! Norms and gated units.
+
+use crate::cli::selftest::lab::Case;
+use crate::plan::Activation;
+
+pub const ACTIVATIONS: [(&str, Activation); 5] = [
+    ("swiglu", Activation::SwiGlu),
+    ("geglu", Activation::GeGlu),
+    ("clamped", Activation::ClampGlu),
+    ("limited", Activation::LimitedSwiGlu { limit: 1.5 }),
+    ("situ", Activation::Situ { gate_bound: 4.0, up_bound: 25.0 }),
+];
+
+pub fn cases() -> Vec<Case> {
+    let norm = |width: usize, weighted: bool| {
+        Case::new(format!("norm {width}"), [Case::EXACT; 2], move |lab| {
+            let (x, weight) = (lab.input(width), weighted.then(|| lab.vector(width)));
+            lab.plan.rms_norm(x, weight, 0.1)
+        })
+    };
+    let glu = |(name, activation): (&str, Activation)| {
+        Case::new(format!("glu {name}"), [Case::EXACT; 2], move |lab| {
+            let (gate, up) = (lab.input(1100), lab.input(1100));
+            lab.plan.glu(gate, up, activation)
+        })
+    };
+    let norms =
+        [norm(36, false), norm(576, true), norm(7168, true).large(), norm(16384, false).large()];
+    norms.into_iter().chain(ACTIVATIONS.map(glu)).collect()
+}
