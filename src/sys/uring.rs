@@ -38,7 +38,7 @@ impl Mapping {
     /// An element of the array that starts at byte `offset`.
     fn element<T>(&self, offset: u32, index: u32) -> *mut T {
         let at = offset as usize + index as usize * size_of::<T>();
-        assert!(at + size_of::<T>() <= self.bytes && at % align_of::<T>() == 0);
+        assert!(at + size_of::<T>() <= self.bytes && at.is_multiple_of(align_of::<T>()));
         self.start.wrapping_add(at).cast()
     }
 
