@@ -1,29 +1,32 @@
 //! Unpackers for the codebook formats.
 
-use super::gather::rows;
+use super::gather::{WideCodes, by_bytes};
 use super::vector::{Bytes, Floats, Ints};
 use super::{Codes, Scales, Sink, Unpack, put_each};
 use crate::formats::blocks::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 use crate::formats::codebooks::{IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS};
 
+/// Sixteen codes from their low bytes, and words that have each one's high bits somewhere.
+/// Multiplying by `factors` brings those to bit `top`. Bits above them are left unspecified.
 #[inline(always)]
-fn joined<const N: usize>(codes: &[[u16; 16]; N]) -> &[u16] {
-    // SAFETY: nested arrays are contiguous. Unlike `as_flattened`, this is always inlined.
-    unsafe { std::slice::from_raw_parts(codes.as_ptr().cast(), 16 * N) }
+fn with_high_bits(low: Ints, high: Ints, factors: Ints, top: usize) -> Ints {
+    low | high.multiply_words(factors).right(top - 8) & Ints::splat_word(0xff00)
 }
 
-/// Sixteen codes: their low bytes, and high bits that each of `high`'s words has at its own place.
-/// Multiplying by `factors` brings those to bit `top`, and `mask` selects them at bit 8.
+/// The codes of 32 rows of eight. `high` has each group's high bits in its lane, and `factors` is
+/// four words, one for each row of a group.
 #[inline(always)]
-fn with_high_bits(low: Ints, high: Ints, factors: Ints, top: usize, mask: u16) -> [u16; 16] {
-    (low | high.multiply_words(factors).right(top - 8) & Ints::splat_word(mask)).to_words()
-}
-
-/// Gives each of four groups' four words a copy of that group's lane, from group `first` on.
-#[inline(always)]
-fn per_row(lanes: Ints, first: i32) -> Ints {
-    let [a, b, c, d] = [first, first + 1, first + 2, first + 3];
-    (lanes | lanes.left(16)).permute([a, a, b, b, c, c, d, d])
+fn codes_of_8(b: Bytes, at: usize, high: Ints, factors: i64, top: usize) -> [Ints; 2] {
+    let (high, factors) = (high | high.left(16), Ints::from_eights([factors; 4]));
+    [
+        with_high_bits(b.bytes_as_words(at), high.permute([0, 0, 1, 1, 2, 2, 3, 3]), factors, top),
+        with_high_bits(
+            b.bytes_as_words(at + 16),
+            high.permute([4, 4, 5, 5, 6, 6, 7, 7]),
+            factors,
+            top,
+        ),
+    ]
 }
 
 /// `signs` has each group's 32 sign bits in its lane.
@@ -76,10 +79,10 @@ fn shifted(rows: Ints, shifts: Ints, k: usize, h: usize) -> Ints {
     rows.add_bytes(shifts.spread_bytes(4 * k + 2 * h))
 }
 
-/// The shifts for rows whose bytes are 1 if the shift is downwards, and otherwise 0.
+/// The shifts for rows whose bytes are odd if the shift is downwards.
 #[inline(always)]
 fn shifts(down: Ints) -> Ints {
-    Ints::splat_byte(IQ1_BIAS + 1) ^ down.left(1)
+    Ints::splat_byte(IQ1_BIAS + 1) ^ down.byte_field(0, 1, 1)
 }
 
 impl Unpack for Iq2Xxs {
@@ -89,12 +92,7 @@ impl Unpack for Iq2Xxs {
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
         let signs = packed_signs(record_words(b));
-        put_each!(sink, |k, h| signed(
-            rows::<32, 8, _, _>(&IQ2_XXS, &b.0[2 + 8 * k + 2 * h..]),
-            signs,
-            k,
-            h
-        ));
+        put_each!(sink, |k, h| signed(by_bytes(&IQ2_XXS, &b.0[2 + 8 * k + 2 * h..]), signs, k, h));
     }
 
     #[inline(always)]
@@ -109,18 +107,10 @@ impl Unpack for Iq2Xs {
 
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
-        let words = [b.vector(2).to_words(), b.vector(34).to_words()];
-        let codes = joined(&words);
-        let sevens = Ints::splat_word(127);
-        let signs = with_parity(
-            (b.pair(2, 32).right(9) & sevens).narrow_words(b.pair(18, 32).right(9) & sevens),
-        );
-        put_each!(sink, |k, h| signed(
-            rows::<16, 8, _, _>(&IQ2_XS, &codes[4 * k + 2 * h..]),
-            signs,
-            k,
-            h
-        ));
+        let codes = WideCodes::new(&IQ2_XS, [b.vector(2), b.vector(34)]);
+        let (first, second, mask) = (b.pair(2, 32), b.pair(18, 32), Ints::splat_word(127));
+        let signs = with_parity((first.right(9) & mask).narrow_words(second.right(9) & mask));
+        put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));
     }
 
     #[inline(always)]
@@ -135,18 +125,9 @@ impl Unpack for Iq2S {
 
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
-        let (high, factors) = (b.bytes(66), Ints::from_eights([0x0004_0010_0040_0100; 4]));
-        let words = [
-            with_high_bits(b.bytes_as_words(2), per_row(high, 0), factors, 8, 0x300),
-            with_high_bits(b.bytes_as_words(18), per_row(high, 4), factors, 8, 0x300),
-        ];
-        let (codes, signs) = (joined(&words), b.vector(34));
-        put_each!(sink, |k, h| signed(
-            rows::<16, 8, _, _>(&IQ2_S, &codes[4 * k + 2 * h..]),
-            signs,
-            k,
-            h
-        ));
+        let codes = WideCodes::new(&IQ2_S, codes_of_8(b, 2, b.bytes(66), 0x0004_0010_0040_0100, 8));
+        let signs = b.vector(34);
+        put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));
     }
 
     #[inline(always)]
@@ -162,12 +143,7 @@ impl Unpack for Iq3Xxs {
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
         let signs = packed_signs(b.vector(66));
-        put_each!(sink, |k, h| signed(
-            rows::<32, 4, _, _>(&IQ3_XXS, &b.0[2 + 8 * k + 4 * h..]),
-            signs,
-            k,
-            h
-        ));
+        put_each!(sink, |k, h| signed(by_bytes(&IQ3_XXS, &b.0[2 + 8 * k + 4 * h..]), signs, k, h));
     }
 
     #[inline(always)]
@@ -184,19 +160,14 @@ impl Unpack for Iq3S {
     fn codes(b: Bytes, sink: &mut impl Sink) {
         let (first, last) = (0x0020_0040_0080_0100, 0x0002_0004_0008_0010);
         let (high, factors) = (b.bytes(66), Ints::from_eights([first, last, first, last]));
-        let mut words = [[0; 16]; 4];
-        for (i, words) in words.iter_mut().enumerate() {
-            let (a, c) = (2 * i as i32, 2 * i as i32 + 1);
-            let high = (high | high.left(16)).permute([a, a, a, a, c, c, c, c]);
-            *words = with_high_bits(b.bytes_as_words(2 + 16 * i), high, factors, 8, 0x100);
+        let mut codes = [high; 4];
+        for i in 0..4 {
+            let (even, odd) = (2 * i as i32, 2 * i as i32 + 1);
+            let high = (high | high.left(16)).permute([even, even, even, even, odd, odd, odd, odd]);
+            codes[i] = with_high_bits(b.bytes_as_words(2 + 16 * i), high, factors, 8);
         }
-        let (codes, signs) = (joined(&words), b.vector(74));
-        put_each!(sink, |k, h| signed(
-            rows::<32, 4, _, _>(&IQ3_S, &codes[8 * k + 4 * h..]),
-            signs,
-            k,
-            h
-        ));
+        let (codes, signs) = (WideCodes::new(&IQ3_S, codes), b.vector(74));
+        put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));
     }
 
     #[inline(always)]
@@ -211,19 +182,10 @@ impl Unpack for Iq1S {
 
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
-        let (high, factors) = (b.words(34), Ints::from_eights([0x0001_0008_0040_0200; 4]));
-        let words = [
-            with_high_bits(b.bytes_as_words(2), per_row(high, 0), factors, 9, 0x700),
-            with_high_bits(b.bytes_as_words(18), per_row(high, 4), factors, 9, 0x700),
-        ];
-        let codes = joined(&words);
-        let shifts = shifts(high.left(16).right_signed(31) & Ints::splat_byte(1));
-        put_each!(sink, |k, h| shifted(
-            rows::<16, 8, _, _>(&IQ1, &codes[4 * k + 2 * h..]),
-            shifts,
-            k,
-            h
-        ));
+        let words = b.words(34);
+        let codes = WideCodes::new(&IQ1, codes_of_8(b, 2, words, 0x0001_0008_0040_0200, 9));
+        let shifts = shifts(words.left(16).right_signed(31));
+        put_each!(sink, |k, h| shifted(codes.rows(k, h), shifts, k, h));
     }
 
     #[inline(always)]
@@ -238,21 +200,10 @@ impl Unpack for Iq1M {
 
     #[inline(always)]
     fn codes(b: Bytes, sink: &mut impl Sink) {
-        let (high, factors) = (b.words(32), Ints::from_eights([0x0001_0010_0100_1000; 4]));
-        let words = [
-            with_high_bits(b.bytes_as_words(0), per_row(high, 0), factors, 12, 0x700),
-            with_high_bits(b.bytes_as_words(16), per_row(high, 4), factors, 12, 0x700),
-        ];
-        let (codes, pairs) = (joined(&words), b.bytes_as_words(32));
-        let shifts = shifts(
-            (pairs.right(3) | pairs.left(1) & Ints::splat_word(0x100)) & Ints::splat_byte(1),
-        );
-        put_each!(sink, |k, h| shifted(
-            rows::<16, 8, _, _>(&IQ1, &codes[4 * k + 2 * h..]),
-            shifts,
-            k,
-            h
-        ));
+        let codes = WideCodes::new(&IQ1, codes_of_8(b, 0, b.words(32), 0x0001_0010_0100_1000, 12));
+        let pairs = b.bytes_as_words(32);
+        let shifts = shifts(pairs.right(3) & Ints::splat_word(1) | pairs.left(1));
+        put_each!(sink, |k, h| shifted(codes.rows(k, h), shifts, k, h));
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Products with a few activation rows: weights are multiplied as they are unpacked.
 
-use super::vector::{Bytes, Floats, Ints};
+use super::vector::{Bytes, Floats, Ints, prefetch};
 use super::{Codes, MAX_CHUNK_BYTES, PREFETCH_BYTES, Sink, Unpack, chunk, code_sums};
 use crate::formats::activations::{CHUNK, Chunk};
 use crate::formats::blocks::GROUP;
@@ -36,7 +36,7 @@ fn row_dot<Q: Unpack>(
     for (c, x) in x.iter().enumerate() {
         let rest = &bytes[c * Q::FORMAT.bytes(CHUNK)..];
         let b = chunk::<Q>(rest, padded);
-        b.prefetch(PREFETCH_BYTES);
+        prefetch(rest.as_ptr().wrapping_add(PREFETCH_BYTES), b.0.len());
         let next = sums.plus_product(chunk_dot::<Q>(b, x), Floats::load(&x.scales));
         let groups = (width - c * CHUNK) / GROUP;
         if Q::FORMAT.block_weights() < CHUNK && groups < CHUNK / GROUP {

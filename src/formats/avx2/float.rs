@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::PREFETCH_BYTES;
-use super::vector::{Bytes, Floats};
+use super::vector::{Bytes, Floats, prefetch};
 use crate::formats::activations::LANES;
 use crate::formats::{Format, Output, Rows, WeightRows, scalar};
 
@@ -93,22 +93,22 @@ fn multiply<F: Float, const M: usize, const N: usize>(
     output: &mut Output,
 ) {
     let (steps, step_bytes) = (weights.width / LANES, LANES * F::BYTES);
-    let ahead_bytes = PREFETCH_BYTES.max(M * weights.row_bytes());
     let x: [&[[f32; LANES]]; N] = from_fn(|t| &inputs[t].0.as_chunks().0[..steps]);
     for first in band.clone().step_by(M) {
         // Past the band's end its last row is repeated.
         let w: [&[u8]; M] = from_fn(|r| weights.row((first + r).min(band.end - 1)));
         assert!(w.iter().all(|row| row.len() >= steps * step_bytes));
         let mut sums = [[Floats::splat(0.0); M]; N];
+        let ahead = w[M - 1].as_ptr().wrapping_add(PREFETCH_BYTES);
         for step in 0..steps {
+            if N == 1 {
+                prefetch(ahead.wrapping_add(step * M * step_bytes), M * step_bytes);
+            }
             for r in 0..M {
                 // SAFETY: the assertion above covers every step.
                 let b = Bytes(unsafe {
                     w[r].get_unchecked(step * step_bytes..(step + 1) * step_bytes)
                 });
-                if N == 1 {
-                    b.prefetch(ahead_bytes);
-                }
                 for t in 0..N {
                     // SAFETY: each of these was cut to `steps`.
                     let x = Floats::load(unsafe { x[t].get_unchecked(step) });

@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 
-use super::vector::{Bytes, Floats, Ints};
+use super::vector::{Bytes, Floats, Ints, prefetch};
 use super::{Codes, MAX_CHUNK_BYTES, Scales, Sink, Unpack, chunk, code_sums};
 use crate::formats::activations::{CHUNK, Chunk, LANES};
 use crate::formats::blocks::GROUP;
@@ -88,7 +88,7 @@ fn fill<Q: Unpack>(panel: &mut [[Strip; STRIPS]], weights: WeightRows, first: us
                 let row = last.min(first + strip * LANES + lane);
                 let rest = &weights.bytes[row * row_bytes + c * Q::FORMAT.bytes(CHUNK)..];
                 let b = chunk::<Q>(rest, &mut padded);
-                b.prefetch(PANEL_ROWS * row_bytes);
+                prefetch(rest.as_ptr().wrapping_add(PANEL_ROWS * row_bytes), b.0.len());
                 unpacked.row = lane;
                 Q::codes(b, &mut unpacked);
                 let Scales { scale, min } = Q::scales(b);

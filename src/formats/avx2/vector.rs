@@ -22,6 +22,7 @@ macro_rules! wrap {
 
 /// 32 bytes, 16 words or 8 lanes of 32 bits. Operations work on lanes unless they say otherwise.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Ints(pub __m256i);
 
 #[derive(Clone, Copy)]
@@ -101,12 +102,14 @@ impl Bytes<'_> {
             let (ab, cd) = (_mm_blend_epi32::<2>(a, b), _mm_blend_epi32::<8>(c, d));
             Floats(_mm256_cvtph_ps(_mm_blend_epi32::<12>(ab, cd)))
         }
+    }
+}
 
-        /// Asks for the cache lines of the same number of bytes, `ahead` bytes further on.
-        pub fn prefetch(self, ahead: usize) -> () {
-            for line in 0..self.0.len().div_ceil(64) {
-                _mm_prefetch::<_MM_HINT_T0>(self.0.as_ptr().wrapping_add(ahead + 64 * line).cast());
-            }
+wrap! {
+    /// Asks for the cache lines of `bytes` bytes from `start`, which may be any address.
+    pub fn prefetch(start: *const u8, bytes: usize) -> () {
+        for line in 0..bytes.div_ceil(64) {
+            _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(64 * line).cast());
         }
     }
 }
@@ -123,7 +126,6 @@ impl Ints {
             Self(_mm256_setr_epi64x(eights[0], eights[1], eights[2], eights[3]))
         }
         pub fn to_halves(self) -> [[u8; 16]; 2] { transmute::<__m256i, [[u8; 16]; 2]>(self.0) }
-        pub fn to_words(self) -> [u16; 16] { transmute::<__m256i, [u16; 16]>(self.0) }
         pub fn to_lanes(self) -> [i32; 8] { transmute::<__m256i, [i32; 8]>(self.0) }
         pub fn to_floats(self) -> Floats { Floats(_mm256_cvtepi32_ps(self.0)) }
         pub fn as_floats(self) -> Floats { Floats(_mm256_castsi256_ps(self.0)) }
