@@ -10,6 +10,7 @@ use super::{Args, Group, Setting};
 use crate::engine::{ContextSize, Gpu, MAX_CONTEXT, Model, Options};
 use crate::error::Result;
 use crate::experts::{Hotlist, Io};
+use crate::formats::Simd;
 use crate::plan::KvFormat;
 use crate::util::Size;
 
@@ -33,6 +34,12 @@ const BATCH: Setting = Setting::value(
 .variable("PULSAR_BATCH");
 const NO_DEEP_BATCH: Setting =
     Setting::switch("--no-deep-batch", "The same as --batch 1").variable("PULSAR_NO_DEEP_BATCH");
+const SIMD: Setting = Setting::value(
+    "--simd",
+    "LEVEL",
+    "The most that the CPU may use: scalar, avx2 or avx512 (default: all it has)",
+)
+.variable("PULSAR_SIMD");
 const PROFILE: Setting =
     Setting::switch("--profile", "Print time by stage, and hits and bytes by tier")
         .variable("PULSAR_PROFILE");
@@ -102,6 +109,7 @@ pub const ENGINE: Group = Group {
         CPU_LANE,
         NO_MAILBOX,
         THREADS,
+        SIMD,
         PROFILE,
     ],
 };
@@ -145,8 +153,16 @@ pub fn gpu(args: &Args) -> Result<Gpu> {
     Ok(args.get(GPU)?.unwrap_or(Gpu::Any))
 }
 
+pub fn cap_simd(args: &Args) -> Result<()> {
+    if let Some(simd) = args.choice(SIMD, &Simd::ALL.map(|simd| (simd.name(), simd)))? {
+        simd.cap();
+    }
+    Ok(())
+}
+
 /// `context` holds unless `--ctx` is given.
 pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
+    cap_simd(args)?;
     let usual =
         Options::new(args.within(CONTEXT, 1..=MAX_CONTEXT)?.map_or(context, ContextSize::Exactly));
     let look_ahead = args.within(LOOK_AHEAD, 0..=8)?.unwrap_or(usual.look_ahead);

@@ -1,5 +1,6 @@
 //! `pulsar bench`: speed on seeded random tokens, beside what the machine could do.
 
+mod formats;
 mod measure;
 mod summary;
 
@@ -32,15 +33,28 @@ const REPLAY: Setting =
     Setting::value("--replay", "TRACE", "Run only the cache policy, over a routing trace");
 const CACHE_SHARE: Setting =
     Setting::value("--cache-share", "F", "The share of all experts that the replay's cache holds");
+const FORMATS: Setting =
+    Setting::switch("--formats", "Check and time each weight format, with no model");
 
 pub const COMMAND: Command = Command {
     name: "bench",
-    usage: "(-m FILE | --replay TRACE --cache-share F) [options]",
+    usage: "(-m FILE | --formats | --replay TRACE --cache-share F) [options]",
     summary: "Measure speed beside the machine's limits",
     groups: &[
         Group {
             title: "Benchmark",
-            settings: &[PREFILL, DECODE, DEPTH, REPEAT, WARM_UP, SEED, REPLAY, CACHE_SHARE, JSON],
+            settings: &[
+                PREFILL,
+                DECODE,
+                DEPTH,
+                REPEAT,
+                WARM_UP,
+                SEED,
+                REPLAY,
+                CACHE_SHARE,
+                FORMATS,
+                JSON,
+            ],
         },
         ENGINE,
         EXPERTS,
@@ -50,8 +64,12 @@ pub const COMMAND: Command = Command {
 };
 
 fn run(args: &Args) -> Result<()> {
-    args.at_most_one(&[MODEL, REPLAY])?;
-    args.at_most_one(&[MODEL, CACHE_SHARE])?;
+    args.at_most_one(&[MODEL, REPLAY, FORMATS])?;
+    args.at_most_one(&[MODEL, CACHE_SHARE, FORMATS])?;
+    if args.has(FORMATS) {
+        loading::cap_simd(args)?;
+        return formats::run(args.has(JSON));
+    }
     if let Some(trace) = args.get::<PathBuf>(REPLAY)? {
         return replay(args, &trace);
     }
