@@ -33,24 +33,21 @@ pub struct Sums {
 
 impl Sums {
     /// The squared error, less a part that no choice changes.
-    #[inline(always)]
     pub fn error(&self, Line { scale, offset }: Line) -> Lanes {
         scale * (scale * self.qq + (offset * self.q - self.qx) * 2.0)
             + offset * (offset * self.one - self.x * 2.0)
     }
 
-    #[inline(always)]
     fn line_through_zero(&self) -> Line {
         Line { scale: self.qx.over(self.qq), offset: 0.0.into() }
     }
 
     /// The formats store no offset above 0.
-    #[inline(always)]
     fn line(&self) -> Line {
         let determinant = self.one * self.qq - self.q * self.q;
         let offset = (self.qq * self.x - self.q * self.qx).over(determinant);
         // With all codes equal the determinant is rounding noise, and any offset does.
-        let offset = determinant.if_below(self.one * self.qq * 1e-5, 0.0.into(), offset).min(0.0);
+        let offset = determinant.below(self.one * self.qq * 1e-5).select(0.0, offset).min(0.0);
         Line { scale: (self.qx - offset * self.q).over(self.qq).max(0.0), offset }
     }
 }
@@ -62,22 +59,20 @@ pub struct Best {
 }
 
 impl Best {
-    #[inline(always)]
     pub fn new() -> Self {
         Self { line: Line::default(), error: f32::INFINITY.into() }
     }
 
-    #[inline(always)]
     pub fn offer(&mut self, line: Line, error: Lanes) {
-        self.line.scale = error.if_below(self.error, line.scale, self.line.scale);
-        self.line.offset = error.if_below(self.error, line.offset, self.line.offset);
+        let better = error.below(self.error);
+self.line.scale = better.select(line.scale, self.line.scale);
+        self.line.offset = better.select(line.offset, self.line.offset);
         self.error = error.min(self.error);
     }
 }
 
 impl<const N: usize> Runs<N> {
     /// Takes the first `8 * N` values and costs.
-    #[inline(always)]
     pub fn new(values: &[f32], costs: &[f32], codes: [f32; 2]) -> Self {
         let (values, costs) = (transpose(values), transpose(costs));
         let [mut least, mut greatest, mut cost_sum, mut value_sum] = [Lanes::default(); 4];
@@ -88,8 +83,8 @@ impl<const N: usize> Runs<N> {
         Self { values, costs, codes, least, greatest, cost_sum, value_sum }
     }
 
-    /// Rounds every value to its nearest code on the line.
-    #[inline(always)]
+    /// Rounds every value to its nearest code on the line. Inlined, a zero offset costs nothing.
+#[inline(always)]
     pub fn sums(&self, line: Line) -> Sums {
         let inverse = Lanes::from(1.0).over(line.scale);
         let [mut q, mut qq, mut qx] = [Lanes::default(); 3];
@@ -102,7 +97,6 @@ impl<const N: usize> Runs<N> {
     }
 
     /// Writes each value's code, counted from the lowest, in the values' own order.
-    #[inline(always)]
     pub fn write_codes(&self, line: Line, out: &mut [u8]) {
         let (inverse, out) = (Lanes::from(1.0).over(line.scale), &mut out[..LANES * N]);
         for (index, &value) in self.values.iter().enumerate() {
@@ -114,9 +108,8 @@ impl<const N: usize> Runs<N> {
     }
 
     /// Tries lines through 0 that put the value of greatest magnitude at each of `peak_codes`.
-    #[inline(always)]
     pub fn fit_scale(&self, peak_codes: &[f32]) -> Line {
-        let peak = (self.least + self.greatest).if_below(0.0.into(), self.least, self.greatest);
+        let peak = (self.least + self.greatest).below(0.0).select(self.least, self.greatest);
         let mut best = Best::new();
         for &code in peak_codes {
             let sums = self.sums(Line { scale: peak * code.recip(), offset: 0.0.into() });
@@ -127,7 +120,6 @@ impl<const N: usize> Runs<N> {
     }
 
     /// Tries lines that put the least and the greatest value each of `overhangs` beyond the codes.
-    #[inline(always)]
     pub fn fit_line(&self, overhangs: &[f32]) -> Line {
         let mut best = Best::new();
         for &below in overhangs {
@@ -145,7 +137,6 @@ impl<const N: usize> Runs<N> {
     }
 }
 
-#[inline(always)]
 fn transpose<const N: usize>(values: &[f32]) -> [Lanes; N] {
     let (values, mut columns) = (&values[..LANES * N], [Lanes::default(); N]);
     for (index, column) in columns.iter_mut().enumerate() {

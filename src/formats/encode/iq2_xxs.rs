@@ -38,9 +38,8 @@ struct Choice {
 }
 
 impl Scores {
-    #[inline(always)]
     fn compute(&mut self, values: &[f32; 8], costs: &[f32; 8]) {
-        let pulls = (Lanes(*values).map(f32::abs) * Lanes(*costs)).0;
+        let pulls = (Lanes(*values).abs() * Lanes(*costs)).0;
         // With an odd number of negative weights, the one that matters least gets the wrong sign.
         let wrong_sign_loss = if signs_of(values).count_ones() % 2 == 1 { 2.0 } else { 0.0 };
         for (group, columns) in COLUMNS.iter().enumerate() {
@@ -53,30 +52,19 @@ impl Scores {
         }
     }
 
-    #[inline(always)]
     fn best_row(&self, scale: f32) -> usize {
-        // Four searches side by side hide the latency of each comparison.
-        let (mut least, mut groups) = ([Lanes::from(f32::MAX); 4], [Lanes::default(); 4]);
-        let mut first_group = Lanes::default();
-        for (tx, tt) in self.tx.chunks_exact(4).zip(self.tt.chunks_exact(4)) {
-            for way in 0..4 {
-                let error = tt[way] * (scale / 2.0) - tx[way];
-                groups[way] = error.if_below(least[way], first_group, groups[way]);
-                least[way] = error.min(least[way]);
-            }
-            first_group = first_group + 4.0;
+        let (mut least, mut best_groups) = (Lanes::from(f32::MAX), Lanes::default());
+        for (group, (&tx, &tt)) in self.tx.iter().zip(&self.tt).enumerate() {
+            let error = tt * (scale / 2.0) - tx;
+            best_groups = best_groups.max(error.below(least).select(group as f32, 0.0));
+            least = least.min(error);
         }
-        for way in 1..4 {
-            groups[0] = least[way].if_below(least[0], groups[way] + way as f32, groups[0]);
-            least[0] = least[way].min(least[0]);
-        }
-        let lane = position_of_least(least[0].0);
-        groups[0].0[lane] as usize * LANES + lane
+        let lane = position_of_least(least.0);
+        best_groups.0[lane] as usize * LANES + lane
     }
 }
 
 impl Choice {
-    #[inline(always)]
     fn at_scale(parts: &[Scores], scale: f32) -> Self {
         let mut choice = Self::default();
         for (part, scores) in parts.iter().enumerate() {
@@ -93,7 +81,6 @@ impl Choice {
     }
 }
 
-#[inline(always)]
 pub fn iq2_xxs(span: &Span, out: &mut [u8]) {
     let (values, costs) = (span.values.as_chunks().0, span.costs.as_chunks().0);
     let mut scores = [Scores::default(); 32];
@@ -124,7 +111,6 @@ pub fn iq2_xxs(span: &Span, out: &mut [u8]) {
 }
 
 /// The best scale for a run, if it could have any.
-#[inline(always)]
 fn free_scale(parts: &[Scores], mean_magnitude: f32) -> f32 {
     let (mut best, mut least) = (0.0, 0.0);
     for trial in TRIAL_SCALES {
@@ -137,7 +123,6 @@ fn free_scale(parts: &[Scores], mean_magnitude: f32) -> f32 {
     best
 }
 
-#[inline(always)]
 fn best_level(parts: &[Scores], free_scale: f32, unit: f32) -> (u32, Choice) {
     let below = (((free_scale / unit - 1.0) / 2.0) as u32).min(14);
     let [low, high] = [1, 3].map(|odd| (2 * below + odd) as f32 * unit);
@@ -145,21 +130,18 @@ fn best_level(parts: &[Scores], free_scale: f32, unit: f32) -> (u32, Choice) {
     if higher.error(high) < lower.error(low) { (below + 1, higher) } else { (below, lower) }
 }
 
-#[inline(always)]
 fn signs_of(values: &[f32; 8]) -> u32 {
     values.iter().rev().fold(0, |signs, &value| signs << 1 | u32::from(value < 0.0))
 }
 
 /// The seven stored signs, after the flip that [`Scores`] counted on.
-#[inline(always)]
 fn even_signs(values: &[f32; 8], costs: &[f32; 8], row: u8) -> u32 {
     let levels = Lanes(IQ2_XXS[usize::from(row)].map(f32::from));
-    let cheapest = position_of_least((Lanes(*values).map(f32::abs) * Lanes(*costs) * levels).0);
+    let cheapest = position_of_least((Lanes(*values).abs() * Lanes(*costs) * levels).0);
     let signs = signs_of(values);
     (signs ^ (signs.count_ones() % 2) << cheapest) & 127
 }
 
-#[inline(always)]
 fn position_of_least(values: [f32; LANES]) -> usize {
     let lesser = |a: (usize, f32), b: (usize, f32)| if b.1 < a.1 { b } else { a };
     values.into_iter().enumerate().fold((0, f32::MAX), lesser).0

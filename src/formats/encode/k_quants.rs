@@ -49,26 +49,22 @@ struct Units {
 }
 
 impl Units {
-    #[inline(always)]
     fn stored(scale: f32, offset: f32) -> Self {
         Self { scale: half_scale(scale).to_f32(), offset: half_scale(offset).to_f32() }
     }
 
-    #[inline(always)]
     fn times(self, steps: Line) -> Line {
         Line { scale: steps.scale * self.scale, offset: steps.offset * self.offset }
     }
 }
 
 impl Design {
-    #[inline(always)]
     fn has_minimums(&self) -> bool {
         self.scales[0] == 0.0
     }
 
     /// Fits each run freely, takes units from the largest, and then searches the integers nearby
     /// by their true error. `G` groups of eight runs of `N` make the block.
-    #[inline(always)]
     fn fit<const N: usize, const G: usize>(&self, groups: [Runs<N>; G]) -> Fitted {
         let mut free = [Line::default(); G];
         let (mut peak, mut lowest) = (0f32, 0f32);
@@ -101,7 +97,6 @@ impl Design {
         fitted
     }
 
-    #[inline(always)]
     fn nearby_steps<const N: usize>(&self, runs: &Runs<N>, free: Line, units: Units) -> Line {
         let middle_code = (self.codes[0] + self.codes[1]) / 2.0;
         let mut best = Best::new();
@@ -121,7 +116,6 @@ impl Design {
 }
 
 /// Least squares for the two units, with the integers and the codes held.
-#[inline(always)]
 fn refit_units<const N: usize>(groups: &[Runs<N>], steps: &[Line], units: Units) -> Units {
     let [mut aa, mut ab, mut bb, mut ax, mut bx] = [Lanes::default(); 5];
     for (runs, &steps) in groups.iter().zip(steps) {
@@ -139,7 +133,6 @@ fn refit_units<const N: usize>(groups: &[Runs<N>], steps: &[Line], units: Units)
     if error(refitted) < error(units) { refitted } else { units }
 }
 
-#[inline(always)]
 fn runs_of_16(design: &Design, Span { values, costs }: &Span) -> Fitted {
     let codes = design.codes;
     design.fit::<16, 2>([
@@ -148,12 +141,10 @@ fn runs_of_16(design: &Design, Span { values, costs }: &Span) -> Fitted {
     ])
 }
 
-#[inline(always)]
 fn runs_of_32(design: &Design, span: &Span) -> Fitted {
     design.fit::<32, 1>([Runs::new(&span.values, &span.costs, design.codes)])
 }
 
-#[inline(always)]
 pub fn q2(span: &Span, out: &mut [u8]) {
     let Fitted { units, scales, minimums, codes } = runs_of_16(&Q2, span);
     pack::<16, 4>([scales, minimums].as_flattened(), 0, &mut out[..16]);
@@ -161,7 +152,6 @@ pub fn q2(span: &Span, out: &mut [u8]) {
     out[80..].copy_from_slice(&units);
 }
 
-#[inline(always)]
 pub fn q3(span: &Span, out: &mut [u8]) {
     let Fitted { units, scales, codes, .. } = runs_of_16(&Q3, span);
     let scales = scales.map(|scale| scale.wrapping_add(32));
@@ -172,14 +162,12 @@ pub fn q3(span: &Span, out: &mut [u8]) {
     out[108..].copy_from_slice(&units[..2]);
 }
 
-#[inline(always)]
 pub fn q4(span: &Span, out: &mut [u8]) {
     let fitted = runs_of_32(&Q4, span);
     pack_six_bit_scales(&fitted, out);
     pack::<32, 4>(&fitted.codes, 0, &mut out[16..]);
 }
 
-#[inline(always)]
 pub fn q5(span: &Span, out: &mut [u8]) {
     let fitted = runs_of_32(&Q5, span);
     pack_six_bit_scales(&fitted, out);
@@ -187,7 +175,6 @@ pub fn q5(span: &Span, out: &mut [u8]) {
     pack::<32, 4>(&fitted.codes, 0, &mut out[48..]);
 }
 
-#[inline(always)]
 pub fn q6(span: &Span, out: &mut [u8]) {
     let Fitted { units, scales, codes, .. } = runs_of_16(&Q6, span);
     pack::<64, 4>(&codes, 0, &mut out[..128]);

@@ -1,6 +1,5 @@
 //! Encoders: from f32 to the formats that we write.
-//!
-//! Everything below [`encode`] is inlined into it, so that one copy is compiled for AVX2.
+
 
 mod fit;
 mod iq2_xxs;
@@ -38,50 +37,31 @@ const SPAN: usize = 256;
 pub fn encode(format: Format, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
     assert!(values.len().is_multiple_of(format.block_weights()));
     assert_eq!(out.len(), format.bytes(values.len()));
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn encode_avx2(format: Format, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
-            encode_portable(format, values, importance, out);
-        }
-        // SAFETY: the processor has AVX2.
-        return unsafe { encode_avx2(format, values, importance, out) };
-    }
-    encode_portable(format, values, importance, out);
-}
-
-#[inline(always)]
-fn encode_portable(format: Format, values: &[f32], importance: Option<&[f32]>, out: &mut [u8]) {
-    match format {
+    let encode_span = match format {
         Format::F32 => return each_value(values, out, f32::to_le_bytes),
         Format::F16 => return each_value(values, out, |x| f16::from_f32(x).to_le_bytes()),
         Format::Bf16 => return each_value(values, out, |x| bf16::from_f32(x).to_le_bytes()),
         Format::Q8_0 => {
-            for (values, block) in values.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
-                small_blocks::q8_0(values, block);
-            }
-            return;
+            let blocks = values.as_chunks().0.iter().zip(out.as_chunks_mut().0);
+            return blocks.for_each(|(values, block)| small_blocks::q8_0(values, block));
         }
-        _ => {}
-    }
+        Format::Q4_0 => small_blocks::q4_0,
+        Format::Q5_0 => small_blocks::q5_0,
+        Format::Q2K => k_quants::q2,
+        Format::Q3K => k_quants::q3,
+        Format::Q4K => k_quants::q4,
+        Format::Q5K => k_quants::q5,
+        Format::Q6K => k_quants::q6,
+        Format::Iq2Xxs => iq2_xxs::iq2_xxs,
+        _ => unreachable!("{format} is not one of {ENCODABLE:?}"),
+    };
     let mut span = Span { values: [0.0; SPAN], costs: [0.0; SPAN] };
     for (index, out) in out.chunks_mut(format.bytes(SPAN)).enumerate() {
         span.load(values, index * SPAN, importance);
-        match format {
-            Format::Q4_0 => small_blocks::q4_0(&span, out),
-            Format::Q5_0 => small_blocks::q5_0(&span, out),
-            Format::Q2K => k_quants::q2(&span, out),
-            Format::Q3K => k_quants::q3(&span, out),
-            Format::Q4K => k_quants::q4(&span, out),
-            Format::Q5K => k_quants::q5(&span, out),
-            Format::Q6K => k_quants::q6(&span, out),
-            Format::Iq2Xxs => iq2_xxs::iq2_xxs(&span, out),
-            _ => unreachable!("{format} is not one of {ENCODABLE:?}"),
-        }
+        encode_span(&span, out);
     }
 }
 
-#[inline(always)]
 fn each_value<const BYTES: usize>(values: &[f32], out: &mut [u8], to: impl Fn(f32) -> [u8; BYTES]) {
     for (&value, bytes) in values.iter().zip(out.as_chunks_mut().0) {
         *bytes = to(value);
@@ -100,7 +80,6 @@ impl Span {
 
     /// Plain least squares clips and shrinks the largest weights, which models mind more than
     /// their error suggests. So cost grows with magnitude.
-    #[inline(always)]
     fn load(&mut self, values: &[f32], start: usize, importance: Option<&[f32]>) {
         let count = SPAN.min(values.len() - start);
         self.values[..count].copy_from_slice(&values[start..][..count]);
@@ -125,7 +104,6 @@ impl Span {
 }
 
 /// The nearest finite f16, and 0 for the NaN that a block of zeros can give.
-#[inline(always)]
 fn half_scale(scale: f32) -> f16 {
     let limit = f16::MAX.to_f32();
     f16::from_f32(if scale.is_nan() { 0.0 } else { scale.clamp(-limit, limit) })
@@ -133,7 +111,6 @@ fn half_scale(scale: f32) -> f16 {
 
 /// Packs `BITS` bits of each code, from bit `shift` up. Each `WIDTH` codes in a row share a field
 /// of `WIDTH` bytes, lowest field first.
-#[inline(always)]
 fn pack<const WIDTH: usize, const BITS: usize>(codes: &[u8], shift: u8, out: &mut [u8]) {
     for (codes, out) in codes.chunks_exact(WIDTH * 8 / BITS).zip(out.as_chunks_mut().0) {
         let mut bytes = [0; WIDTH];

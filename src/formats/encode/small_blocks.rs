@@ -7,18 +7,18 @@ use super::lanes::{LANES, Lanes};
 use super::{Span, half_scale, pack};
 
 /// A search would gain nothing that shows at 8 bits, so this rounds as every other writer does.
-#[inline(always)]
 pub fn q8_0(values: &[f32; 32], out: &mut [u8; 34]) {
     let peak = f32::from_bits(values.iter().fold(0, |peak, x| peak.max(x.abs().to_bits())));
     let scale = peak / 127.0;
     let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
     out[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
     for (codes, &values) in out[2..].as_chunks_mut().0.iter_mut().zip(values.as_chunks().0) {
-        *codes = (Lanes(values) * inverse).map(f32::round).bytes();
+        // Setting the lowest bit sends ties away from zero, and moves nothing else across one.
+ let scaled = values.map(|value: f32| f32::from_bits((value * inverse).to_bits() | 1));
+*codes = Lanes(scaled).bytes();
     }
 }
 
-#[inline(always)]
 pub fn q4_0(span: &Span, out: &mut [u8]) {
     let (scales, codes) = fit(span, [-8.0, 7.0], &[-8.7, -8.25, -7.8, -7.3]);
     for (index, block) in out.chunks_exact_mut(18).enumerate() {
@@ -27,7 +27,6 @@ pub fn q4_0(span: &Span, out: &mut [u8]) {
     }
 }
 
-#[inline(always)]
 pub fn q5_0(span: &Span, out: &mut [u8]) {
     let (scales, codes) = fit(span, [-16.0, 15.0], &[-16.7, -16.25, -15.8, -15.3, -14.8]);
     for (index, block) in out.chunks_exact_mut(22).enumerate() {
@@ -38,7 +37,6 @@ pub fn q5_0(span: &Span, out: &mut [u8]) {
     }
 }
 
-#[inline(always)]
 fn fit(span: &Span, range: [f32; 2], peak_codes: &[f32]) -> ([f16; LANES], [u8; 256]) {
     let runs = Runs::<32>::new(&span.values, &span.costs, range);
     let scales = runs.fit_scale(peak_codes).scale.0.map(half_scale);

@@ -93,12 +93,8 @@ fn rows_that_are_only_a_multiple_of_32_keep_their_own_importance() {
 }
 
 #[test]
-fn the_bytes_do_not_depend_on_the_instruction_set() {
-    let values = normal_values(1024);
-    for &format in ENCODABLE {
-        let [mut native, mut portable] = [0, 1].map(|fill| vec![fill; format.bytes(values.len())]);
-        encode(format, &values, None, &mut native);
-        encode_portable(format, &values, None, &mut portable);
-        assert_eq!(native, portable, "{format}");
-    }
+fn q8_0_rounds_ties_away_from_zero_as_other_writers_do() {
+    let mut values = [0.0; 32];
+    values[..6].copy_from_slice(&[127.0, 0.5, -0.5, 2.5, 2.5f32.next_down(), -126.5]);
+    assert_eq!(round_trip(Format::Q8_0, &values, None)[..6], [127.0, 1.0, -1.0, 3.0, 2.0, -127.0]);
 }
