@@ -30,7 +30,7 @@ pub enum Wanted {
 }
 
 /// A plan with its weights, its state and its expert caches.
-pub trait Backend {
+pub trait Backend: std::any::Any {
     /// Runs the trunk and advances the state. After an error, cache rows before the step's
     /// position are intact, and recurrent state is not.
     fn run(&mut self, step: Step) -> Result<()>;

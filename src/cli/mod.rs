@@ -6,6 +6,7 @@ mod chat;
 mod common;
 mod generate;
 mod hotlist;
+mod imatrix;
 mod inspect;
 mod lines;
 mod loading;
@@ -38,6 +39,7 @@ const COMMANDS: &[&Command] = &[
     &bench::COMMAND,
     &selftest::COMMAND,
     &quant::COMMAND,
+    &imatrix::COMMAND,
     &inspect::COMMAND,
     &synth::COMMAND,
     &tokenize::COMMAND,

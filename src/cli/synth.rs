@@ -9,7 +9,7 @@ use super::quant::{self, DRY_RUN, MAP, OUTPUT};
 use super::tensor_table::write_dry_run;
 use super::{Args, Command, Group, Setting};
 use crate::error::{Error, Result};
-use crate::formats::Format;
+use crate::formats::weight_formats;
 use crate::quantize::synth::{Model, SHAPES, Variation};
 use crate::util::Size;
 
@@ -45,7 +45,7 @@ fn run(args: &Args) -> Result<()> {
     let names: Vec<_> = SHAPES.iter().map(|&shape| (shape.name, shape)).collect();
     let missing = || Error::usage("missing SHAPE").cure("see pulsar synth --list");
     let shape = args.choice(SHAPE, &names)?.ok_or_else(missing)?;
-    let formats: Vec<_> = Format::ALL.iter().copied().filter(|&f| f != Format::I32).collect();
+    let formats: Vec<_> = weight_formats().collect();
     let variation = Variation {
         layers: args.within(LAYERS, 1..=256)?,
         experts: args.within(EXPERTS, 1..=4096)?,

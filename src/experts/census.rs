@@ -6,6 +6,7 @@ use std::fmt::Write;
 
 use super::Catalog;
 use crate::error::{Error, Result, ensure};
+use crate::util::hash_bytes;
 
 const MAGIC: &str = "pulsar-census";
 const VERSION: u32 = 1;
@@ -158,8 +159,7 @@ impl Census {
 
 /// 64-bit FNV-1a.
 fn checksum_of(text: &str) -> String {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+    format!("{:016x}", hash_bytes(text.as_bytes()))
 }
 
 #[cfg(test)]

@@ -5,6 +5,8 @@ mod header;
 mod metadata;
 mod shard;
 mod tensor;
+#[cfg(test)]
+mod tests;
 mod value;
 mod write;
 
@@ -12,7 +14,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 pub use header::{Header, MAX_TENSORS, alignment};
-pub use metadata::{FromNumber, FromValue, Metadata};
+pub use metadata::{FromNumber, Metadata};
 pub use shard::{Shard, Split};
 pub use tensor::TensorInfo;
 pub use value::{Number, Strings, Value};

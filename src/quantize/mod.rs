@@ -15,4 +15,5 @@ mod transcode;
 
 pub use convert::Conversion;
 pub use fetch::Fetcher;
+pub use output::refuse_overwriting;
 pub use recipe::{Recipe, Rule};

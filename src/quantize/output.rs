@@ -41,8 +41,12 @@ impl Output {
         Ok(self.file.metadata()?.len())
     }
 
-    /// Cuts the file, or claims the disk space for it now so as not to run out hours later.
     pub fn resize(&self, bytes: u64) -> Result<()> {
+        self.explain(self.file.set_len(bytes))
+    }
+
+    /// Takes the disk space for the first `bytes` now, so as not to run out hours later.
+    pub fn claim(&self, bytes: u64) -> Result<()> {
         let claimed = self.file.metadata()?.blocks() * 512;
         if let Some(free) = disk::free_bytes(&self.file)
             && free < bytes.saturating_sub(claimed)
@@ -51,7 +55,7 @@ impl Output {
             let error = Error::new(format!("{path} needs {needed} of disk, and {free} is free"));
             return Err(error.cure(MAKE_ROOM));
         }
-        self.explain(self.file.set_len(bytes).and_then(|()| disk::allocate(&self.file, bytes)))
+        self.explain(disk::allocate(&self.file, bytes))
     }
 
     /// Bypasses the page cache if it can. Writes must then be aligned to whole sectors.

@@ -68,12 +68,11 @@ impl<'a> Run<'a> {
             let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
             output.write_at(offset.ok_or_else(|| Error::new("the journal is damaged"))?, &bytes)?;
         }
-        let file_bytes = data_start + draft.data_bytes();
-        output.resize(file_bytes)?;
+
         output.write_at(0, &draft.header(data_start)?)?;
         output.finish()?;
         fs::remove_file(Journal::path(path))?;
-        Ok(file_bytes)
+        Ok(data_start + draft.data_bytes())
     }
 
     fn settings_hash(&self) -> Result<u64> {
@@ -163,9 +162,15 @@ impl<'a> Run<'a> {
         let part = self.source.part(index)?;
         self.settings.place(part.pieces.iter().map(|piece| &piece.tensor), &mut journal.draft)?;
         if index + 1 == self.source.files.len() {
+            // The last shard is not deleted unless the file can be finished.
             journal.draft.header(journal.data_start)?;
         }
-        self.output.resize(journal.data_start + journal.draft.data_bytes())?;
+        let file_bytes = journal.data_start + journal.draft.data_bytes();
+        // With deletion, the room may only come free on the way.
+        if !self.settings.delete_shards {
+            self.output.claim(file_bytes)?;
+        }
+        self.output.resize(file_bytes)?;
         let fingerprint = fingerprint(&part.file)?;
         if journal.fingerprints.get(index) != Some(&fingerprint) {
             journal.fingerprints.truncate(index);

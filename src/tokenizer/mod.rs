@@ -15,6 +15,7 @@ mod vocabulary;
 
 use bpe::{Bpe, Merges, Ranking};
 pub use decoder::Decoder;
+pub use vocabulary::spell;
 use vocabulary::{Kind, Spelling, Vocabulary};
 
 use crate::error::{Context, Error, Result};

@@ -65,7 +65,7 @@ impl Best {
 
     pub fn offer(&mut self, line: Line, error: Lanes) {
         let better = error.below(self.error);
-self.line.scale = better.select(line.scale, self.line.scale);
+        self.line.scale = better.select(line.scale, self.line.scale);
         self.line.offset = better.select(line.offset, self.line.offset);
         self.error = error.min(self.error);
     }
@@ -84,7 +84,7 @@ impl<const N: usize> Runs<N> {
     }
 
     /// Rounds every value to its nearest code on the line. Inlined, a zero offset costs nothing.
-#[inline(always)]
+    #[inline(always)]
     pub fn sums(&self, line: Line) -> Sums {
         let inverse = Lanes::from(1.0).over(line.scale);
         let [mut q, mut qq, mut qx] = [Lanes::default(); 3];

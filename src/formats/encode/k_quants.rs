@@ -18,7 +18,7 @@ const Q2: Design = Design { codes: [0.0, 3.0], scales: [0.0, 15.0], trials: &[-0
 const Q3: Design = Design {
     codes: [-4.0, 3.0],
     scales: [-32.0, 31.0],
-    trials: &[-4.9, -4.5, -4.15, -3.8, -3.4, 3.0, 3.5],
+    trials: &[-4.9, -4.55, -4.25, -3.95, -3.65, -3.3, 2.9, 3.3, 3.7],
 };
 const Q4: Design =
     Design { codes: [0.0, 15.0], scales: [0.0, 63.0], trials: &[-0.6, -0.3, 0.0, 0.3, 0.6] };

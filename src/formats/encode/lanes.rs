@@ -7,7 +7,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 pub const LANES: usize = 8;
 /// Adding this leaves a small number's nearest integer in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 
 #[derive(Clone, Copy, Default)]
 #[repr(align(16))]
@@ -102,4 +102,9 @@ macro_rules! operators {
     )*};
 }
 
-operators!(Add::add = _mm_add_ps, Sub::sub = _mm_sub_ps, Mul::mul = _mm_mul_ps, Div::div = _mm_div_ps);
+operators!(
+    Add::add = _mm_add_ps,
+    Sub::sub = _mm_sub_ps,
+    Mul::mul = _mm_mul_ps,
+    Div::div = _mm_div_ps
+);

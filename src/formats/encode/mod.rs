@@ -1,6 +1,5 @@
 //! Encoders: from f32 to the formats that we write.
 
-
 mod fit;
 mod iq2_xxs;
 mod k_quants;
@@ -38,12 +37,12 @@ pub fn encode(format: Format, values: &[f32], importance: Option<&[f32]>, out: &
     assert!(values.len().is_multiple_of(format.block_weights()));
     assert_eq!(out.len(), format.bytes(values.len()));
     let encode_span = match format {
-        Format::F32 => return each_value(values, out, f32::to_le_bytes),
-        Format::F16 => return each_value(values, out, |x| f16::from_f32(x).to_le_bytes()),
-        Format::Bf16 => return each_value(values, out, |x| bf16::from_f32(x).to_le_bytes()),
-        Format::Q8_0 => {
-            let blocks = values.as_chunks().0.iter().zip(out.as_chunks_mut().0);
-            return blocks.for_each(|(values, block)| small_blocks::q8_0(values, block));
+        Format::F32 => return each_block(values, out, |&[x]| x.to_le_bytes()),
+        Format::F16 => return each_block(values, out, |&[x]| f16::from_f32(x).to_le_bytes()),
+        Format::Bf16 => return each_block(values, out, |&[x]| bf16::from_f32(x).to_le_bytes()),
+        Format::Q8_0 => return each_block(values, out, small_blocks::rounded_q8_0),
+        Format::Q4_0 if importance.is_none() => {
+            return each_block(values, out, small_blocks::rounded_q4_0);
         }
         Format::Q4_0 => small_blocks::q4_0,
         Format::Q5_0 => small_blocks::q5_0,
@@ -62,9 +61,13 @@ pub fn encode(format: Format, values: &[f32], importance: Option<&[f32]>, out: &
     }
 }
 
-fn each_value<const BYTES: usize>(values: &[f32], out: &mut [u8], to: impl Fn(f32) -> [u8; BYTES]) {
-    for (&value, bytes) in values.iter().zip(out.as_chunks_mut().0) {
-        *bytes = to(value);
+fn each_block<const WEIGHTS: usize, const BYTES: usize>(
+    values: &[f32],
+    out: &mut [u8],
+    encode_block: impl Fn(&[f32; WEIGHTS]) -> [u8; BYTES],
+) {
+    for (values, block) in values.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
+        *block = encode_block(values);
     }
 }
 

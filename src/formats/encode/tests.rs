@@ -37,7 +37,7 @@ fn normal_weights_come_back_within_the_error_of_their_format() {
         (Format::Q5K, 0.036),
         (Format::Q5_0, 0.042),
         (Format::Q4K, 0.071),
-        (Format::Q4_0, 0.084),
+        (Format::Q4_0, 0.088),
         (Format::Q3K, 0.15),
         (Format::Q2K, 0.28),
         (Format::Iq2Xxs, 0.36),

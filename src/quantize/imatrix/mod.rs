@@ -1,7 +1,9 @@
 //! Importance matrices: the mean square of each input channel of each weight matrix.
 
+mod collect;
 mod read;
 
+pub use collect::Collected;
 pub use read::Imatrix;
 
 /// The two tensors of an entry in the GGUF form.

@@ -98,7 +98,7 @@ impl Model {
     fn write_chunks(&self, output: &Output, threads: usize) -> Result<()> {
         let file_bytes = self.layout.file_bytes as usize;
         let padded_bytes = file_bytes.next_multiple_of(SECTOR_BYTES);
-        output.resize(padded_bytes as u64)?;
+        output.claim(padded_bytes as u64)?;
         output.set_direct(true);
         // Twice the cores, so that they all compute while half the threads wait for the disk.
         let mut workers = Workers::new((2 * threads).min(64), Duration::ZERO)?;

@@ -1,6 +1,7 @@
 //! A valid byte-level BPE tokenizer of any size: the bytes, runs of letters and ChatML's markers.
 
 use crate::gguf::{Metadata, Strings};
+use crate::tokenizer::spell;
 
 const CONTROL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 const NORMAL: i32 = 1;
@@ -10,12 +11,7 @@ const CHAT_TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
 pub fn describe(size: usize, metadata: &mut Metadata) {
-    let mut stand_ins = '\u{100}'..;
-    let spell = |byte: u8| match byte {
-        33..=126 | 161..=172 | 174.. => Some(char::from(byte)),
-        _ => stand_ins.next(),
-    };
-    let bytes: Vec<String> = (0..=255).filter_map(spell).map(String::from).collect();
+    let bytes: Vec<String> = (0..=255).map(spell).map(String::from).collect();
     let normal_count = size - CONTROL_TOKENS.len();
 
     // Each new word is an earlier one and a letter.
