@@ -9,6 +9,8 @@ use super::dialect::{Effect, Syntax};
 const MAX_FALSE_CLOSES: usize = 16;
 /// A header that runs longer is an answer from a model that forgot its format.
 const MAX_HEADER_BYTES: usize = 256;
+/// In a header, this makes the message a call.
+const RECIPIENT: &str = "to=";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Section {
@@ -135,6 +137,7 @@ impl<'a> ReplyParser<'a> {
             // Reasoning that merely mentions a call goes on to its own end.
             Effect::Answer if self.call.is_some() => reasoning && self.syntax.dialect.quotable,
             _ if self.call.is_some() => false,
+            Effect::Reasoning if self.header.contains(RECIPIENT) => false,
             Effect::Reasoning | Effect::Answer => {
                 reasoning || !(self.syntax.dialect.quotable && self.has_answered)
             }
@@ -182,7 +185,7 @@ impl<'a> ReplyParser<'a> {
             Effect::Reasoning if self.section == Section::Reasoning => {}
             Effect::Reasoning => self.enter(Section::Reasoning),
             Effect::Header => self.enter(Section::Header),
-            Effect::Body if self.header.contains("to=") => {
+            Effect::Body if self.header.contains(RECIPIENT) => {
                 let text = take(&mut self.header) + marker;
                 self.call =
                     Some(OpenCall { opener_len: text.len(), text, body_start: 0, false_closes: 0 });

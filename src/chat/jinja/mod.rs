@@ -18,6 +18,8 @@ mod parser;
 mod predicates;
 mod print;
 mod renderer;
+#[cfg(test)]
+mod tests;
 mod text;
 mod value;
 

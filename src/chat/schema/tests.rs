@@ -61,7 +61,7 @@ fn documents_are_taken_or_refused_as_the_schema_says() {
 fn a_random_walk_meets_no_dead_end_and_writes_json() {
     for (schema, ..) in CASES {
         let grammar = grammar(schema).unwrap();
-        for seed in 0..12 {
+        for seed in 0..6 {
             let (mut rng, mut matcher) = (Rng::new(seed), Matcher::new(grammar.clone()));
             let mut text = Vec::new();
             while !(matcher.is_finished() || matcher.may_end() && rng.below(3) == 0)

@@ -1,0 +1,79 @@
+//! Limits and robustness. The language itself is tested against jinja2's answers in `tests/chat`.
+
+use super::Template;
+use crate::error::Result;
+use crate::json::{Value, object};
+use crate::util::Rng;
+
+fn render(source: &str, variables: &Value) -> Result<String> {
+    Ok(Template::parse(source)?.render(&Value::Null, variables)?.text)
+}
+
+#[test]
+fn a_hostile_template_is_stopped_with_the_limit_it_broke() {
+    let growing = |start: &str, step: &str, then: &str| {
+        format!(
+            "{{% set n = namespace(x={start}) %}}{{% for i in range(200) %}}{{% set n.x = {step} %}}{{% endfor %}}{then}"
+        )
+    };
+    let cases = [
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recurses"),
+        ("{% for x in [1] recursive %}{{ loop([1]) }}{% endfor %}".into(), "recurses"),
+        ("{% for a in range(99999) %}{% set b = range(99999) %}{% endfor %}".into(), "steps"),
+        ("{{ range(1000000) }}".into(), "range"),
+        ("{{ 'a' * 9999999999 }}".into(), "steps"),
+        ("{{ '%9999999999s' % 1 }}".into(), "memory"),
+        ("{{ 9 ** 9 ** 9 }}".into(), "64 bits"),
+        (growing("'a'", "n.x ~ n.x", ""), "memory"),
+        (growing("[]", "[[n.x]]", ""), "nested"),
+        (growing("[]", "[n.x, n.x]", "{{ n.x | tojson }}"), "memory"),
+        (growing("[]", "[n.x, n.x]", "{{ n.x == n.x }}"), "steps"),
+        (format!("{{{{ {}1{} }}}}", "(".repeat(999), ")".repeat(999)), "nested"),
+        (format!("{{{{ {}1 }}}}", "1+".repeat(9999)), "operators"),
+        ("{% if 1 %}".repeat(9999), "nested"),
+        (" ".repeat(2 << 20), "larger"),
+    ];
+    for (source, limit) in cases {
+        let error = render(&source, &Value::Null).unwrap_err().to_string();
+        assert!(error.contains(limit), "{source:.200}: {error}");
+    }
+}
+
+#[test]
+fn a_long_conversation_is_within_the_limits_even_for_a_quadratic_template() {
+    let source = "{% set n = namespace(text='') %}{% for m in messages %}\
+        {% set n.text = n.text ~ m.content ~ messages[loop.index:] | length %}{% endfor %}{{ n.text | length }}";
+    let messages = vec![object! {"role": "user", "content": "x".repeat(1000)}; 1000];
+    assert_eq!(render(source, &object! {"messages": messages}).unwrap(), "1002890");
+}
+
+#[test]
+fn an_error_names_its_line() {
+    for source in ["a\n{# \n #}{{ 1 + }}", "{{ 'a\n' }}\n{{ x.y }}", "\n\n{{ 'a }}"] {
+        let error = render(source, &Value::Null).unwrap_err().to_string();
+        assert!(error.starts_with("line 3: "), "{error}");
+    }
+}
+
+#[test]
+fn random_expressions_give_text_or_an_error_and_never_a_panic() {
+    let words = |list: &'static str| list.split(' ').collect::<Vec<_>>();
+    let values = words(
+        "0 1 -2 9223372036854775807 -9223372036854775807-1 1e308 '' 'é%s{}ß' 'a,b' [] [1,'é'] {'a':[]} none x",
+    );
+    let forms = words(
+        "@+@ @*@ @//@ @%@ @**@ @<@ @[@] @[@:@:@] range(@,@,@) @.split(@,@) @.rsplit(@,@) @.find(@,@,@) \
+         @.format(@) @.center(@,@) @.replace(@,@,@) @.rpartition(@) @|indent(@) @|round(@) @|int(@,@) \
+         @|truncate(@,@,@,@) @|batch(@,@) @|sort(@) @|map(@) @|groupby(@) @|tojson(@,@,@) dict(@) @.strip(@)",
+    );
+    let (mut rng, mut rendered) = (Rng::new(1), 0);
+    for _ in 0..600 {
+        let mut source = format!("{{{{ {} }}}}", forms[rng.below(forms.len())]);
+        while source.contains('@') {
+            let list = if rng.below(6) == 0 { &forms } else { &values };
+            source = source.replacen('@', &format!("({})", list[rng.below(list.len())]), 1);
+        }
+        rendered += usize::from(render(&source, &Value::Null).is_ok());
+    }
+    assert!(rendered > 20, "only {rendered} were valid, so little was tried");
+}

@@ -1,0 +1,128 @@
+use super::{END, asking, syntax, vocabulary, weather};
+use crate::chat::conversation::{Conversation, Tool, ToolChoice};
+use crate::chat::dialect::*;
+use crate::chat::format::Start;
+use crate::chat::guide::{Guide, Rules};
+use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
+use crate::chat::reply::Sorted;
+use crate::json::{self, object};
+use crate::tokenizer::Controls;
+use crate::util::Rng;
+
+#[rustfmt::skip]
+const FAMILIES: [(&Dialect, Section); 12] = [
+    (&HERMES, Answer), (&QWEN_XML, Reasoning), (&GLM, Reasoning), (&HY3, Reasoning),
+    (&DEEPSEEK, Reasoning), (&KIMI_K2, Reasoning), (&KIMI_K3, Reasoning), (&MINIMAX, Answer),
+    (&GEMMA, Answer), (&INKLING, Header), (&HARMONY, Header), (&GRANITE, Answer),
+];
+
+/// Plays a model that writes `wish` as far as it is let, then wants to stop, and else guesses.
+fn play(
+    dialect: &'static Dialect,
+    section: Section,
+    conversation: &Conversation,
+    budget: Option<usize>,
+    wish: &str,
+) -> Sorted {
+    let (syntax, (_, tokenizer)) = (
+        syntax(dialect),
+        vocabulary(&["<think>", "</think>", "<|channel|>", "<|end|>", "<|return|>"]),
+    );
+    let rules = Rules::new(conversation, &syntax, budget, &tokenizer).unwrap();
+    let may_reason = section != Reasoning && !dialect.open_reasoning.is_empty();
+    let start = Start { section, may_reason, mid_answer: false };
+    let mut guide = Guide::new(&rules, &syntax, &conversation.tools, start, &tokenizer);
+    let mut wish =
+        tokenizer.encode(&syntax.spell(wish), Controls::Recognised).into_iter().peekable();
+    let mut rng = Rng::new(7);
+    for _ in 0..2000 {
+        let forced = guide.forced().inspect(|token| _ = wish.next_if_eq(token));
+        let token = forced.unwrap_or_else(|| {
+            let guesses = (0..100_000).map(|_| rng.below(tokenizer.vocabulary_size()) as u32);
+            wish.next()
+                .into_iter()
+                .chain([END])
+                .chain(guesses)
+                .find(|&token| guide.allows(token))
+                .unwrap()
+        });
+        guide.accept(token);
+        if tokenizer.end_tokens().contains(&token) || guide.is_done() {
+            guide.finish();
+            return guide.parser.sorted;
+        }
+    }
+    panic!("the reply does not end: {:?}", guide.parser.sorted);
+}
+
+fn opener(dialect: &Dialect, section: Section) -> &'static str {
+    if section == Reasoning { "" } else { dialect.open_reasoning }
+}
+
+/// Reasons "Hm." and closes the reasoning, if the family can.
+fn thought(dialect: &Dialect, section: Section) -> String {
+    let words = if dialect.open_reasoning.is_empty() { "" } else { "Hm." };
+    format!("{}{words}{}", opener(dialect, section), dialect.close_reasoning)
+}
+
+#[test]
+fn a_schema_binds_the_answer_and_not_the_reasoning() {
+    let conversation = Conversation { schema: Some(weather().parameters), ..asking("?") };
+    for (dialect, section) in FAMILIES {
+        let wish = thought(dialect, section);
+        let sorted =
+            play(dialect, section, &conversation, None, &(wish.clone() + r#"{"city": "<think>"}"#));
+        assert_eq!(sorted.reasoning == "Hm.", !wish.is_empty(), "{sorted:?}");
+        assert_eq!(json::parse(&sorted.answer).unwrap()["city"].kind(), "a string", "{sorted:?}");
+        for budget in [None, Some(0)] {
+            let sorted =
+                play(dialect, section, &conversation, budget.or(Some(5)), "I would rather not.");
+            assert!(json::parse(&sorted.answer).unwrap().get("city").is_some(), "{sorted:?}");
+        }
+    }
+}
+
+#[test]
+fn a_model_that_would_only_talk_is_made_to_call() {
+    let other = Tool { name: "get_time".into(), ..weather() };
+    for (dialect, section) in FAMILIES {
+        for (tool_choice, rest_of_name) in
+            [(ToolChoice::Named("get_weather".into()), ""), (ToolChoice::Required, "w")]
+        {
+            let conversation =
+                Conversation { tools: vec![other.clone(), weather()], tool_choice, ..asking("?") };
+            let closer = dialect.calls.call.split("{arguments}").last().unwrap();
+            let rest = if dialect.calls.arguments == Arguments::Json { "No." } else { closer };
+            let wish = format!("{}{rest_of_name}{rest}", thought(dialect, section));
+            let sorted = play(dialect, section, &conversation, None, &wish);
+            assert_eq!((&*sorted.answer, sorted.calls.len()), ("", 1), "{wish}: {sorted:?}");
+            assert!(sorted.calls[0].name == "get_weather" || !rest_of_name.is_empty());
+            let has_city = sorted.calls[0].parsed_arguments().get("city").is_some();
+            assert!(has_city || dialect.calls.arguments != Arguments::Json, "{sorted:?}");
+        }
+    }
+}
+
+#[test]
+fn reasoning_is_closed_for_the_model_when_its_budget_is_spent() {
+    for (dialect, section) in &FAMILIES[..11] {
+        let wish = format!("{}123{}456", opener(dialect, *section), dialect.open_answer);
+        let sorted = play(dialect, *section, &asking("?"), Some(3), &wish);
+        assert_eq!((&*sorted.reasoning, &*sorted.answer), ("123", "456"), "{wish}");
+    }
+}
+
+#[test]
+fn a_model_that_reasons_again_past_its_budget_is_put_in_its_answer() {
+    let wish = format!("{0}1{0}2", HARMONY.open_reasoning);
+    let sorted = play(&HARMONY, Header, &asking("?"), Some(1), &wish);
+    assert_eq!((&*sorted.reasoning, &*sorted.answer), ("1", "2"));
+}
+
+#[test]
+fn with_both_tools_and_a_schema_the_model_may_do_either() {
+    let conversation =
+        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
+    assert_eq!(play(&HERMES, Answer, &conversation, None, "1").answer, "12");
+    assert_eq!(play(&HERMES, Answer, &conversation, None, "<").calls.len(), 1);
+}
