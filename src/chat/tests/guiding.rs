@@ -36,8 +36,9 @@ fn play(
         tokenizer.encode(&syntax.spell(wish), Controls::Recognised).into_iter().peekable();
     let mut rng = Rng::new(7);
     for _ in 0..2000 {
-        let forced = guide.forced().inspect(|token| _ = wish.next_if_eq(token));
-        let token = forced.unwrap_or_else(|| {
+        // It may be handed the opening marker that it was about to write.
+        wish.next_if(|&token| guide.reasoning_tokens == 0 && guide.forced() == Some(token));
+        let token = guide.forced().unwrap_or_else(|| {
             let guesses = (0..100_000).map(|_| rng.below(tokenizer.vocabulary_size()) as u32);
             wish.next()
                 .into_iter()

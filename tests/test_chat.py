@@ -1,0 +1,128 @@
+"""Templates render as jinja2 does, and --chat and --json-schema keep their promises."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import time
+
+import harness
+
+CASES = harness.TESTS / "chat"
+ZONE = os.environ.get("TZ")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "string", "pattern": "^[A-C]{2}-\\d$"},
+        "size": {"type": "integer", "minimum": 17, "maximum": 23},
+        "tags": {"type": "array", "items": {"enum": ["a", "é"]}, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["id", "size", "tags"],
+}
+
+
+class Templates(harness.TestCase):
+    def test_the_language_renders_as_in_jinja2(self):
+        template = self.scratch / "template.jinja"
+        command = ["template", "--template-file", template, "-f", CASES / "variables.json"]
+        for case in map(json.loads, (CASES / "language.jsonl").read_bytes().splitlines()):
+            with self.subTest(case["name"]):
+                template.write_bytes(case["source"].encode())
+                if "error" in case:
+                    self.refusal(*command)
+                    continue
+                before, text = time.localtime(), self.pulsar(*command, env={"TZ": ZONE}).stdout
+                moments = [before, time.localtime()]
+                self.assertIn(text, [dated(case["expected"], moment) for moment in moments])
+
+    def test_a_model_lends_its_own_template(self):
+        variables = json.dumps({"messages": [{"role": "user", "content": "Marco"}]})
+        done = self.pulsar("template", "-m", self.model("qwen3moe"), "-f", "-", stdin=variables)
+        self.assertIn("Marco", done.stdout)
+
+
+def dated(text, moment):
+    return re.sub("@@now:(.*?)@@", lambda mark: time.strftime(mark[1], moment), text)
+
+
+class Chat(harness.TestCase):
+    def converse(self, lines, *arguments):
+        """The result of each reply, and stderr."""
+        command = ["-m", self.model("qwen3moe"), "--chat", "--json", "--temp", 0, *arguments]
+        done = self.pulsar(*command, stdin="".join(line + "\n" for line in lines))
+        return [json.loads(line) for line in done.stdout.split("\n")[:-1]], done.stderr
+
+    def test_each_turn_computes_only_what_is_new(self):
+        replies, _ = self.converse(["one", "two", "three"], "--json-schema", json.dumps(SCHEMA))
+        self.assertEqual(len(replies), 3)
+        for earlier, later in zip(replies, replies[1:], strict=False):
+            computed = len(earlier["prompt_tokens"]) + earlier["generated_tokens"] - 1
+            self.assertEqual(later["reused_tokens"], computed)
+
+    def test_commands_edit_the_history(self):
+        lines = ["one", "two", "/retry", "/undo", "two", "/clear", "one", "/exit", "unread"]
+        replies, _ = self.converse(lines, "-n", 3, "--system", "Be brief.")
+        one, two, retried, again, afresh = (reply["prompt_tokens"] for reply in replies)
+        self.assertEqual([retried, again, afresh], [two, two, one])
+
+    def test_lines_can_be_joined_into_one_message(self):
+        (joined, fenced), _ = self.converse(["a\\", "b", "/clear", '"""', "a", "b", '"""'], "-n", 1)
+        (given,), _ = self.converse([], "-n", 1, "-p", "a\nb")
+        self.assertEqual(joined["prompt_tokens"], given["prompt_tokens"])
+        self.assertEqual(fenced["prompt_tokens"], given["prompt_tokens"])
+
+    def test_a_full_context_offers_a_way_on(self):
+        replies, stderr = self.converse(["x" * 60, "y" * 60, "/trim", "z"], "-n", 2, "--ctx", 128)
+        self.assertIn("/trim", stderr)
+        self.assertEqual(len(replies), 2)
+
+    def test_ctrl_c_stops_the_reply_and_not_the_program(self):
+        endless = json.dumps({"type": "string", "minLength": 10**6})
+        command = [harness.BINARY, "-m", self.model("qwen3moe"), "--chat", "--json-schema", endless]
+        keyboard, terminal = pty.openpty()
+        self.addCleanup(os.close, keyboard)
+        streams = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(
+            [*command, "--ctx", "100000"],
+            env=self.environment(),
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **streams,
+        ) as chat:
+            os.close(terminal)
+            os.write(keyboard, b"go\n")
+            while chat.stdout.read(1) not in (b'"', b""):
+                pass
+            chat.send_signal(signal.SIGINT)
+            os.write(keyboard, b"/undo\n/exit\n")
+            _, stderr = chat.communicate(timeout=harness.HANG_SECONDS)
+        self.assertEqual(chat.returncode, 0, stderr)
+        self.assertIn(b"took back", stderr)
+
+    def test_chat_settings_are_refused_without_chat(self):
+        self.assertIn("--chat", self.refusal("-m", "x", "-p", "x", "--system", "x", status=2))
+
+
+@harness.on_each_backend
+class Schemas(harness.TestCase):
+    def test_a_random_model_writes_what_the_schema_allows(self):
+        command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", json.dumps(SCHEMA)]
+        for seed, mode in enumerate([[], ["--chat"]]):
+            value = json.loads(self.pulsar(*command, *mode, "--temp", 1, "--seed", seed).stdout)
+            self.assertRegex(value["id"], "^[A-C]{2}-[0-9]$")
+            self.assertIn(value["size"], range(17, 24))
+            self.assertIn(len(value["tags"]), [1, 2])
+            self.assertLessEqual(set(value["tags"]), {"a", "é"})
+
+
+class SchemaErrors(harness.TestCase):
+    def test_a_keyword_that_cannot_be_enforced_is_named(self):
+        schema = self.scratch / "schema.json"
+        schema.write_text('{"not": {}}')
+        command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", schema]
+        self.assertIn("'not'", self.refusal(*command))
+
+    def test_json_that_is_cut_short_is_a_failure(self):
+        command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", json.dumps(SCHEMA)]
+        self.assertIn("cut short", self.refusal(*command, "-n", 3))
