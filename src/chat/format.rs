@@ -5,7 +5,7 @@ use super::conversation::{Conversation, Effort, Message, Role, Tool, ToolCall};
 use super::dialect::{HERMES, Syntax};
 use super::history::{Abilities, Adapter};
 use super::jinja::Template;
-use super::reply::Section;
+use super::reply::{Section, Start};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Metadata;
 use crate::json::{Value, object};
@@ -22,18 +22,9 @@ pub struct Format {
 }
 
 /// A rendered conversation, and the state in which it leaves the reply.
-#[derive(Clone)]
 pub struct Prompt {
     pub tokens: Vec<u32>,
     pub start: Start,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Start {
-    pub section: Section,
-    /// Whether it is up to the model to open its reasoning.
-    pub may_reason: bool,
-    pub mid_answer: bool,
 }
 
 type Segments = Vec<(String, Controls)>;

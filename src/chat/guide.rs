@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::conversation::{Conversation, Tool, ToolChoice};
 use super::dialect::{Arguments, Syntax};
-use super::format::Start;
-use super::reply::{ReplyParser, Section};
+use super::reply::{ReplyParser, Section, Start};
 use super::schema::{Grammar, Matcher};
 use crate::error::{Result, ensure};
 use crate::json::object;
@@ -138,7 +137,7 @@ impl<'a> Guide<'a> {
         start: Start,
         tokenizer: &'a Tokenizer,
     ) -> Self {
-        let mut parser = ReplyParser::new(syntax, tools, start.section, start.mid_answer);
+        let mut parser = ReplyParser::new(syntax, tools, start);
         parser.calls_in_reasoning = rules.duties.is_empty();
         let mut guide = Self {
             rules,

@@ -19,6 +19,15 @@ pub enum Section {
     Header,
 }
 
+/// Where the prompt leaves off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Start {
+    pub section: Section,
+    /// Whether it is up to the model to open its reasoning.
+    pub may_reason: bool,
+    pub mid_answer: bool,
+}
+
 /// What has been sorted since the reader last cleared it. The order of the three is this one.
 #[derive(Debug, Default, PartialEq)]
 pub struct Sorted {
@@ -59,8 +68,8 @@ pub struct ReplyParser<'a> {
 }
 
 impl<'a> ReplyParser<'a> {
-    /// `section` is where the prompt leaves off; `mid_answer`, if in the middle of an answer.
-    pub fn new(syntax: &'a Syntax, tools: &'a [Tool], section: Section, mid_answer: bool) -> Self {
+    pub fn new(syntax: &'a Syntax, tools: &'a [Tool], start: Start) -> Self {
+        let Start { section, may_reason, mid_answer } = start;
         let dialect = syntax.dialect;
         let reasoning = [
             (dialect.open_reasoning, Effect::Reasoning),
@@ -79,7 +88,8 @@ impl<'a> ReplyParser<'a> {
             header: String::new(),
             unread: String::new(),
             blank: String::new(),
-            at_section_start: !mid_answer && !dialect.open_reasoning.is_empty(),
+            // White space is padding after a marker, and otherwise part of the answer.
+            at_section_start: !mid_answer && !may_reason && !dialect.open_reasoning.is_empty(),
             has_reasoned: false,
             has_answered: mid_answer,
             calls_in_reasoning: true,

@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
-use super::format::{Format, Prompt, Start};
+use super::format::{Format, Prompt};
 use super::guide::{Guide, Rules};
 use super::recent::Recent;
-use super::reply::Sorted;
+use super::reply::{Sorted, Start};
 use crate::engine::{
     self, Constraint, Engine, Finish, Model, Outcome, Prefill, Request, Sampling, StopFilter, Token,
 };

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::arguments::Arguments;
 use super::ast::{Argument, Expr, Name};
+use super::lexer::MAX_NAME_BYTES;
 use super::operators::{self, binary, compare, slice};
 use super::predicates::test;
 use super::renderer::Renderer;
@@ -151,8 +152,7 @@ impl<'t> Renderer<'t> {
     pub fn item(&self, owner: &Value, key: &Value) -> Result<Value> {
         match (operators::item(owner, key)?, key) {
             (Some(value), _) => Ok(value),
-            // The name is copied, and kept if undefined, so a long one is not worth a second try.
-            (None, Value::Str(name)) if name.len() <= 256 => {
+            (None, Value::Str(name)) if name.len() <= MAX_NAME_BYTES => {
                 self.attribute(owner, &Name::from(&***name))
             }
             (None, _) => Ok(Value::UNDEFINED),

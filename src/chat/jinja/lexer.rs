@@ -1,6 +1,6 @@
 //! Cuts a template into tokens, applying `trim_blocks`, `lstrip_blocks` and the `-` and `+` marks.
 
-use crate::error::{Context, Error, Result, fail};
+use crate::error::{Context, Error, Result, ensure, fail};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Token {
@@ -16,6 +16,7 @@ pub enum Token {
     End,
 }
 
+pub const MAX_NAME_BYTES: usize = 256;
 /// Longer symbols come before their prefixes.
 const SYMBOLS: [&str; 25] = [
     "**", "//", "==", "!=", "<=", ">=", "+", "-", "*", "/", "%", "~", "<", ">", "=", "(", ")", "[",
@@ -142,7 +143,12 @@ impl<'a> Lexer<'a> {
                 Some(quote @ ('\'' | '"')) => self.string(quote)?,
                 Some('0'..='9') => self.number()?,
                 Some(c) if c.is_alphabetic() || c == '_' => {
-                    Token::Name(self.take_while(|c| c.is_alphanumeric() || c == '_').into())
+                    let name = self.take_while(|c| c.is_alphanumeric() || c == '_');
+                    ensure!(
+                        name.len() <= MAX_NAME_BYTES,
+                        "a name is longer than {MAX_NAME_BYTES} bytes"
+                    );
+                    Token::Name(name.into())
                 }
                 Some(c) => {
                     let Some(symbol) = SYMBOLS.iter().find(|s| self.rest.starts_with(**s)) else {

@@ -119,7 +119,10 @@ impl Renderer<'_> {
             return Value::list(paths.split(',').map(key).collect::<Result<_>>()?);
         }
         match self.follow(item, path)? {
-            Value::Str(text) if !case_sensitive => Value::string(&text.to_lowercase()),
+            Value::Str(text) if !case_sensitive => {
+                budget::scan(text.len())?;
+                Value::string(&text.to_lowercase())
+            }
             key => Ok(key),
         }
     }
@@ -141,6 +144,7 @@ impl Renderer<'_> {
     fn map(&self, items: &[Value], arguments: &Arguments) -> Result<Vec<Value>> {
         if let Some(filter) = arguments.positional.first() {
             let (filter, rest): (&str, _) = (filter.text()?, arguments.after(1));
+            // Each further `map` among the arguments would be one more level of recursion.
             ensure!(rest.positional.len() < 16, "map has too many arguments");
             return try_map(items, |item| self.filter(item, filter, &rest));
         }

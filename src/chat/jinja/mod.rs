@@ -31,7 +31,7 @@ use value::Value;
 use crate::error::{Context, Result, ensure};
 use crate::json;
 
-pub const MAX_SOURCE_BYTES: usize = 1 << 20;
+const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Room for the deepest recursion allowed, even unoptimized. Untouched pages cost nothing.
 const STACK_BYTES: usize = renderer::MAX_DEPTH * (24 << 10);
 

@@ -64,6 +64,7 @@ impl<'t> Renderer<'t> {
     }
 
     pub fn variable(&self, name: &str) -> Result<Option<&Value>> {
+        budget::spend(self.scopes.len() / 32)?;
         let mut next = Some(self.current_scope());
         while let Some(scope) = next.map(|index| &self.scopes[index]) {
             if let Some(value) = scope.variables.get(name)? {

@@ -9,7 +9,9 @@ use super::string::ANY_STRING;
 use super::{Grammar, Objects, Rule, Shape, number, string};
 
 /// Each thread can finish the document alone, so dropping the excess only narrows the choice.
-const MAX_THREADS: usize = 1024;
+const MAX_THREADS: usize = 512;
+/// How far back a thread looks for its twin. Twins arise together, and do no harm but cost time.
+const TWIN_WINDOW: usize = 32;
 /// White space between two tokens: a line feed or a space, then indentation.
 const MAX_BLANK_BYTES: u8 = 33;
 
@@ -194,7 +196,8 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn keep(&mut self, thread: Thread) {
-        if self.out.len() < MAX_THREADS && !self.out.contains(&thread) {
+        let recent = &self.out[self.out.len().saturating_sub(TWIN_WINDOW)..];
+        if self.out.len() < MAX_THREADS && !recent.contains(&thread) {
             self.out.push(thread);
         }
     }

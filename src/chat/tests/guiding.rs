@@ -1,10 +1,9 @@
 use super::{END, asking, syntax, vocabulary, weather};
 use crate::chat::conversation::{Conversation, Tool, ToolChoice};
 use crate::chat::dialect::*;
-use crate::chat::format::Start;
 use crate::chat::guide::{Guide, Rules};
 use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
-use crate::chat::reply::Sorted;
+use crate::chat::reply::{Sorted, Start};
 use crate::json::{self, object};
 use crate::tokenizer::Controls;
 use crate::util::Rng;

@@ -6,6 +6,7 @@ mod replies;
 
 use super::conversation::{Conversation, Message, Role, Tool};
 use super::dialect::{Dialect, Syntax};
+use super::reply::{Section, Start};
 use crate::gguf::{Metadata, Strings};
 use crate::json;
 use crate::tokenizer::Tokenizer;
@@ -36,6 +37,10 @@ fn vocabulary(controls: &[&str]) -> (Metadata, Tokenizer) {
 
 fn syntax(dialect: &'static Dialect) -> Syntax {
     Syntax { dialect, suffix: ":x".into() }
+}
+
+fn start(section: Section) -> Start {
+    Start { section, may_reason: false, mid_answer: false }
 }
 
 fn weather() -> Tool {

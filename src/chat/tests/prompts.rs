@@ -1,4 +1,4 @@
-use super::{asking, vocabulary, weather};
+use super::{asking, start, vocabulary, weather};
 use crate::chat::conversation::Role::{Assistant, System, Tool, User};
 use crate::chat::conversation::{Conversation, Effort, Message, Thinking, ToolCall};
 use crate::chat::format::Format;
@@ -144,7 +144,7 @@ fn every_built_in_template_shows_a_tool_round_in_a_syntax_that_its_parser_reads(
             assert!(text.contains(word), "{word}: {text}");
         }
         let mut parser =
-            ReplyParser::new(&format.syntax, &conversation.tools, Section::Answer, false);
+            ReplyParser::new(&format.syntax, &conversation.tools, start(Section::Answer));
         parser.push(text.split_once("Well?").unwrap().1);
         parser.finish();
         let arguments: Vec<_> = parser.sorted.calls.iter().map(|call| &call.arguments).collect();

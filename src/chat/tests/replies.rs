@@ -1,4 +1,4 @@
-use super::{syntax, weather};
+use super::{start, syntax, weather};
 use crate::chat::dialect::*;
 use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
 use crate::chat::reply::{ReplyParser, Sorted};
@@ -54,23 +54,23 @@ const REPLIES: [(&Dialect, Section, &str); 15] = [
 
 fn parse<'a>(
     dialect: &'static Dialect,
-    start: Section,
+    section: Section,
     pieces: impl IntoIterator<Item = &'a [u8]>,
 ) -> Sorted {
     let (syntax, tools, mut decoder) = (syntax(dialect), [weather()], Decoder::default());
-    let mut parser = ReplyParser::new(&syntax, &tools, start, false);
+    let mut parser = ReplyParser::new(&syntax, &tools, start(section));
     pieces.into_iter().for_each(|piece| parser.push(decoder.push(piece)));
     parser.finish();
     parser.sorted
 }
 
 /// What the output parses to, which must not depend on where it is cut.
-fn parsed(dialect: &'static Dialect, start: Section, output: &str) -> Sorted {
+fn parsed(dialect: &'static Dialect, section: Section, output: &str) -> Sorted {
     let bytes = output.as_bytes();
-    let whole = parse(dialect, start, bytes.chunks(1));
+    let whole = parse(dialect, section, bytes.chunks(1));
     for cut in 0..=bytes.len() {
         assert_eq!(
-            parse(dialect, start, [&bytes[..cut], &bytes[cut..]]),
+            parse(dialect, section, [&bytes[..cut], &bytes[cut..]]),
             whole,
             "cut at {cut}: {output}"
         );
@@ -84,8 +84,8 @@ fn arguments(sorted: &Sorted) -> Vec<&str> {
 
 #[test]
 fn every_family_is_understood_wherever_its_output_is_cut() {
-    for (dialect, start, output) in REPLIES {
-        let sorted = parsed(dialect, start, output);
+    for (dialect, section, output) in REPLIES {
+        let sorted = parsed(dialect, section, output);
         let reasoning = if dialect.open_reasoning.is_empty() { "" } else { "Need data." };
         assert_eq!((&*sorted.reasoning, &*sorted.answer), (reasoning, "Checking."), "{output}");
         assert_eq!(arguments(&sorted), [PARIS], "{output}");
@@ -143,7 +143,7 @@ fn what_only_looks_like_a_marker_is_kept_as_text() {
 #[test]
 fn text_is_given_out_as_soon_as_it_cannot_be_a_marker() {
     let (syntax, tools) = (syntax(&HERMES), [weather()]);
-    let mut parser = ReplyParser::new(&syntax, &tools, Answer, false);
+    let mut parser = ReplyParser::new(&syntax, &tools, start(Answer));
     parser.push("a <tool");
     assert_eq!(parser.sorted.answer, "a");
     parser.push("box");
@@ -153,12 +153,12 @@ fn text_is_given_out_as_soon_as_it_cannot_be_a_marker() {
 #[test]
 fn shuffled_output_parses_the_same_in_any_pieces() {
     let mut rng = Rng::new(1);
-    for (dialect, start, output) in REPLIES {
+    for (dialect, section, output) in REPLIES {
         let parts: Vec<&str> = output.split_inclusive(['>', '}', '\n']).collect();
         for _ in 0..100 {
             let text: String = (0..rng.below(30)).map(|_| parts[rng.below(parts.len())]).collect();
-            let in_pieces = parse(dialect, start, text.as_bytes().chunks(1 + rng.below(9)));
-            assert_eq!(in_pieces, parse(dialect, start, [text.as_bytes()]), "{text}");
+            let in_pieces = parse(dialect, section, text.as_bytes().chunks(1 + rng.below(9)));
+            assert_eq!(in_pieces, parse(dialect, section, [text.as_bytes()]), "{text}");
         }
     }
 }
