@@ -15,7 +15,7 @@ pub fn weight_formats() -> impl Iterator<Item = Format> {
 }
 
 /// Random blocks, less those whose largest weight is not between 0.001 and 8.
-pub fn random_weights(format: Format, weights: usize, rng: &mut Rng) -> Vec<u8> {
+pub(super) fn random_weights(format: Format, weights: usize, rng: &mut Rng) -> Vec<u8> {
     let (mut bytes, mut values) =
         (vec![0; format.bytes(weights)], vec![0.0; format.block_weights()]);
     for block in bytes.chunks_mut(format.block_bytes()) {

@@ -18,7 +18,7 @@ mod tests;
 
 pub use activations::Activations;
 pub use blocks::decode;
-pub use check::{bytes_per_second, check_kernels, random_weights, weight_formats};
+pub use check::{bytes_per_second, check_kernels, weight_formats};
 pub use encode::{ENCODABLE, encode};
 pub use format::Format;
 pub use product::{Input, Output, Rows, WeightRows, product};

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use super::activations::quantize;
-use super::check::{Operand, weight_formats};
+use super::check::{Operand, random_weights, weight_formats};
 use super::*;
 use crate::util::Rng;
 

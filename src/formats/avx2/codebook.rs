@@ -161,10 +161,10 @@ impl Unpack for Iq3S {
         let (first, last) = (0x0020_0040_0080_0100, 0x0002_0004_0008_0010);
         let (high, factors) = (b.bytes(66), Ints::from_eights([first, last, first, last]));
         let mut codes = [high; 4];
-        for i in 0..4 {
+        for (i, codes) in codes.iter_mut().enumerate() {
             let (even, odd) = (2 * i as i32, 2 * i as i32 + 1);
             let high = (high | high.left(16)).permute([even, even, even, even, odd, odd, odd, odd]);
-            codes[i] = with_high_bits(b.bytes_as_words(2 + 16 * i), high, factors, 8);
+            *codes = with_high_bits(b.bytes_as_words(2 + 16 * i), high, factors, 8);
         }
         let (codes, signs) = (WideCodes::new(&IQ3_S, codes), b.vector(74));
         put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));

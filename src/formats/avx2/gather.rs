@@ -80,8 +80,8 @@ impl<'a, const WIDTH: usize, const N: usize> WideCodes<'a, WIDTH, N> {
     #[inline(always)]
     pub fn new<const ROWS: usize>(table: &'a [[i8; WIDTH]; ROWS], mut codes: [Ints; N]) -> Self {
         const { assert!(ROWS.is_power_of_two() && 16 * N * WIDTH == 256) };
-        for i in 0..N {
-            codes[i] = codes[i] & Ints::splat_word(ROWS as u16 - 1);
+        for codes in &mut codes {
+            *codes = *codes & Ints::splat_word(ROWS as u16 - 1);
         }
         Self { table, codes }
     }

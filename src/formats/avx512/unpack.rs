@@ -61,8 +61,8 @@ impl Unpack for Q2K {
         let bytes = [load(blocks[0], 16), load(blocks[1], 16)];
         let masks = vector!(u8, |i| 3 << (2 * (i / 4 % 4)));
         let mut codes = [masks; 8];
-        for i in 0..8 {
-            codes[i] = pick(bytes, vector!(i32, |i| 8 * (i / 4)), i, masks);
+        for (i, codes) in codes.iter_mut().enumerate() {
+            *codes = pick(bytes, vector!(i32, |i| 8 * (i / 4)), i, masks);
         }
         let (low, [d, dmin]) = (_mm512_cvtepu16_epi32(heads(blocks)), halves(blocks, 80));
         let high = _mm512_srli_epi32::<8>(low);
