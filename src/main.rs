@@ -12,6 +12,7 @@ mod json;
 mod models;
 mod plan;
 mod quantize;
+mod server;
 mod sys;
 mod tokenizer;
 mod util;

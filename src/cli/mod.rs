@@ -16,6 +16,7 @@ mod quant;
 mod report;
 mod sampling;
 mod selftest;
+mod serve;
 mod setting;
 mod synth;
 mod template;
@@ -35,6 +36,7 @@ use crate::util::nearest;
 #[rustfmt::skip]
 const COMMANDS: &[&Command] = &[
     &generate::COMMAND,
+    &serve::COMMAND,
     &plan::COMMAND,
     &bench::COMMAND,
     &selftest::COMMAND,

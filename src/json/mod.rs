@@ -58,6 +58,12 @@ impl Value {
         self
     }
 
+    /// [`Value::with`] for each member of `other`.
+    pub fn merged(self, other: Value) -> Self {
+        let Self::Object(members) = other else { return self };
+        members.into_iter().fold(self, |merged, (key, value)| merged.with(&key, value))
+    }
+
     pub fn is_null(&self) -> bool {
         matches!(self, Self::Null)
     }

@@ -34,7 +34,9 @@ def class_runs() -> list[str]:
 
 def combining_runs() -> list[str]:
     order = [ucd.combining(char) for char in CHARS]
-    return [f"{c << 8 | order[c]:#x}" for c in range(len(order)) if c == 0 or order[c] != order[c - 1]]
+    return [
+        f"{c << 8 | order[c]:#x}" for c in range(len(order)) if c == 0 or order[c] != order[c - 1]
+    ]
 
 
 def decompositions(composable: bool) -> list[str]:
@@ -50,7 +52,9 @@ def decompositions(composable: bool) -> list[str]:
 
 
 def table(comment: str, name: str, kind: str, entries: list[str]) -> str:
-    body = textwrap.fill(", ".join(entries) + ",", 100, initial_indent="    ", subsequent_indent="    ")
+    body = textwrap.fill(
+        ", ".join(entries) + ",", 100, initial_indent="    ", subsequent_indent="    "
+    )
     return f"\n/// {comment}\n#[rustfmt::skip]\npub static {name}: [{kind}; {len(entries)}] = [\n{body}\n];"
 
 

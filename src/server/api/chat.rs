@@ -1,0 +1,157 @@
+//! OpenAI's `/v1/chat/completions`.
+
+use super::{Ask, Field, Input, Step, Writer, common};
+use crate::chat::{Message, Tool, ToolCall};
+use crate::json::{Value, object};
+use crate::server::refusal::Outcome;
+use crate::server::reply::{Block, Ending, Events, Kind, Reply};
+
+pub fn read(request: &Field) -> Outcome<Ask> {
+    request.at("functions").refuse("send 'tools' instead")?;
+    request.at("audio").refuse("this server writes only text")?;
+    request.at("web_search_options").refuse("this server does not search the web")?;
+    let messages = common::history(&request.at("messages"))?.map(|field| message(&field));
+    let conversation = common::conversation(
+        request,
+        messages.collect::<Outcome<_>>()?,
+        common::tools(&request.at("tools"), tool)?,
+        common::schema(&request.at("response_format"))?,
+    )?;
+    let alternatives = common::alternatives(&request.at("top_logprobs"))?.unwrap_or(0);
+    Ok(Ask {
+        input: Input::Chat(conversation),
+        max_tokens_key: "max_completion_tokens",
+        logprobs: (request.at("logprobs").flag()? == Some(true)).then_some(alternatives),
+        writer: Box::new(ChatWriter(Envelope::new(request, "chatcmpl")?)),
+    })
+}
+
+fn message(field: &Field) -> Outcome<Message> {
+    let text = |field: Field| field.text_or_empty();
+    let call = |call: Field| {
+        let function = call.at("function");
+        let arguments = common::json_text(&function.at("arguments"));
+        Ok(ToolCall { id: text(call.at("id"))?, name: text(function.at("name"))?, arguments })
+    };
+    Ok(Message {
+        role: common::role(field)?,
+        content: common::text(&field.at("content"))?,
+        reasoning: text(field.at("reasoning_content").or(field.at("reasoning")))?,
+        calls: field.at("tool_calls").items()?.map(call).collect::<Outcome<_>>()?,
+        call_id: text(field.at("tool_call_id"))?,
+        name: text(field.at("name"))?,
+    })
+}
+
+fn tool(field: &Field) -> Outcome<Option<Tool>> {
+    match field.at("type").text()? {
+        None | Some("function") => common::function(&field.at("function"), "parameters").map(Some),
+        Some(kind) => Err(field.unsupported(format!("its type is {kind}, not function"))),
+    }
+}
+
+/// What chat and text completions put around their choice.
+pub struct Envelope {
+    id_prefix: &'static str,
+    includes_usage: bool,
+}
+
+impl Envelope {
+    pub fn new(request: &Field, id_prefix: &'static str) -> Outcome<Self> {
+        let includes_usage = request.at("stream_options").at("include_usage").flag()? == Some(true);
+        Ok(Self { id_prefix, includes_usage })
+    }
+
+    /// The last choice also has the finish reason, usage and timings.
+    pub fn wrap(&self, object: &str, choice: Value, reply: &Reply) -> Value {
+        let reason = reply.ending.as_ref().map(|ending| match ending {
+            Ending::Natural | Ending::StopString(_) => "stop",
+            Ending::Calls => "tool_calls",
+            Ending::Length => "length",
+        });
+        let wrapped = object! {
+            "id": format!("{}-{}", self.id_prefix, reply.id),
+            "object": object,
+            "created": reply.created,
+            "model": &reply.model,
+            "choices": [object! {"index": 0}.merged(choice).with("finish_reason", reason)],
+        };
+        if reason.is_none() {
+            return wrapped;
+        }
+        let counts = &reply.counts;
+        let usage = object! {
+            "prompt_tokens": counts.prompt,
+            "completion_tokens": counts.generated,
+            "total_tokens": counts.prompt + counts.generated,
+            "prompt_tokens_details": object! {"cached_tokens": counts.cached},
+            "completion_tokens_details": object! {"reasoning_tokens": counts.reasoning},
+        };
+        wrapped.with("usage", usage).with("timings", counts.timings())
+    }
+
+    /// Usage comes once: in a chunk of its own if it was asked for, and else with the last choice.
+    pub fn end_stream(&self, last: Value, events: &mut Events) {
+        if self.includes_usage {
+            events.data(last.clone().with("usage", Value::Null));
+            events.data(last.with("choices", Value::Array(Vec::new())));
+        } else {
+            events.data(last);
+        }
+        events.data("[DONE]");
+    }
+
+    pub fn fail_stream(error: Value, events: &mut Events) {
+        events.data(error);
+        events.data("[DONE]");
+    }
+}
+
+struct ChatWriter(Envelope);
+
+impl ChatWriter {
+    fn wrap(&self, object: &str, choice: Value, reply: &Reply) -> Value {
+        let logprobs = (!reply.logprobs.is_empty())
+            .then(|| object! {"content": common::logprobs_json(&reply.logprobs)});
+        self.0.wrap(object, choice.with("logprobs", logprobs), reply)
+    }
+}
+
+impl Writer for ChatWriter {
+    fn whole(&self, reply: &Reply) -> Value {
+        let calls: Vec<Value> = reply.blocks.iter().filter_map(call).collect();
+        let content = reply.joined(&Kind::Text).or(calls.is_empty().then(String::new));
+        let mut message = object! {"role": "assistant", "content": content};
+        if let Some(reasoning) = reply.joined(&Kind::Reasoning) {
+            message.set("reasoning_content", reasoning);
+        }
+        if !calls.is_empty() {
+            message.set("tool_calls", calls);
+        }
+        self.wrap("chat.completion", object! {"message": message}, reply)
+    }
+
+    fn stream(&mut self, step: Step, reply: &Reply, events: &mut Events) {
+        let chunk = |delta| self.wrap("chat.completion.chunk", object! {"delta": delta}, reply);
+        match (step, reply.blocks.last()) {
+            (Step::Started, _) => events.data(chunk(object! {"role": "assistant", "content": ""})),
+            (Step::Delta(text), Some(block)) => events.data(chunk(match call(block) {
+                Some(call) => {
+                    let index = reply.blocks.iter().filter(|block| block.is_call()).count() - 1;
+                    object! {"tool_calls": [object! {"index": index}.merged(call)]}
+                }
+                None if block.kind == Kind::Reasoning => object! {"reasoning_content": text},
+                None => object! {"content": text},
+            })),
+            (Step::End, _) => self.0.end_stream(chunk(object! {}), events),
+            (Step::Failed(refusal), _) => Envelope::fail_stream(refusal.for_openai(), events),
+            _ => {}
+        }
+    }
+}
+
+fn call(block: &Block) -> Option<Value> {
+    let Kind::Call { id, name } = &block.kind else { return None };
+    let function = object! {"name": name, "arguments": &block.text};
+    Some(object! {"id": id, "type": "function", "function": function})
+}

@@ -1,0 +1,280 @@
+//! OpenAI's `/v1/responses`, without stored state: each request carries its whole history.
+
+use super::{Ask, Field, Input, Step, Writer, common};
+use crate::chat::{Message, Role, Tool, ToolCall};
+use crate::json::{self, Value, object};
+use crate::server::refusal::Outcome;
+use crate::server::reply::{Block, Ending, Events, Kind, Reply};
+
+const STATELESS: &str = "this server stores nothing, so send the whole history in 'input'";
+const LOGPROBS: &str = "message.output_text.logprobs";
+
+pub fn read(request: &Field) -> Outcome<Ask> {
+    for key in ["previous_response_id", "conversation", "prompt"] {
+        request.at(key).refuse(STATELESS)?;
+    }
+    if request.at("background").flag()? == Some(true) {
+        return Err(request.at("background").unsupported("stream the response instead"));
+    }
+    let instructions = request.at("instructions").text()?.filter(|text| !text.is_empty());
+    let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
+    match request.value["input"].as_str() {
+        Some(text) => messages.push(Message::new(Role::User, text)),
+        None => {
+            common::history(&request.at("input"))?.try_for_each(|i| add_item(&i, &mut messages))?
+        }
+    }
+    let tools = common::tools(&request.at("tools"), tool)?;
+    let schema = common::schema(&request.at("text").at("format"))?;
+    let is_included = request.value["include"].items().contains(&LOGPROBS.into());
+    let alternatives = common::alternatives(&request.at("top_logprobs"))?;
+    Ok(Ask {
+        input: Input::Chat(common::conversation(request, messages, tools, schema)?),
+        max_tokens_key: "max_output_tokens",
+        logprobs: is_included.then_some(alternatives.unwrap_or(0)),
+        writer: Box::new(ResponseWriter::new(request.value)),
+    })
+}
+
+fn add_item(item: &Field, messages: &mut Vec<Message>) -> Outcome<()> {
+    let text = |key| item.at(key).text_or_empty();
+    match item.at("type").text()?.unwrap_or("message") {
+        "message" => match (common::role(item)?, common::text(&item.at("content"))?) {
+            (Role::Assistant, content) => {
+                assistant(messages, |m| m.content.is_empty()).content = content
+            }
+            (role, content) => messages.push(Message::new(role, content)),
+        },
+        "reasoning" => {
+            let key = if item.value["content"].items().is_empty() { "summary" } else { "content" };
+            let reasoning = common::text(&item.at(key))?;
+            assistant(messages, |m| m.content.is_empty() && m.calls.is_empty()).reasoning +=
+                &reasoning;
+        }
+        kind @ ("function_call" | "custom_tool_call") => {
+            let arguments = match kind {
+                "function_call" => common::json_text(&item.at("arguments")),
+                _ => object! {"input": text("input")?}.to_string(),
+            };
+            let call = ToolCall { id: text("call_id")?, name: text("name")?, arguments };
+            assistant(messages, |_| true).calls.push(call);
+        }
+        "function_call_output" | "custom_tool_call_output" => {
+            let result = Message::new(Role::Tool, common::text(&item.at("output"))?);
+            messages.push(Message { call_id: text("call_id")?, ..result });
+        }
+        "item_reference" => return Err(item.unsupported(STATELESS)),
+        kind => return Err(item.unsupported(format!("its type is {kind}"))),
+    }
+    Ok(())
+}
+
+/// One turn's reasoning, text and calls arrive as separate items, and are one message to a model.
+fn assistant(messages: &mut Vec<Message>, has_room: fn(&Message) -> bool) -> &mut Message {
+    if !messages.last().is_some_and(|last| last.role == Role::Assistant && has_room(last)) {
+        messages.push(Message::new(Role::Assistant, ""));
+    }
+    messages.last_mut().expect("there is a message by now")
+}
+
+/// A custom tool takes free text, which the model passes as the one argument of a function.
+fn tool(field: &Field) -> Outcome<Option<Tool>> {
+    Ok(match field.at("type").text()? {
+        None | Some("function") => Some(common::function(field, "parameters")?),
+        Some("custom") => {
+            let mut input = object! {"type": "string"};
+            if let Some(grammar) = field.at("format").at("definition").text()? {
+                input.set("description", format!("Text in this grammar:\n{grammar}"));
+            }
+            let properties = object! {"input": input};
+            let parameters =
+                object! {"type": "object", "properties": properties, "required": ["input"]};
+            Some(Tool { parameters, ..common::function(field, "parameters")? })
+        }
+        Some(_) => None,
+    })
+}
+
+struct ResponseWriter {
+    /// The settings that a response repeats.
+    echo: Value,
+}
+
+impl ResponseWriter {
+    fn new(request: &Value) -> Self {
+        let mut echo = object! {
+            "instructions": Value::Null,
+            "max_output_tokens": Value::Null,
+            "metadata": object! {},
+            "parallel_tool_calls": true,
+            "reasoning": Value::Null,
+            "temperature": Value::Null,
+            "text": object! {"format": object! {"type": "text"}},
+            "tool_choice": "auto",
+            "tools": Value::Array(Vec::new()),
+            "top_p": Value::Null,
+        };
+        for (key, value) in request.members() {
+            if echo.get(key).is_some() && !value.is_null() {
+                echo.set(key, value);
+            }
+        }
+        Self { echo }
+    }
+
+    /// A block that has no text yet is in progress.
+    fn item(&self, block: &Block, reply: &Reply) -> Value {
+        let is_done = !block.text.is_empty();
+        let content = Value::from_iter(is_done.then(|| part(block, reply)));
+        let item = match &block.kind {
+            Kind::Reasoning => {
+                object! {"type": "reasoning", "summary": Value::Array(Vec::new()), "content": content}
+            }
+            Kind::Text => object! {"type": "message", "role": "assistant", "content": content},
+            Kind::Call { id, name } => {
+                let call = object! {"call_id": id, "name": name};
+                call.merged(if self.is_custom(block) {
+                    object! {"type": "custom_tool_call", "input": custom_input(block)}
+                } else {
+                    object! {"type": "function_call", "arguments": &block.text}
+                })
+            }
+        };
+        let status = if is_done { "completed" } else { "in_progress" };
+        object! {"id": item_id(block), "status": status}.merged(item)
+    }
+
+    fn is_custom(&self, block: &Block) -> bool {
+        let Kind::Call { name, .. } = &block.kind else { return false };
+        let mut tools = self.echo["tools"].items().iter();
+        tools.any(|tool| {
+            tool["type"].as_str() == Some("custom") && tool["name"].as_str() == Some(name)
+        })
+    }
+
+    fn stream_block(&self, step: Step, block: &Block, reply: &Reply, events: &mut Events) {
+        let index = object! {"output_index": reply.blocks.len() - 1};
+        let mut place = index.clone().with("item_id", item_id(block));
+        if !block.is_call() {
+            place.set("content_index", 0);
+        }
+        let (subject, key) = match block.kind {
+            Kind::Reasoning => ("reasoning_text", "text"),
+            Kind::Text => ("output_text", "text"),
+            Kind::Call { .. } if self.is_custom(block) => ("custom_tool_call_input", "input"),
+            Kind::Call { .. } => ("function_call_arguments", "arguments"),
+        };
+        let with_text = |name: &str, text: &str| match &block.kind {
+            Kind::Call { .. } if key == "input" => place.clone().with(name, custom_input(block)),
+            Kind::Call { name: tool, .. } => place.clone().with(name, text).with("name", tool),
+            _ => place
+                .clone()
+                .with(name, text)
+                .with("logprobs", common::logprobs_json(&reply.logprobs)),
+        };
+        let whole_item = || index.clone().with("item", self.item(block, reply));
+        let whole_part = || place.clone().with("part", part(block, reply));
+        match step {
+            Step::Open => {
+                emit(events, "output_item.added", whole_item());
+                if block.kind == Kind::Text {
+                    emit(events, "content_part.added", whole_part());
+                }
+            }
+            Step::Delta(text) => {
+                emit(events, &format!("{subject}.delta"), with_text("delta", text))
+            }
+            _ => {
+                emit(events, &format!("{subject}.done"), with_text(key, &block.text));
+                if block.kind == Kind::Text {
+                    emit(events, "content_part.done", whole_part());
+                }
+                emit(events, "output_item.done", whole_item());
+            }
+        }
+    }
+}
+
+impl Writer for ResponseWriter {
+    fn whole(&self, reply: &Reply) -> Value {
+        let counts = &reply.counts;
+        let usage = object! {
+            "input_tokens": counts.prompt,
+            "input_tokens_details": object! {"cached_tokens": counts.cached},
+            "output_tokens": counts.generated,
+            "output_tokens_details": object! {"reasoning_tokens": counts.reasoning},
+            "total_tokens": counts.prompt + counts.generated,
+        };
+        let is_cut = reply.ending == Some(Ending::Length);
+        let response = object! {
+            "id": format!("resp_{}", reply.id),
+            "object": "response",
+            "created_at": reply.created,
+            "model": &reply.model,
+            "status": status(reply),
+            "error": Value::Null,
+            "incomplete_details": is_cut.then(|| object! {"reason": "max_output_tokens"}),
+            "output": reply.blocks.iter().map(|block| self.item(block, reply)).collect::<Value>(),
+            "usage": reply.ending.is_some().then_some(usage),
+            "store": false,
+        };
+        response.merged(self.echo.clone())
+    }
+
+    fn stream(&mut self, step: Step, reply: &Reply, events: &mut Events) {
+        let whole = || object! {"response": self.whole(reply)};
+        match (step, reply.blocks.last()) {
+            (Step::Queued, _) => emit(events, "created", whole()),
+            // Some clients time out unless they get events; comments do not count.
+            (Step::Started | Step::Heartbeat, None) => emit(events, "in_progress", whole()),
+            (Step::Open | Step::Delta(_) | Step::Close, Some(block)) => {
+                self.stream_block(step, block, reply, events);
+            }
+            (Step::End, _) => emit(events, status(reply), whole()),
+            (Step::Failed(refusal), _) => {
+                let error = object! {"code": "server_error", "message": &refusal.message};
+                let response = self.whole(reply).with("status", "failed").with("error", error);
+                emit(events, "failed", object! {"response": response});
+            }
+            _ => {}
+        }
+    }
+}
+
+fn emit(events: &mut Events, name: &str, members: Value) {
+    events.typed(&format!("response.{name}"), members.with("sequence_number", events.count));
+}
+
+fn status(reply: &Reply) -> &'static str {
+    match reply.ending {
+        None => "in_progress",
+        Some(Ending::Length) => "incomplete",
+        Some(_) => "completed",
+    }
+}
+
+fn item_id(block: &Block) -> String {
+    let prefix = match block.kind {
+        Kind::Reasoning => "rs",
+        Kind::Text => "msg",
+        Kind::Call { .. } => "fc",
+    };
+    format!("{prefix}_{}", block.id)
+}
+
+fn part(block: &Block, reply: &Reply) -> Value {
+    if block.kind == Kind::Reasoning {
+        return object! {"type": "reasoning_text", "text": &block.text};
+    }
+    object! {
+        "type": "output_text",
+        "text": &block.text,
+        "annotations": Value::Array(Vec::new()),
+        "logprobs": common::logprobs_json(&reply.logprobs),
+    }
+}
+
+fn custom_input(block: &Block) -> String {
+    let arguments = json::parse(&block.text).unwrap_or_default();
+    arguments["input"].as_str().unwrap_or_default().into()
+}

@@ -1,0 +1,192 @@
+//! A generation: prepared on its connection's thread, and run on the engine's.
+
+use std::ops::ControlFlow;
+use std::sync::mpsc::{self, Sender};
+use std::time::Instant;
+
+use super::api::{Decoding, Field, Input, Reader};
+use super::queue::Claim;
+use super::refusal::{Outcome, Refusal};
+use super::relay::Pending;
+use super::reply::{Candidate, Counts, Ending, Kind, Reply, Scored};
+use super::{Service, lock};
+use crate::chat::{self, Turn};
+use crate::engine::{self, Engine, Finish, Prefill, Request, Token};
+use crate::error::{Result, note};
+
+pub struct Job {
+    work: Work,
+    decoding: Decoding,
+    updates: Sender<Update>,
+}
+
+pub enum Work {
+    Chat(Box<Turn>),
+    Plain(Vec<u32>),
+}
+
+pub enum Update {
+    Prefill(Counts),
+    /// Comes before the pieces that its token completes.
+    Scored(Scored),
+    Piece(Kind, String),
+    Ended(Ending, Counts),
+    Failed(Refusal),
+}
+
+impl Work {
+    pub fn prompt(&self) -> &[u32] {
+        match self {
+            Self::Chat(turn) => &turn.prompt,
+            Self::Plain(tokens) => tokens,
+        }
+    }
+}
+
+impl Service {
+    pub fn prepare(&self, input: Input) -> Result<Work> {
+        Ok(match input {
+            Input::Chat(conversation) => Work::Chat(Box::new(self.chat.prepare(&conversation)?)),
+            Input::Text(text) => Work::Plain(self.model.tokenizer()?.encode_prompt(&text, None)),
+            Input::Tokens(tokens) => Work::Plain(tokens),
+        })
+    }
+
+    /// Finds all that can be wrong with a request before it waits, while a status can still say so.
+    pub fn submit(&self, request: &Field, read: Reader) -> Outcome<Pending> {
+        let ask = read(request)?;
+        let decoding =
+            Decoding::read(request, &ask, &self.config.sampling, self.model.token_limit())?;
+        let streams = request.at("stream").flag()?.unwrap_or(false);
+        let work = self.prepare(ask.input)?;
+        let prompt = work.prompt();
+        if prompt.len() >= self.context_tokens {
+            return Err(Refusal::too_long(prompt.len(), self.context_tokens));
+        }
+        self.model.check_prompt(prompt, self.context_tokens)?;
+        let reply = Reply::new(&self.config.name, prompt.len());
+        let (sender, updates) = mpsc::channel();
+        let _ticket = self.queue.submit(Job { work, decoding, updates: sender })?;
+        Ok(Pending { _ticket, updates, reply, writer: ask.writer, streams })
+    }
+
+    /// A job that is cancelled ends without a last update.
+    pub fn run(&self, job: &Job, claim: &Claim, engine: &mut Engine) {
+        let counts = Counts { prompt: job.work.prompt().len(), ..Counts::default() };
+        let mut run =
+            Run { service: self, job, claim, counts, started: Instant::now(), has_calls: false };
+        lock(&self.stats).start_generation(counts);
+        let before = self.usage.snapshot();
+        let result = run.generate(engine);
+        match &result {
+            Ok(outcome) => (self.config.log)(outcome, &(self.usage.snapshot() - before)),
+            Err(error) => note!("a request failed: {error}"),
+        }
+        let ending = result.map(|outcome| run.ending(outcome.finish));
+        lock(&self.stats).end_generation(&ending);
+        match ending {
+            Ok(Some(ending)) => run.send(Update::Ended(ending, run.counts)),
+            Ok(None) => {}
+            Err(error) => run.send(Update::Failed(Refusal::new(500, error.to_string()))),
+        }
+    }
+}
+
+struct Run<'a> {
+    service: &'a Service,
+    job: &'a Job,
+    claim: &'a Claim,
+    counts: Counts,
+    started: Instant,
+    has_calls: bool,
+}
+
+impl Run<'_> {
+    fn generate(&mut self, engine: &mut Engine) -> Result<engine::Outcome> {
+        let Job { work, decoding, .. } = self.job;
+        let request = Request {
+            prompt: work.prompt(),
+            max_tokens: decoding.max_tokens,
+            sampling: decoding.sampling.clone(),
+            stop: &decoding.stop,
+            logprobs: decoding.logprobs,
+            ignore_end: decoding.ignore_end,
+            ..Request::default()
+        };
+        let Work::Chat(turn) = work else {
+            return engine.generate(request, &mut |event| {
+                match event {
+                    engine::Event::Prefill(prefill) => self.on_prefill(prefill),
+                    engine::Event::Token(token) => self.on_token(&token, "", token.text)?,
+                }
+                Ok(self.flow())
+            });
+        };
+        let reply = self.service.chat.reply(engine, turn, request, &mut |event| {
+            match event {
+                chat::Event::Prefill(prefill) => self.on_prefill(prefill),
+                chat::Event::Token { token, is_reasoning, reasoning, answer, calls } => {
+                    self.counts.reasoning += usize::from(is_reasoning);
+                    self.on_token(token, reasoning, answer)?;
+                    for chat::ToolCall { id, name, arguments } in calls.iter().cloned() {
+                        self.has_calls = true;
+                        self.send(Update::Piece(Kind::Call { id, name }, arguments));
+                    }
+                }
+            }
+            Ok(self.flow())
+        })?;
+        Ok(reply.outcome)
+    }
+
+    fn on_prefill(&mut self, prefill: Prefill) {
+        (self.counts.cached, self.counts.read) = (prefill.reused, prefill.done);
+        self.counts.prefill_time = self.started.elapsed();
+        self.send(Update::Prefill(self.counts));
+    }
+
+    fn on_token(&mut self, token: &Token, reasoning: &str, answer: &str) -> Result<()> {
+        self.counts.generated += 1;
+        self.counts.decode_time = self.started.elapsed() - self.counts.prefill_time;
+        if let Some(logprob) = token.logprob.filter(|_| token.finish != Some(Finish::EndToken)) {
+            let tokenizer = self.service.model.tokenizer()?;
+            let candidate = |&(id, logprob): &(u32, f32)| Candidate {
+                bytes: tokenizer.bytes(id).into(),
+                logprob,
+            };
+            let alternatives = token.alternatives.iter().map(candidate).collect();
+            self.send(Update::Scored(Scored {
+                token: candidate(&(token.id, logprob)),
+                alternatives,
+            }));
+        }
+        for (kind, text) in [(Kind::Reasoning, reasoning), (Kind::Text, answer)] {
+            if !text.is_empty() {
+                self.send(Update::Piece(kind, text.into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Publishes the counts, and says whether to go on.
+    fn flow(&self) -> ControlFlow<()> {
+        lock(&self.service.stats).latest = self.counts;
+        let goes_on = self.claim.is_wanted() && !self.service.is_out_of_grace();
+        if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    fn ending(&self, finish: Finish) -> Option<Ending> {
+        Some(match finish {
+            Finish::Cancelled => return None,
+            Finish::MaxTokens | Finish::ContextFull => Ending::Length,
+            _ if self.has_calls => Ending::Calls,
+            Finish::EndToken => Ending::Natural,
+            Finish::StopString(index) => Ending::StopString(self.job.decoding.stop[index].clone()),
+        })
+    }
+
+    /// If nobody listens any more, the claim says so too.
+    fn send(&self, update: Update) {
+        let _ = self.job.updates.send(update);
+    }
+}

@@ -1,0 +1,173 @@
+//! What each path does.
+
+use std::io;
+
+use super::api::{self, Field, Reader};
+use super::http::{Connection, Head};
+use super::refusal::{Outcome, Refusal};
+use super::{Service, lock, relay, stats};
+use crate::json::{self, Value, object};
+
+const PAGE: &str = include_str!("page.html");
+/// The page may talk to this server, and load nothing.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
+    style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
+const MAX_JSON_VALUES: usize = 500_000;
+const RETRY_AFTER_S: u32 = 5;
+
+#[derive(Clone, Copy)]
+enum Route {
+    Page,
+    Health,
+    Stats,
+    ExpertMap,
+    Metrics,
+    Models,
+    Model,
+    CountTokens,
+    Generate(Reader),
+}
+
+/// Finds the route and its method. Clients differ in whether their base address ends in `/v1`.
+fn route(path: &str) -> Option<(Route, &'static str)> {
+    Some(match path.trim_end_matches('/').trim_start_matches("/v1") {
+        "" => (Route::Page, "GET"),
+        "/health" => (Route::Health, "GET"),
+        "/stats" => (Route::Stats, "GET"),
+        "/stats/experts" => (Route::ExpertMap, "GET"),
+        "/metrics" => (Route::Metrics, "GET"),
+        "/models" => (Route::Models, "GET"),
+        path if path.starts_with("/models/") => (Route::Model, "GET"),
+        "/chat/completions" => (Route::Generate(api::chat::read), "POST"),
+        "/completions" => (Route::Generate(api::completions::read), "POST"),
+        "/responses" => (Route::Generate(api::responses::read), "POST"),
+        "/messages" => (Route::Generate(api::messages::read), "POST"),
+        "/messages/count_tokens" => (Route::CountTokens, "POST"),
+        _ => return None,
+    })
+}
+
+impl Service {
+    /// Answers a connection's requests until it ends, or only gives it `refusal`.
+    pub fn attend(&self, mut connection: Connection, refusal: Option<Refusal>) {
+        if let Some(refusal) = refusal {
+            let _ = self.refuse(&mut connection, &refusal, None);
+            return connection.close();
+        }
+        while let Some(head) = connection.next_request() {
+            let sent = match head {
+                Ok(head) => (self.answer(&head, &mut connection))
+                    .unwrap_or_else(|refusal| self.refuse(&mut connection, &refusal, Some(&head))),
+                Err(refusal) => self.refuse(&mut connection, &refusal, None),
+            };
+            if sent.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// A refusal has sent nothing yet. An I/O error means that the client has gone.
+    fn answer(&self, head: &Head, connection: &mut Connection) -> Outcome<io::Result<()>> {
+        self.config.access.check_host(head)?;
+        if let Some(origin) = self.config.access.check_origin(head)? {
+            connection.add_header("Access-Control-Allow-Origin", origin);
+            connection.add_header("Vary", "Origin");
+        }
+        let unknown = || Refusal::new(404, format!("there is nothing at {}", head.path));
+        let (route, method) = route(&head.path).ok_or_else(unknown)?;
+        if head.method == "OPTIONS" {
+            let asked = head.header("access-control-request-headers");
+            connection.add_header("Access-Control-Allow-Methods", method);
+            connection.add_header("Access-Control-Allow-Headers", asked.unwrap_or("*"));
+            return Ok(connection.respond(200, "text/plain", ""));
+        } else if head.method != method && (head.method.as_str(), method) != ("HEAD", "GET") {
+            connection.add_header("Allow", method);
+            return Err(Refusal::new(405, format!("{} takes {method}", head.path)));
+        } else if !matches!(route, Route::Page | Route::Health) {
+            self.config.access.check_key(head)?;
+        }
+
+        let answer = match route {
+            Route::Page => {
+                connection.add_header("Content-Security-Policy", PAGE_POLICY);
+                return Ok(connection.respond(200, "text/html; charset=utf-8", PAGE));
+            }
+            Route::Metrics => {
+                let metrics = stats::metrics(&self.report());
+                return Ok(connection.respond(200, "text/plain; version=0.0.4", &metrics));
+            }
+            Route::Generate(reader) => {
+                let body = connection.read_body()?;
+                let pending = self.with_request(body, |request| self.submit(request, reader))?;
+                return relay::respond(pending, connection);
+            }
+            Route::CountTokens => self.with_request(connection.read_body()?, |request| {
+                let work = self.prepare(api::messages::read(request)?.input)?;
+                Ok(object! {"input_tokens": work.prompt().len()})
+            })?,
+            Route::Health if self.queue.is_closed() => return Err(Refusal::shutting_down()),
+            Route::Health => object! {"status": "ok"},
+            Route::Stats => self.report(),
+            Route::ExpertMap => stats::expert_map(&self.usage),
+            Route::Model => self.model_card(),
+            Route::Models => object! {
+                "object": "list",
+                "data": [self.model_card()],
+                "has_more": false,
+                "first_id": &self.config.name,
+                "last_id": &self.config.name,
+            },
+        };
+        Ok(connection.respond_json(200, &answer))
+    }
+
+    /// Parsing, rendering and tokenizing take many times the body's size, so requests take turns.
+    fn with_request<T>(&self, body: Vec<u8>, act: impl FnOnce(&Field) -> Outcome<T>) -> Outcome<T> {
+        let _turn = lock(&self.preparing);
+        let text =
+            String::from_utf8(body).map_err(|_| Refusal::invalid("the body is not UTF-8"))?;
+        match json::parse_at_most(&text, MAX_JSON_VALUES)? {
+            request @ Value::Object(_) => act(&Field::root(&request)),
+            other => Err(Refusal::invalid(format!("the body is {}, not an object", other.kind()))),
+        }
+    }
+
+    fn refuse(
+        &self,
+        connection: &mut Connection,
+        refusal: &Refusal,
+        head: Option<&Head>,
+    ) -> io::Result<()> {
+        lock(&self.stats).refused += 1;
+        if refusal.is_temporary() {
+            connection.add_header("Retry-After", RETRY_AFTER_S);
+        } else if refusal.status == 401 {
+            connection.add_header("WWW-Authenticate", "Bearer");
+        }
+        let is_anthropic = head.is_some_and(|head| {
+            head.path.contains("/messages") || head.header("anthropic-version").is_some()
+        });
+        let body = if is_anthropic { refusal.for_anthropic() } else { refusal.for_openai() };
+        connection.respond_json(refusal.status, &body)
+    }
+
+    fn report(&self) -> Value {
+        let waiting = self.queue.waiting();
+        let report = lock(&self.stats).report(waiting, self.context_tokens, &self.usage);
+        object! {"model": &self.config.name}.merged(report)
+    }
+
+    /// With the members that either API's clients look for.
+    fn model_card(&self) -> Value {
+        object! {
+            "id": &self.config.name,
+            "object": "model",
+            "created": 0,
+            "owned_by": "pulsar",
+            "type": "model",
+            "display_name": &self.config.name,
+            "created_at": "1970-01-01T00:00:00Z",
+            "max_model_len": self.context_tokens,
+        }
+    }
+}

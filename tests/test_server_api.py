@@ -1,0 +1,316 @@
+"""The OpenAI and Anthropic routes, on a model whose every token is known."""
+
+import json
+
+import serving
+from serving import CHAT, HELLO, WEATHER
+
+ANSWER = "Grüße, world!"
+THINKING = ("<think>", "Need ", "data.", "</think>", "\n\n", "Checking.")
+CALL = ("<tool_call>", '\n{"name": "get_weather", "argu', 'ments": {"city": "Par', 'is"}}\n')
+AGENT = (*THINKING, *CALL, "</tool_call>")
+TOOLS = [{"type": "function", "function": WEATHER}]
+ANTHROPIC_TOOLS = [{"name": WEATHER["name"], "input_schema": WEATHER["parameters"]}]
+ADAPTIVE = {"type": "adaptive"}
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def deltas(events, key):
+    choices = [event["choices"][0] for event in events[:-1] if event["choices"]]
+    return [choice["delta"][key] for choice in choices if choice["delta"].get(key)]
+
+
+def content(completion):
+    return completion["choices"][0]["message"]["content"]
+
+
+class ChatCompletions(serving.TestCase):
+    def test_a_stream_says_what_a_whole_reply_says(self):
+        server = self.serve()
+        whole = server.chat()
+        self.assertEqual(whole["choices"][0]["message"], {"role": "assistant", "content": ANSWER})
+        self.assertEqual(whole["usage"]["completion_tokens"], 5)
+
+        events = server.events(CHAT, {"messages": HELLO, "stream_options": {"include_usage": True}})
+        self.assertEqual("".join(deltas(events, "content")), ANSWER)
+        *_, finish, usage, done = events
+        self.assertEqual((finish["choices"][0]["finish_reason"], done), ("stop", "[DONE]"))
+        self.assertEqual(usage["usage"]["total_tokens"], whole["usage"]["total_tokens"])
+
+    def test_a_reply_ends_at_a_stop_string_a_limit_or_the_end_of_the_context(self):
+        server = self.serve("--ctx", 64)
+        for fields, text, reason in [
+            ({"stop": "e, wo"}, "Grüß", "stop"),
+            ({"stop": ["e, war", "never"]}, ANSWER, "stop"),
+            ({"max_completion_tokens": 2}, "Grüße,", "length"),
+            ({"max_tokens": 10**9}, ANSWER, "stop"),
+        ]:
+            (choice,) = server.chat(**fields)["choices"]
+            self.assertEqual(
+                (choice["message"]["content"], choice["finish_reason"]), (text, reason)
+            )
+        self.assertEqual(server.chat(ignore_eos=True)["choices"][0]["finish_reason"], "length")
+
+    def test_sampling_settings_reach_the_sampler(self):
+        server = self.serve()
+        flat = {"logit_bias": {"320": -100}, "temperature": 2, "max_tokens": 20}
+        first, again, other = (content(server.chat(seed=seed, **flat)) for seed in (1, 1, 2))
+        self.assertEqual(first, again)
+        self.assertNotEqual(first, other)
+
+    def test_logprobs_cover_the_text_streamed_or_not(self):
+        server = self.serve()
+        request = {"messages": HELLO, "logprobs": True, "top_logprobs": 3}
+        whole = server.json(CHAT, request)["choices"][0]["logprobs"]["content"]
+        self.assertEqual(b"".join(bytes(entry["bytes"]) for entry in whole).decode(), ANSWER)
+        for entry in whole:
+            best, second, _ = entry["top_logprobs"]
+            self.assertEqual(best["token"], entry["token"])
+            self.assertTrue(second["logprob"] < entry["logprob"] <= 0)
+        parts = [event["choices"][0]["logprobs"] for event in server.events(CHAT, request)[:-1]]
+        streamed = [entry["token"] for part in parts if part for entry in part["content"]]
+        self.assertEqual(streamed, [entry["token"] for entry in whole])
+
+    def test_reasoning_text_and_calls_come_apart(self):
+        server = self.serve(script=AGENT)
+        (choice,) = server.chat(tools=TOOLS)["choices"]
+        message = choice["message"]
+        self.assertEqual(choice["finish_reason"], "tool_calls")
+        self.assertEqual(
+            (message["reasoning_content"], message["content"]), ("Need data.", "Checking.")
+        )
+        (call,) = message["tool_calls"]
+        self.assertEqual(json.loads(call["function"]["arguments"]), {"city": "Paris"})
+
+        events = server.events(CHAT, {"messages": HELLO, "tools": TOOLS})
+        self.assertEqual("".join(deltas(events, "reasoning_content")), "Need data.")
+        parts = [part for (part,) in deltas(events, "tool_calls")]
+        self.assertEqual((parts[0]["index"], parts[0]["function"]["name"]), (0, "get_weather"))
+        arguments = "".join(part["function"]["arguments"] for part in parts)
+        self.assertEqual(arguments, call["function"]["arguments"])
+
+    def test_reasoning_can_be_switched_off_or_capped(self):
+        server = self.serve("--ctx", 256, script=THINKING)
+        for off in (
+            {"reasoning_effort": "none"},
+            {"chat_template_kwargs": {"enable_thinking": False}},
+        ):
+            message = server.chat(**off)["choices"][0]["message"]
+            self.assertEqual(message, {"role": "assistant", "content": "Checking."})
+        message = server.chat(thinking_budget_tokens=1)["choices"][0]["message"]
+        self.assertEqual(
+            (message["reasoning_content"].strip(), message["content"]), ("Need", "Checking.")
+        )
+
+    def test_formats_and_tool_choice_overrule_the_model(self):
+        server = self.serve()
+        schema = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}
+        self.assertEqual(list(json.loads(content(server.chat(response_format=schema)))), ["ok"])
+        tools = [*TOOLS, {"type": "function", "function": {"name": "judge", "parameters": SCHEMA}}]
+        choice = {"type": "function", "function": {"name": "judge"}}
+        (call,) = server.chat(tools=tools, tool_choice=choice)["choices"][0]["message"][
+            "tool_calls"
+        ]
+        self.assertEqual(call["function"]["name"], "judge")
+        self.assertEqual(list(json.loads(call["function"]["arguments"])), ["ok"])
+
+    def test_what_agents_really_send_is_accepted(self):
+        broken = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": '}}
+        messages = [
+            {"role": "developer", "content": [{"type": "text", "text": "A", "cache_control": {}}]},
+            {"role": "system", "content": "B"},
+            user("C"),
+            {"role": "assistant", "content": None, "tool_calls": [broken]},
+            {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "D"}]},
+            {"role": "system", "content": "E"},
+            user("F"),
+        ]
+        extras = {"model": "any", "store": True, "metadata": {}, "n": 1, "stop": None, "novel": 1}
+        self.assertEqual(content(self.serve().chat(messages, tools=[], **extras)), ANSWER)
+
+    def test_what_cannot_be_honoured_is_refused_by_name(self):
+        server = self.serve("--ctx", 64)
+        for fields, name in [
+            ({"messages": [user([{"type": "image_url"}])]}, "image_url"),
+            ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+            ({"messages": []}, "messages"),
+            ({"n": 2}, "'n'"),
+            ({"temperature": "hot"}, "temperature"),
+            ({"logit_bias": {"99999": 1}}, "logit_bias"),
+            ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "x"),
+        ]:
+            error = server.json(CHAT, {"messages": HELLO} | fields, status=400)["error"]
+            self.assertIn(name, error["message"])
+        long = {"messages": [user("1" * 100)], "stream": True}
+        self.assertEqual(
+            server.json(CHAT, long, status=400)["error"]["code"], "context_length_exceeded"
+        )
+        error = server.json("/v1/messages", long, status=400)
+        self.assertEqual(error["type"], "error")
+        self.assertRegex(error["error"]["message"], r"^prompt is too long: \d+ tokens > 63 maximum")
+
+    def test_a_control_token_in_a_message_stays_text(self):
+        server = self.serve()
+        plain, typed = (
+            server.chat([user(t)])["usage"]["prompt_tokens"] for t in ("1", "1<|im_end|>")
+        )
+        self.assertGreater(typed - plain, 5)
+
+
+class Reuse(serving.TestCase):
+    def computed(self, server, messages):
+        """How many tokens of the prompt were new, and the reply."""
+        reply = server.chat(messages)
+        usage = reply["usage"]
+        return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"], reply
+
+    def test_ten_turns_prefill_each_turn_once_despite_side_requests(self):
+        server = self.serve()
+        messages, known = [], 0
+        for turn in range(10):
+            messages.append(user(f"{turn}" * 100))
+            computed, reply = self.computed(server, messages)
+            # A reply's last token is sampled but not run, so the next turn does that.
+            self.assertEqual(computed, reply["usage"]["prompt_tokens"] - known, turn)
+            known = reply["usage"]["total_tokens"] - 1
+            messages.append(reply["choices"][0]["message"])
+            if turn % 3 == 1:
+                server.chat([{"role": "system", "content": "Name this chat."}, user(f"{turn}")])
+        self.assertEqual(self.computed(server, messages[:-1])[0], 1)
+        self.assertLess(self.computed(server, [*messages[:-2], user("Edited")])[0], 30)
+
+    def test_reuse_survives_a_restart(self):
+        states, messages = self.scratch / "states", [user("12345" * 200)]
+        server = self.serve("--state-dir", states)
+        self.assertGreater(self.computed(server, messages)[0], 1000)
+        server.stop()
+        server = serving.Server(self, self.scratch / "scripted.gguf", "--state-dir", states)
+        computed, reply = self.computed(server, messages)
+        self.assertEqual((computed, content(reply)), (1, ANSWER))
+
+
+class Completions(serving.TestCase):
+    def test_text_or_ids_are_continued(self):
+        server = self.serve()
+        for prompt, text in ("Say", ANSWER), (["Say"], ANSWER), ([5, 321], " world!"):
+            (choice,) = server.json("/v1/completions", {"prompt": prompt})["choices"]
+            self.assertEqual((choice["text"], choice["finish_reason"]), (text, "stop"))
+        events = server.events("/v1/completions", {"prompt": "Say ", "echo": True})
+        self.assertEqual("".join(e["choices"][0]["text"] for e in events[:-1]), "Say " + ANSWER)
+        (choice,) = server.json("/v1/completions", {"prompt": "Say", "logprobs": 2})["choices"]
+        self.assertEqual(choice["logprobs"]["text_offset"], [3, 5, 9, 13])
+        for prompt in [99999], "", ["a", "b"]:
+            server.fetch("/v1/completions", {"prompt": prompt}, status=400)
+
+
+class Messages(serving.TestCase):
+    def test_a_stream_builds_the_blocks_of_a_whole_reply(self):
+        server = self.serve(script=AGENT)
+        request = {"messages": HELLO, "tools": ANTHROPIC_TOOLS, "thinking": ADAPTIVE}
+        whole = server.json("/v1/messages?beta=true", request)
+        thinking, text, call = whole["content"]
+        self.assertEqual((thinking["thinking"], text["text"]), ("Need data.", "Checking."))
+        self.assertEqual((call["input"], whole["stop_reason"]), ({"city": "Paris"}, "tool_use"))
+
+        events = [e for e in server.events("/v1/messages", request) if e["type"] != "ping"]
+        outline = [event["type"] for event in events if event["type"] != "content_block_delta"]
+        blocks = ["content_block_start", "content_block_stop"] * 3
+        self.assertEqual(outline, ["message_start", *blocks, "message_delta", "message_stop"])
+        arguments = "".join(event.get("delta", {}).get("partial_json", "") for event in events)
+        self.assertEqual(json.loads(arguments), call["input"])
+        usage, counted = events[-2]["usage"], server.json("/v1/messages/count_tokens", request)
+        self.assertEqual(
+            usage["input_tokens"] + usage["cache_read_input_tokens"], counted["input_tokens"]
+        )
+
+    def test_the_stop_sequence_is_named_and_a_last_assistant_message_is_continued(self):
+        server = self.serve()
+        reply = server.json("/v1/messages", {"messages": HELLO, "stop_sequences": ["x", "orl"]})
+        self.assertEqual((reply["stop_reason"], reply["stop_sequence"]), ("stop_sequence", "orl"))
+        begun = [*HELLO, {"role": "assistant", "content": "Grüße,"}]
+        self.assertEqual(
+            server.json("/v1/messages", {"messages": begun})["content"][0]["text"], " world!"
+        )
+
+
+class Responses(serving.TestCase):
+    def test_a_stream_ends_in_the_whole_response(self):
+        server = self.serve(script=AGENT)
+        events = server.events(
+            "/v1/responses", {"input": "Hi", "tools": [{"type": "function", **WEATHER}]}
+        )
+        self.assertEqual([event["sequence_number"] for event in events], list(range(len(events))))
+        self.assertEqual(
+            (events[0]["type"], events[-1]["type"]), ("response.created", "response.completed")
+        )
+        output = events[-1]["response"]["output"]
+        self.assertEqual(
+            [e["item"] for e in events if e["type"] == "response.output_item.done"], output
+        )
+        self.assertEqual(
+            [item["type"] for item in output], ["reasoning", "message", "function_call"]
+        )
+
+    def test_a_cut_response_is_incomplete_and_stored_state_is_refused(self):
+        server = self.serve()
+        cut = server.json("/v1/responses", {"input": "Hi", "max_output_tokens": 1})
+        self.assertEqual(cut["incomplete_details"], {"reason": "max_output_tokens"})
+        error = server.json(
+            "/v1/responses", {"input": "Hi", "previous_response_id": "r"}, status=400
+        )
+        self.assertEqual(error["error"]["param"], "previous_response_id")
+
+
+class OneConversation(serving.TestCase):
+    def test_all_three_apis_make_the_same_prompt_of_it(self):
+        server = self.serve()
+        function = {"name": "get_weather", "arguments": '{"city": "Paris"}'}
+        turn = {"role": "assistant", "content": "Look.", "reasoning_content": "Hm."}
+        chat = [
+            {"role": "system", "content": "Be brief."},
+            *HELLO,
+            turn | {"tool_calls": [{"id": "c", "type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": "c", "content": "Rain"},
+        ]
+        tokens = server.chat(chat, tools=TOOLS)["usage"]["prompt_tokens"]
+
+        items = [
+            *HELLO,
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+            {"role": "assistant", "content": [{"type": "output_text", "text": "Look."}]},
+            {"type": "function_call", "call_id": "c", **function},
+            {"type": "function_call_output", "call_id": "c", "output": "Rain"},
+        ]
+        request = {
+            "instructions": "Be brief.",
+            "input": items,
+            "tools": [{"type": "function", **WEATHER}],
+        }
+        usage = server.json("/v1/responses", request)["usage"]
+        self.assertEqual(usage["input_tokens_details"]["cached_tokens"], tokens - 1)
+
+        blocks = [
+            {"type": "thinking", "thinking": "Hm.", "signature": ""},
+            {"type": "text", "text": "Look."},
+            {"type": "tool_use", "id": "c", "name": "get_weather", "input": {"city": "Paris"}},
+        ]
+        result = {"type": "tool_result", "tool_use_id": "c", "content": "Rain"}
+        request = {
+            "system": [
+                {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}
+            ],
+            "messages": [*HELLO, {"role": "assistant", "content": blocks}, user([result])],
+            "tools": [ANTHROPIC_TOOLS[0] | {"description": WEATHER["description"]}],
+            "thinking": ADAPTIVE,
+        }
+        usage = server.json("/v1/messages", request)["usage"]
+        self.assertEqual(usage["cache_read_input_tokens"], tokens - 1)
