@@ -15,6 +15,27 @@ DEVICE void point_at_slot(Job& job, const SlotLayout& layout, int expert, const 
 
 template <class T> DEVICE void publish(T* address, T value) { *static_cast<volatile T*>(address) = value; }
 
+// Gives the lowest key to the experts outside the best groups.
+DEVICE void drop_groups(const RouteArgs& a, float* keys, float* totals) {
+    const int size = a.experts / a.groups;
+    for (int group = threadIdx.x; group < a.groups; group += blockDim.x) {
+        float best = NO_SCORE, second = NO_SCORE;
+        for (int e = group * size; e < (group + 1) * size; e++) {
+            second = fmaxf(second, fminf(best, keys[e]));
+            best = fmaxf(best, keys[e]);
+        }
+        totals[group] = best + second;
+    }
+    __syncthreads();
+    for (int e = threadIdx.x; e < a.experts; e += blockDim.x) {
+        const int group = e / size;
+        int rank = 0;
+        for (int i = 0; i < a.groups; i++) rank += totals[i] > totals[group] || (totals[i] == totals[group] && i < group);
+        if (rank >= a.used_groups) keys[e] = NO_SCORE;
+    }
+    __syncthreads();
+}
+
 // Leaves a row's picks in `chosen` and in the output. Each expert counts those that beat it, which
 // takes one pass where repeated maxima would take `top_k`.
 DEVICE void pick(const RouteArgs& a, size_t row, int* chosen) {
@@ -25,7 +46,7 @@ DEVICE void pick(const RouteArgs& a, size_t row, int* chosen) {
     const float* logits = a.logits + row * a.experts;
     const bool softmax = a.scoring == SCORING_SOFTMAX;
     // Renormalizing cancels the softmax's denominator, so then the logits rank the experts.
-    const bool raw = softmax && a.normalize && !a.bias;
+    const bool raw = softmax && a.normalize && !a.bias && !a.groups;
 
     float top = NO_SCORE, total = 0.0f;
     if (softmax && !raw) {
@@ -42,6 +63,7 @@ DEVICE void pick(const RouteArgs& a, size_t row, int* chosen) {
         keys[e] = real ? fmaxf(scores[e] + bias, NO_SCORE) : 2 * NO_SCORE;
     }
     __syncthreads();
+    if (a.groups) drop_groups(a, keys, scores + padded);
     for (int e = threadIdx.x; e < a.experts; e += blockDim.x) {
         const float key = keys[e];
         const auto beats = [&](float other, int index) { return int(other > key || (other == key && index < e)); };

@@ -1,6 +1,7 @@
 // Per-head norms and rotations, and appends to the caches.
 
 #include "cache.cuh"
+#include "slice.cuh"
 
 // The angle is reduced in whole turns, with the product's rounding error put back, so it is as
 // exact at the millionth position as at the first.
@@ -25,27 +26,37 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     const bool idle = index >= a.total_heads;
     while (!idle && index >= a.items[item].heads) index -= a.items[item++].heads;
     const Transform t = a.items[item];
-    if (t.weight && 32 * lane < t.width) prefetch(t.weight + 32 * lane);
+    if (t.weight && 32 * lane < t.body.width) prefetch(t.weight + 32 * lane);
     if (16 * lane < t.pairs) prefetch(t.turns + 32 * lane);
     if (!begin(a.control) || idle) return;
 
     const int position = *a.control.position + blockIdx.x;
     const size_t start = (size_t(blockIdx.x) * t.heads + index) * t.width;
     float* head = reinterpret_cast<float*>(shared_memory()) + warp * a.widest;
-    float squares = 0.0f;
+    const float* body = head_of(t.body, blockIdx.x, index);
+    const int normed = t.body.width;
+    for (int c = lane; c < t.tail.width; c += WARP) head[normed + c] = head_of(t.tail, blockIdx.x, index)[c];
+    float mean = 0.0f, squares = 0.0f;
+    if (t.shift) {
+        for (int c = lane; c < normed; c += WARP) mean += body[c];
+        mean = lanes_sum(mean) / normed;
+    }
 #pragma unroll 4
-    for (int c = lane; c < t.width; c += WARP) {
-        const float x = t.x[start + c];
+    for (int c = lane; c < normed; c += WARP) {
+        const float x = body[c] - mean;
         squares = fmaf(x, x, squares);
         head[c] = t.weight ? x * t.weight[c] : x;
     }
-    const float scale = t.normalize ? rsqrtf(lanes_sum(squares) / t.width + t.eps) : 1.0f;
+    if (t.normalize) {
+        const float scale = rsqrtf(lanes_sum(squares) / normed + t.eps);
+        for (int c = lane; c < normed; c += WARP) head[c] = fmaf(head[c], scale, t.shift ? t.shift[c] : 0.0f);
+    }
     __syncwarp();
     rotate(head, t, position, lane);
     __syncwarp();
 
     for (int c = lane; c - lane < t.width; c += WARP) {
-        const float x = c < t.width ? head[c] * scale : 0.0f;
+        const float x = c < t.width ? head[c] : 0.0f;
         if (!t.out) {
             store_cached(t.cache, cache_row(t.cache, position), index * t.width + c, x, c < t.width);
         } else if (c < t.width) {

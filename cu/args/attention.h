@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common.h"
+#include "slice.h"
 
 enum { KV_F32, KV_F16, KV_FP8, KV_Q8, KV_Q4 };
 
@@ -16,7 +16,8 @@ typedef struct {
 enum { MAX_TRANSFORMS = 4, HEADS_WARPS = 4 };
 
 typedef struct {
-    PTR(const float) x;
+    Strided body;
+    Strided tail;  // Follows the body in each head, and is not normalized.
     PTR(float) out;  // Null where the result goes to `cache`.
     Cache cache;
     int heads;
@@ -24,6 +25,7 @@ typedef struct {
     int normalize;
     float eps;
     PTR(const float) weight;
+    PTR(const float) shift;  // Makes the norm a layer norm.
     PTR(const float) turns;
     int pairs;
     int first_channel;

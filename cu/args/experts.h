@@ -72,6 +72,8 @@ typedef struct {
     int scoring;
     int normalize;
     float scale;
+    int groups;  // 0 for none.
+    int used_groups;
 
     // For decode, where one block has all rows. A job's index is that of its first pair.
     PTR(Job) jobs;

@@ -32,6 +32,7 @@ impl Layout {
             State::Cache { window, .. } => {
                 window.filter(|_| rows < self.shape.context).map(|window| rows - window)
             }
+            State::Pooled { .. } | State::Index { .. } => None,
             State::Recurrent { .. } => Some(0),
         }
     }
@@ -56,7 +57,9 @@ impl Layout {
     pub fn lasting(&self, position: usize) -> Vec<Piece> {
         let indices = 0..self.states.len();
         let lasting = indices.filter(|&index| self.reach_of(&self.states[index]).is_none());
-        lasting.flat_map(|index| self.pieces(index, 0..position)).collect()
+        lasting
+            .flat_map(|index| self.pieces(index, 0..position / self.states[index].stride()))
+            .collect()
     }
 
     /// What the other states hold at `position`, oldest first, whatever the size of their rings.
@@ -66,8 +69,8 @@ impl Layout {
             let Some(reach) = self.reach_of(state) else { continue };
             let rows = state.rows(&self.shape);
             let kept = match state {
-                State::Cache { .. } => position.min(rows - reach),
                 State::Recurrent { .. } => rows,
+                _ => position.min(rows - reach),
             };
             let first = position.saturating_sub(kept) % rows;
             pieces.extend(self.pieces(index, first..rows.min(first + kept)));

@@ -49,6 +49,7 @@ impl Traffic {
     pub fn state_bytes(plan: &Plan, shape: &StateShape, position: usize) -> usize {
         let rows = |state: &State| match *state {
             State::Cache { window, .. } => position.min(window.unwrap_or(position)),
+            State::Pooled { stride, .. } | State::Index { stride, .. } => position / stride,
             State::Recurrent { .. } => 1,
         };
         plan.states.iter().map(|state| rows(state) * state.row_bytes(shape)).sum()

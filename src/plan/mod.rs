@@ -8,12 +8,14 @@ mod look_ahead;
 mod ops;
 mod record;
 mod scratch;
+mod slice;
 mod state;
 mod weights;
 
 pub use activation::{Activation, exp, sigmoid};
 pub use ops::*;
 pub use scratch::{Lifetime, pack};
+pub use slice::{Concat, Slice};
 pub use state::{KvFormat, State, StateId, StateShape};
 pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};
 

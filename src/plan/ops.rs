@@ -1,12 +1,13 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
-use super::{Activation, BankId, Linear, Plan, StateId, Value, Weight};
+use super::{Activation, BankId, Concat, Linear, Plan, Slice, StateId, Value, Weight};
 
 #[derive(Clone, Debug)]
 pub enum Op {
     Embed(Embed),
     Norm(Norm),
     Matmul(Matmul),
+    Concat(Concat),
     /// Independent transforms that can run side by side.
     Heads(Vec<HeadTransform>),
     Attention(Attention),
@@ -61,12 +62,21 @@ pub struct Product {
 pub struct HeadSpec {
     pub width: usize,
     pub rms: Option<Rms>,
+    /// Makes the norm a layer norm: the mean is taken away before it, and this is added after it.
+    pub shift: Option<Weight>,
     pub rope: Option<Rope>,
+}
+
+/// Each head is that head of `body`, then that of `tail`, which the norm leaves alone.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadInput {
+    pub body: Slice,
+    pub tail: Option<Slice>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct HeadTransform {
-    pub x: Value,
+    pub x: HeadInput,
     pub spec: HeadSpec,
     pub to: Destination,
 }
@@ -144,6 +154,15 @@ pub struct Routing {
     pub bias: Option<Weight>,
     pub normalize: bool,
     pub scale: f32,
+    pub groups: Option<Groups>,
+}
+
+/// Experts form `count` equal runs, each ranked by the sum of its two best. Picks come only from
+/// the best `used` runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Groups {
+    pub count: usize,
+    pub used: usize,
 }
 
 /// Picks experts and starts to fetch them. Ops before the matching [`Experts`] hide the wait.
@@ -181,6 +200,7 @@ impl Op {
             Self::Embed(_) => "embed",
             Self::Norm(_) => "norm",
             Self::Matmul(_) => "matmul",
+            Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
             Self::Attention(_) => "attention",
             Self::Glu(_) => "glu",
@@ -194,7 +214,8 @@ impl Op {
             Self::Embed(_) => Vec::new(),
             Self::Norm(op) => vec![op.x],
             Self::Matmul(op) => operands!([op.x], op.products.iter().filter_map(|p| p.add)),
-            Self::Heads(items) => items.iter().map(|item| item.x).collect(),
+            Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
+            Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
             Self::Attention(op) => vec![op.q],
             Self::Glu(op) => vec![op.gate, op.up],
             Self::Route(op) => operands!([op.logits], op.x),
@@ -207,6 +228,7 @@ impl Op {
             Self::Embed(op) => vec![op.out],
             Self::Norm(op) => vec![op.out],
             Self::Matmul(op) => op.products.iter().map(|product| product.out).collect(),
+            Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
             Self::Attention(op) => vec![op.out],
             Self::Glu(op) => vec![op.out],
@@ -218,7 +240,7 @@ impl Op {
     /// The weights that must be where the op runs.
     pub fn weights(&self, plan: &Plan) -> Vec<Weight> {
         match self {
-            Self::Embed(_) | Self::Glu(_) => Vec::new(),
+            Self::Embed(_) | Self::Concat(_) | Self::Glu(_) => Vec::new(),
             Self::Norm(op) => operands!(op.rms.weight),
             Self::Matmul(op) => {
                 let linears = op.products.iter().map(|product| product.linear);
@@ -237,11 +259,33 @@ impl Op {
 
 impl HeadSpec {
     pub fn plain(width: usize) -> Self {
-        Self { width, rms: None, rope: None }
+        Self { width, rms: None, shift: None, rope: None }
     }
 
     fn weights(&self) -> Vec<Weight> {
-        operands!(self.rms.and_then(|rms| rms.weight), self.rope.map(|rope| rope.turns))
+        operands!(self.rms.and_then(|rms| rms.weight), self.shift, self.rope.map(|rope| rope.turns))
+    }
+}
+
+impl<T: Into<Slice>> From<T> for HeadInput {
+    fn from(body: T) -> Self {
+        Self { body: body.into(), tail: None }
+    }
+}
+
+impl HeadInput {
+    pub fn joined(body: Slice, tail: Slice) -> Self {
+        assert_eq!(body.heads, tail.heads);
+        Self { body, tail: Some(tail) }
+    }
+
+    /// Of all heads together.
+    pub fn width(&self) -> usize {
+        self.body.heads * (self.body.width + self.tail.map_or(0, |tail| tail.width))
+    }
+
+    pub fn values(&self) -> Vec<Value> {
+        operands!([self.body.x], self.tail.map(|tail| tail.x))
     }
 }
 

@@ -90,23 +90,42 @@ impl Plan {
         product.out
     }
 
-    /// Normalizes and rotates each head of `x`.
-    pub fn heads(&mut self, x: Value, spec: HeadSpec) -> Value {
-        let out = self.value(x.width);
-        self.transform(HeadTransform { x, spec, to: Destination::Value(out) });
+    /// Normalizes and rotates each head of `x`, which may be a value or parts of values.
+    pub fn heads(&mut self, x: impl Into<HeadInput>, spec: HeadSpec) -> Value {
+        let x = x.into();
+        let out = self.value(x.width());
+        self.transform(x, spec, Destination::Value(out));
         out
     }
 
     /// Like [`Self::heads`], but the result goes to a new cache.
-    pub fn cache(&mut self, x: Value, spec: HeadSpec, window: Option<usize>) -> StateId {
-        let cache = self.add_state(State::Cache { width: x.width, window });
-        self.transform(HeadTransform { x, spec, to: Destination::Cache(cache) });
+    pub fn cache(
+        &mut self,
+        x: impl Into<HeadInput>,
+        spec: HeadSpec,
+        window: Option<usize>,
+    ) -> StateId {
+        let x = x.into();
+        let cache = self.add_state(State::Cache { width: x.width(), window });
+        self.transform(x, spec, Destination::Cache(cache));
         cache
     }
 
-    fn transform(&mut self, item: HeadTransform) {
-        assert!(item.x.width.is_multiple_of(item.spec.width));
-        let independent = |other: &HeadTransform| other.to.value() != Some(item.x);
+    /// Like [`Self::cache`], for the keys of an indexer.
+    pub fn index_cache(&mut self, x: Value, spec: HeadSpec) -> StateId {
+        let cache = self.add_state(State::Index { width: x.width, stride: 1 });
+        self.transform(x.into(), spec, Destination::Cache(cache));
+        cache
+    }
+
+    fn transform(&mut self, mut x: HeadInput, spec: HeadSpec, to: Destination) {
+        if x.tail.is_none() {
+            x.body = x.body.in_heads(spec.width);
+        }
+        assert_eq!(x.width(), x.body.heads * spec.width);
+        let item = HeadTransform { x, spec, to };
+        let independent =
+            |other: &HeadTransform| other.to.value().is_none_or(|out| !x.values().contains(&out));
         match self.open_op() {
             Some(Op::Heads(items))
                 if items.len() < SIDE_BY_SIDE && items.iter().all(independent) =>

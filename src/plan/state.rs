@@ -9,6 +9,11 @@ pub enum State {
     /// `width` numbers for each position, in the [`KvFormat`]. With a window it is a ring, in which
     /// position `p` is row `p % rows`.
     Cache { width: usize, window: Option<usize> },
+    /// `width` numbers for each `stride` positions, in the [`KvFormat`]. Row `n` is written at the
+    /// last of its positions, and is visible from there on.
+    Pooled { width: usize, stride: usize },
+    /// An indexer's keys: like `Pooled`, but always f16, since their rounding changes what is picked.
+    Index { width: usize, stride: usize },
     /// Floats that every token updates, zero at position 0.
     Recurrent { floats: usize },
 }
@@ -48,19 +53,48 @@ impl KvFormat {
 }
 
 impl State {
+    /// The numbers in a row.
+    pub fn width(&self) -> usize {
+        match *self {
+            Self::Cache { width, .. } | Self::Pooled { width, .. } | Self::Index { width, .. } => {
+                width
+            }
+            Self::Recurrent { floats } => floats,
+        }
+    }
+
+    /// The positions that a row stands for.
+    pub fn stride(&self) -> usize {
+        match *self {
+            Self::Pooled { stride, .. } | Self::Index { stride, .. } => stride,
+            Self::Cache { .. } | Self::Recurrent { .. } => 1,
+        }
+    }
+
+    /// How it stores its numbers when `kv` is asked for.
+    pub fn format(&self, kv: KvFormat) -> KvFormat {
+        match self {
+            Self::Cache { .. } | Self::Pooled { .. } => kv,
+            Self::Index { .. } => KvFormat::F16,
+            Self::Recurrent { .. } => KvFormat::F32,
+        }
+    }
+
     pub fn rows(&self, shape: &StateShape) -> usize {
         match *self {
             // A step writes all its rows before any attends, so the ring holds a batch more.
             Self::Cache { window: Some(window), .. } => shape.context.min(window + shape.batch),
-            Self::Cache { window: None, .. } => shape.context,
+            Self::Cache { .. } | Self::Pooled { .. } | Self::Index { .. } => {
+                shape.context.div_ceil(self.stride())
+            }
             Self::Recurrent { .. } => 1,
         }
     }
 
     pub fn row_bytes(&self, shape: &StateShape) -> usize {
         match *self {
-            Self::Cache { width, .. } => shape.kv.row_bytes(width),
             Self::Recurrent { floats } => floats * 4,
+            _ => self.format(shape.kv).row_bytes(self.width()),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use super::rows::{rms_norm, row, rows_per_task};
+use super::rows::{rms_norm, rows_per_task, scale_and_add};
 use super::simd::vectorized;
 use super::weights::Weights;
 use super::{Context, kv};
@@ -10,22 +10,34 @@ use super::{Context, kv};
 use crate::plan::{Destination, HeadSpec, HeadTransform, Op, Pairing, Plan, Rope};
 use crate::sys::workers::Disjoint;
 
-/// How many floats of scratch a thread needs: a row, then a head's cosines and sines.
+/// How many floats of scratch a thread needs: a row, then room for a head or its angles.
 pub fn scratch_floats(plan: &Plan) -> usize {
     let items =
         plan.ops.iter().flat_map(|op| if let Op::Heads(items) = op { &items[..] } else { &[] });
-    items.map(|item| item.x.width + item.spec.width).max().unwrap_or(0)
+    items.map(|item| item.x.width() + item.spec.width).max().unwrap_or(0)
 }
 
 pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
-    let (x, width) = (cx.values.read(item.x), item.x.width);
+    let (spec, body, width) = (&item.spec, item.x.body, item.x.width());
+    let x = cx.values.read(body.x);
+    let tail = item.x.tail.map(|tail| (tail, cx.values.read(tail.x)));
     let (weights, position, rows) = (cx.weights, cx.position, cx.rows);
     let mut each_row = |store: &(dyn Fn(usize, &[f32]) + Sync)| {
         let per_task = rows_per_task(width);
         cx.workers.run_with(scratch, rows.div_ceil(per_task), |task, scratch| {
-            let (out, angles) = scratch.split_at_mut(width);
+            let (out, spare) = scratch.split_at_mut(width);
             for index in (task * per_task..rows).take(per_task) {
-                transform(weights, &item.spec, position + index, row(x, index, width), angles, out);
+                for (head, out) in out.chunks_exact_mut(spec.width).enumerate() {
+                    let (front, back) = out.split_at_mut(body.width);
+                    normalize(weights, spec, &x[body.floats(index, head)], spare, front);
+                    if let Some((tail, x)) = tail {
+                        back.copy_from_slice(&x[tail.floats(index, head)]);
+                    }
+                }
+                if let Some(rope) = &spec.rope {
+                    let turns = weights.floats(rope.turns);
+                    rotate(rope, turns, position + index, spec.width, spare, out);
+                }
                 store(index, out);
             }
         });
@@ -53,26 +65,15 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
     }
 }
 
-fn transform(
-    weights: &Weights,
-    spec: &HeadSpec,
-    position: usize,
-    x: &[f32],
-    angles: &mut [f32],
-    out: &mut [f32],
-) {
-    match spec.rms {
-        Some(rms) => {
-            let gains = rms.weight.map(|weight| weights.floats(weight));
-            for (x, out) in x.chunks_exact(spec.width).zip(out.chunks_exact_mut(spec.width)) {
-                rms_norm(x, gains, rms.eps, out);
-            }
-        }
-        None => out.copy_from_slice(x),
-    }
-    if let Some(rope) = &spec.rope {
-        rotate(rope, weights.floats(rope.turns), position, spec.width, angles, out);
-    }
+/// Writes one head, or the body of one, normalized if the spec says so.
+fn normalize(weights: &Weights, spec: &HeadSpec, x: &[f32], spare: &mut [f32], out: &mut [f32]) {
+    let Some(rms) = spec.rms else { return out.copy_from_slice(x) };
+    let gains = rms.weight.map(|weight| weights.floats(weight));
+    let Some(shift) = spec.shift else { return rms_norm(x, gains, rms.eps, out) };
+    let (mean, centered) = (x.iter().sum::<f32>() / x.len() as f32, &mut spare[..x.len()]);
+    centered.iter_mut().zip(x).for_each(|(centered, x)| *centered = x - mean);
+    rms_norm(centered, gains, rms.eps, out);
+    scale_and_add(out, 1.0, Some(weights.floats(shift)));
 }
 
 vectorized! {

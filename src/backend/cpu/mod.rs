@@ -14,6 +14,7 @@ mod route;
 mod rows;
 mod schedule;
 mod simd;
+mod slice;
 mod states;
 #[cfg(test)]
 mod tests;
@@ -194,6 +195,7 @@ impl Cpu {
             }
             Op::Norm(op) => rows::norm(cx, op),
             Op::Matmul(op) => bytes = matmul::run(cx, op, &mut scratch.matmul),
+            Op::Concat(op) => slice::concat(cx, op),
             Op::Heads(items) => {
                 items.iter().for_each(|item| heads::run(cx, item, &mut scratch.threads));
             }

@@ -3,15 +3,15 @@
 use super::Context;
 use super::rows::{row, rows_per_task};
 use super::simd::vectorized;
-use crate::plan::{Plan, Route, Routing, Scoring, exp, sigmoid};
+use crate::plan::{Groups, Plan, Route, Routing, Scoring, exp, sigmoid};
 use crate::sys::workers::Disjoint;
 
 /// The least that picks' scores are divided by.
 const MIN_SUM: f32 = 1.0 / 16384.0;
 
-/// How many floats of scratch a thread needs: each expert's score, then its rank.
+/// How many floats of scratch a thread needs: scores, ranks, and the groups' ranks.
 pub fn scratch_floats(plan: &Plan) -> usize {
-    plan.banks.iter().map(|bank| 2 * bank.experts).max().unwrap_or(0)
+    plan.banks.iter().map(|bank| 3 * bank.experts).max().unwrap_or(0)
 }
 
 /// Fills `op.picks` and returns it.
@@ -38,13 +38,17 @@ vectorized! {
         scratch: &mut [f32],
         picks: &mut [f32],
     ) {
-        let (scores, ranks) = scratch[..2 * logits.len()].split_at_mut(logits.len());
+        let (scores, scratch) = scratch.split_at_mut(logits.len());
+        let (ranks, scratch) = scratch.split_at_mut(logits.len());
         score(routing.scoring, logits, scores);
         for (expert, rank) in ranks.iter_mut().enumerate() {
             // Scores rise with logits, but may round to a tie where logits differ.
-            let unbiased = logits[expert];
+            let unbiased = if routing.groups.is_some() { scores[expert] } else { logits[expert] };
             // Raising NaN and -inf leaves the latter to mark the picked, so picks are distinct.
             *rank = bias.map_or(unbiased, |bias| scores[expert] + bias[expert]).max(f32::MIN);
+        }
+        if let Some(groups) = routing.groups {
+            drop_groups(groups, ranks, scratch);
         }
         let (indices, weights) = picks.split_at_mut(picks.len() / 2);
         for (index, weight) in indices.iter_mut().zip(weights.iter_mut()) {
@@ -55,6 +59,21 @@ vectorized! {
         }
         let sum = if routing.normalize { weights.iter().sum::<f32>().max(MIN_SUM) } else { 1.0 };
         weights.iter_mut().for_each(|weight| *weight = *weight / sum * routing.scale);
+    }
+}
+
+/// Gives the lowest rank to the experts outside the best groups.
+fn drop_groups(groups: Groups, ranks: &mut [f32], scratch: &mut [f32]) {
+    let (size, totals) = (ranks.len() / groups.count, &mut scratch[..groups.count]);
+    for (total, ranks) in totals.iter_mut().zip(ranks.chunks_exact(size)) {
+        let keep_two = |[a, b]: [f32; 2], &rank: &f32| [a.max(rank), b.max(a.min(rank))];
+        *total = ranks.iter().fold([f32::MIN; 2], keep_two).iter().sum();
+    }
+    for (group, ranks) in ranks.chunks_exact_mut(size).enumerate() {
+        let beats = |&other: &usize| (totals[other], group) > (totals[group], other);
+        if (0..groups.count).filter(beats).count() >= groups.used {
+            ranks.fill(f32::MIN);
+        }
     }
 }
 
@@ -77,7 +96,7 @@ mod tests {
     use super::*;
 
     fn two_of(scoring: Scoring, logits: [f32; 4], bias: Option<&[f32]>) -> [f32; 4] {
-        let routing = Routing { scoring, bias: None, normalize: true, scale: 3.0 };
+        let routing = Routing { scoring, bias: None, normalize: true, scale: 3.0, groups: None };
         let mut picks = [0.0; 4];
         pick(&routing, &logits, bias, &mut [0.0; 8], &mut picks);
         picks
@@ -92,6 +111,13 @@ mod tests {
     fn a_bias_changes_the_choice_but_not_the_weights() {
         let picks = two_of(Scoring::Sigmoid, [0.0, 4.0, 0.0, 5.0], Some(&[1.0, 0.0, 2.0, 0.0]));
         assert_eq!(picks, [2.0, 0.0, 1.5, 1.5]);
+    }
+
+    #[test]
+    fn the_best_expert_is_passed_over_in_a_weak_group() {
+        let mut ranks = [0.9, 0.1, 0.2, 0.6, 0.0, 0.6, 0.6, 0.6, 0.5];
+        drop_groups(Groups { count: 3, used: 1 }, &mut ranks, &mut [0.0; 3]);
+        assert_eq!(ranks.map(|rank| rank > f32::MIN), [0, 0, 0, 1, 1, 1, 0, 0, 0].map(|n| n == 1));
     }
 
     #[test]

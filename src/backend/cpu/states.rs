@@ -38,10 +38,8 @@ impl States {
     }
 
     pub fn cache(&self, state: StateId) -> Cache<'_> {
-        let State::Cache { width, .. } = self.kinds[state.0] else {
-            unreachable!("{state:?} is not a cache")
-        };
-        Cache { format: self.format, width, bytes: &self.buffer[self.places[state.0].clone()] }
+        let (kind, bytes) = (self.kinds[state.0], &self.buffer[self.places[state.0].clone()]);
+        Cache { format: kind.format(self.format), width: kind.width(), bytes }
     }
 
     /// Makes ready for position 0. Cache rows are written before they are read, so they can stay.

@@ -14,7 +14,7 @@ mod resident;
 mod scratch;
 mod tiers;
 
-#[allow(warnings, clippy::all, reason = "generated")]
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, reason = "generated")]
 mod args {
     include!(concat!(env!("OUT_DIR"), "/kernel_args.rs"));
 }

@@ -72,7 +72,8 @@ impl Builder<'_> {
         let Attention { head_width: width, rope, qk_norm, scale, window } = *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
             let weight = qk_norm.then(|| self.vector(norm, width)).transpose()?;
-            Ok(HeadSpec { width, rms: qk_norm.then_some(Rms { weight, eps: self.eps }), rope })
+            let rms = qk_norm.then_some(Rms { weight, eps: self.eps });
+            Ok(HeadSpec { rms, rope, ..HeadSpec::plain(width) })
         };
         let (q_spec, k_spec) = (head_spec("attn_q_norm")?, head_spec("attn_k_norm")?);
         let (heads, kv_heads) = (q.width / width, k.width / width);

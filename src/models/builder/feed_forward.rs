@@ -2,14 +2,14 @@
 
 use super::{Builder, Residual};
 use crate::error::{Result, ensure, fail};
-use crate::plan::{Activation, Bank, BankId, BankMatrix, Linear, Routing, Scoring, Value};
+use crate::plan::{Activation, Bank, BankId, BankMatrix, Groups, Linear, Routing, Scoring, Value};
 
 const MAX_EXPERTS: usize = 4096;
 const MAX_PICKS: usize = 32;
 
 /// A softmax over the picked experts.
 pub const SOFTMAX: Routing =
-    Routing { scoring: Scoring::Softmax, bias: None, normalize: true, scale: 1.0 };
+    Routing { scoring: Scoring::Softmax, bias: None, normalize: true, scale: 1.0, groups: None };
 
 impl Builder<'_> {
     /// The network of `ffn_gate`, `ffn_up` and `ffn_down`, each followed by `suffix`.
@@ -67,21 +67,37 @@ impl Builder<'_> {
 
     /// Routing whose choice is biased by `exp_probs_b`. `usual` holds if the file names no scoring.
     pub fn biased_routing(&mut self, usual: Scoring) -> Result<Routing> {
-        let groups = self.get("expert_group_count")?.unwrap_or(1usize);
-        ensure!(groups <= 1, "its experts are picked in {groups} groups, which is not supported");
+        let bias = if self.has("exp_probs_b.bias") { "exp_probs_b.bias" } else { "exp_probs_b" };
+        let bias = Some(self.vector(bias, self.expert_count()?)?);
+        Ok(Routing { bias, ..self.unbiased_routing(usual)? })
+    }
+
+    pub fn unbiased_routing(&self, usual: Scoring) -> Result<Routing> {
         let scoring = match self.get("expert_gating_func")?.unwrap_or(0u32) {
             0 => usual,
             1 => Scoring::Softmax,
             2 => Scoring::Sigmoid,
             other => fail!("expert_gating_func {other} is not supported"),
         };
-        let bias = if self.has("exp_probs_b.bias") { "exp_probs_b.bias" } else { "exp_probs_b" };
         Ok(Routing {
             scoring,
-            bias: Some(self.vector(bias, self.expert_count()?)?),
+            bias: None,
             normalize: self.get("expert_weights_norm")?.unwrap_or(true),
             scale: self.factor_or("expert_weights_scale", 1.0)?,
+            groups: self.expert_groups()?,
         })
+    }
+
+    fn expert_groups(&self) -> Result<Option<Groups>> {
+        let count = self.get("expert_group_count")?.unwrap_or(1usize);
+        if count <= 1 {
+            return Ok(None);
+        }
+        let (experts, top_k) = (self.expert_count()?, self.count("expert_used_count")?);
+        let (used, size) = (self.count_up_to("expert_group_used_count", count)?, experts / count);
+        let valid = experts.is_multiple_of(count) && size >= 2 && used * size >= top_k;
+        ensure!(valid, "cannot pick {top_k} of {experts} experts from {used} of {count} groups");
+        Ok((used < count).then_some(Groups { count, used }))
     }
 
     /// This layer's routed experts, each of which maps `width` channels to as many.

@@ -23,7 +23,8 @@ impl Decoding {
             }
         }
         request.at("grammar").refuse("give a JSON schema instead")?;
-        let number = |key, range, default| request.at(key).number(range).map(|n| n.unwrap_or(default));
+        let number =
+            |key, range, default| request.at(key).number(range).map(|n| n.unwrap_or(default));
         let repeat_penalty = request.at("repeat_penalty").or(request.at("repetition_penalty"));
         let top_k = request.at("top_k").integer(-1..=i64::MAX)?;
         let sampling = Sampling {

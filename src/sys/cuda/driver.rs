@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use crate::error::{Error, Result, ensure, fail};
 
-#[allow(warnings, clippy::all, reason = "generated")]
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, reason = "generated")]
 pub mod raw {
     include!(concat!(env!("OUT_DIR"), "/cuda.rs"));
 }

@@ -76,8 +76,13 @@ impl Tiny {
                 ..self.matrix("down", WIDTH, 0)
             },
         ];
-        let routing =
-            Routing { scoring: Scoring::Softmax, bias: None, normalize: true, scale: 1.0 };
+        let routing = Routing {
+            scoring: Scoring::Softmax,
+            bias: None,
+            normalize: true,
+            scale: 1.0,
+            groups: None,
+        };
 
         let mut x = p.embed(embedding, 3.0);
         for layer in 0..LAYERS {

@@ -5,20 +5,21 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::{Kernel, tune};
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{Attention, Destination, HeadTransform, KvFormat, Pairing, State, StateId};
+use crate::plan::{Attention, Destination, HeadTransform, KvFormat, Pairing, Plan, StateId};
 use crate::sys::cuda::Dimensions;
 
 const MAX_HEAD_WIDTH: usize = 1024;
 
-pub fn heads_obstacle(items: &[HeadTransform], path: &Path) -> Option<String> {
-    let scaled = !matches!(path.shape.kv, KvFormat::F32 | KvFormat::F16);
+pub fn heads_obstacle(plan: &Plan, items: &[HeadTransform], path: &Path) -> Option<String> {
+    let scaled =
+        |id| !matches!(plan.state(id).format(path.shape.kv), KvFormat::F32 | KvFormat::F16);
     items.iter().find_map(|item| match (item.spec.width, item.to) {
         (width, _) if width > 2 * MAX_HEAD_WIDTH => {
             Some(format!("a head of {width} channels is too wide"))
         }
-        (width, Destination::Cache(_)) if scaled && !width.is_multiple_of(32) => Some(format!(
-            "a quantized KV cache needs heads in multiples of 32 channels, not {width}"
-        )),
+        (width, Destination::Cache(id)) if scaled(id) && !width.is_multiple_of(32) => Some(
+            format!("a quantized KV cache needs heads in multiples of 32 channels, not {width}"),
+        ),
         _ => None,
     })
 }
@@ -109,10 +110,9 @@ pub fn temporaries(op: &Attention, path: &Path) -> [usize; 2] {
 }
 
 impl Encoder<'_> {
-    fn cache(&self, id: StateId) -> Cache {
+    pub(super) fn cache(&self, id: StateId) -> Cache {
         let (state, shape) = (self.plan.state(id), &self.resident.shape);
-        let State::Cache { width, .. } = *state else { panic!("{id:?} is not a cache") };
-        let format = match shape.kv {
+        let format = match state.format(shape.kv) {
             KvFormat::F32 => KV_F32,
             KvFormat::F16 => KV_F16,
             KvFormat::Fp8 => KV_FP8,
@@ -124,14 +124,16 @@ impl Encoder<'_> {
             format: format as i32,
             rows: state.rows(shape) as i32,
             row_bytes: state.row_bytes(shape) as i32,
-            width: width as i32,
+            width: state.width() as i32,
         }
     }
 
     fn transform(&self, item: &HeadTransform) -> Transform {
         let mut transform = Transform {
-            x: self.floats(item.x),
-            heads: (item.x.width / item.spec.width) as i32,
+            body: self.strided(item.x.body),
+            tail: item.x.tail.map(|tail| self.strided(tail)).unwrap_or_default(),
+            shift: self.resident.weight(item.spec.shift),
+            heads: item.x.body.heads as i32,
             width: item.spec.width as i32,
             ..Transform::default()
         };

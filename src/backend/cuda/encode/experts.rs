@@ -113,6 +113,8 @@ impl Encoder<'_> {
             } as i32,
             normalize: op.routing.normalize.into(),
             scale: op.routing.scale,
+            groups: op.routing.groups.map_or(0, |groups| groups.count as i32),
+            used_groups: op.routing.groups.map_or(0, |groups| groups.used as i32),
             ..RouteArgs::default()
         };
         if let Some(posting) = self.posting {
@@ -123,7 +125,8 @@ impl Encoder<'_> {
         let threads =
             bank.experts.max(rows_per_block * bank.top_k).max(sends_x).next_multiple_of(32);
         let size = blocks(self.rows / rows_per_block, 1, threads.min(1024));
-        let size = Dimensions { shared_bytes: 8 * bank.experts.next_multiple_of(4), ..size };
+        let floats = 2 * bank.experts.next_multiple_of(4) + argument.groups as usize;
+        let size = Dimensions { shared_bytes: 4 * floats, ..size };
         self.launch(Kernel("experts", "route", None), size, &argument)
     }
 

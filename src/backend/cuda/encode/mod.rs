@@ -4,6 +4,7 @@ mod attention;
 mod experts;
 mod matmul;
 mod rows;
+mod slice;
 
 pub use experts::{JobList, Posting, PostingRoute, log_entries, max_entries};
 
@@ -22,7 +23,7 @@ use crate::sys::cuda::{Address, Dimensions};
 /// Whether the op's last kernel can round its output to codes as well.
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
-        Op::Norm(_) | Op::Glu(_) | Op::Experts(_) => true,
+        Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
         Op::Attention(_) => !path.bulk,
         _ => false,
     }
@@ -42,7 +43,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
     match op {
         Op::Norm(op) => rows::obstacle(op.out.width),
         Op::Glu(op) => rows::obstacle(op.out.width),
-        Op::Heads(items) => attention::heads_obstacle(items, path),
+        Op::Heads(items) => attention::heads_obstacle(plan, items, path),
         Op::Attention(op) => attention::obstacle(op),
         Op::Experts(op) => experts::obstacle(plan.bank(op.bank)),
         _ => None,
@@ -73,6 +74,7 @@ impl Encoder<'_> {
                 Op::Embed(op) => self.embed(op)?,
                 Op::Norm(op) => self.norm(op)?,
                 Op::Matmul(op) => self.matmul(op)?,
+                Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
                 Op::Attention(op) => self.attention(index, op)?,
                 Op::Glu(op) => self.glu(op)?,

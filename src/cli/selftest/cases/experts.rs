@@ -35,8 +35,12 @@ fn experts(name: &str, layer: Layer) -> Case {
             (matrix.scales, matrix.biases) = (Some(scales), Some(biases));
         }
         let bias = layer.biased.then(|| lab.tensor(Format::F32, experts, 1, 0.05));
-        let route =
-            lab.plan.route(logits, Routing { scoring, bias, normalize, scale: 2.5 }, bank, x);
+        let route = lab.plan.route(
+            logits,
+            Routing { scoring, bias, normalize, scale: 2.5, groups: None },
+            bank,
+            x,
+        );
         let sum = lab.plan.experts(route, 0.9, layer.biased.then_some(x));
         if layer.biased { lab.plan.rms_norm(sum, None, 1e-6) } else { sum }
     })
