@@ -33,6 +33,7 @@ impl Layout {
                 window.filter(|_| rows < self.shape.context).map(|window| rows - window)
             }
             State::Pooled { .. } | State::Index { .. } => None,
+            State::Recent { depth, .. } => Some(rows - depth),
             State::Recurrent { .. } => Some(0),
         }
     }

@@ -50,6 +50,7 @@ impl Traffic {
         let rows = |state: &State| match *state {
             State::Cache { window, .. } => position.min(window.unwrap_or(position)),
             State::Pooled { stride, .. } | State::Index { stride, .. } => position / stride,
+            State::Recent { depth, .. } => position.min(depth),
             State::Recurrent { .. } => 1,
         };
         plan.states.iter().map(|state| rows(state) * state.row_bytes(shape)).sum()

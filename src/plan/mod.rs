@@ -4,6 +4,7 @@
 //! with each step. Scratch sizes and bytes per token are derived from the same list.
 
 mod activation;
+mod convolution;
 mod look_ahead;
 mod ops;
 mod record;
@@ -13,6 +14,7 @@ mod state;
 mod weights;
 
 pub use activation::{Activation, exp, sigmoid};
+pub use convolution::{Convolution, Convolve};
 pub use ops::*;
 pub use scratch::{Lifetime, pack};
 pub use slice::{Concat, Slice};

@@ -1,6 +1,6 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
-use super::{Activation, BankId, Concat, Linear, Plan, Slice, StateId, Value, Weight};
+use super::{Activation, BankId, Concat, Convolve, Linear, Plan, Slice, StateId, Value, Weight};
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -11,6 +11,7 @@ pub enum Op {
     /// Independent transforms that can run side by side.
     Heads(Vec<HeadTransform>),
     Attention(Attention),
+    Convolve(Convolve),
     Glu(Glu),
     Route(Route),
     Experts(Experts),
@@ -203,6 +204,7 @@ impl Op {
             Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
             Self::Attention(_) => "attention",
+            Self::Convolve(_) => "convolution",
             Self::Glu(_) => "glu",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
@@ -217,6 +219,7 @@ impl Op {
             Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
             Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
             Self::Attention(op) => vec![op.q],
+            Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
             Self::Glu(op) => vec![op.gate, op.up],
             Self::Route(op) => operands!([op.logits], op.x),
             Self::Experts(op) => operands!([op.x, op.picks], op.add),
@@ -231,6 +234,7 @@ impl Op {
             Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
             Self::Attention(op) => vec![op.out],
+            Self::Convolve(op) => vec![op.out],
             Self::Glu(op) => vec![op.out],
             Self::Route(op) => vec![op.picks],
             Self::Experts(op) => vec![op.out],
@@ -248,6 +252,7 @@ impl Op {
             }
             Self::Heads(items) => items.iter().flat_map(|item| item.spec.weights()).collect(),
             Self::Attention(op) => operands!(op.spec.sinks),
+            Self::Convolve(op) => vec![op.convolution.taps],
             Self::Route(op) => operands!(op.routing.bias),
             Self::Experts(op) => {
                 let matrices = plan.bank(op.bank).matrices.iter();

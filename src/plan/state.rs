@@ -1,5 +1,7 @@
 //! What a sequence keeps between steps.
 
+use super::DECODE_ROWS;
+
 /// An index into [`Plan::states`](super::Plan::states).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StateId(pub usize);
@@ -14,6 +16,9 @@ pub enum State {
     Pooled { width: usize, stride: usize },
     /// An indexer's keys: like `Pooled`, but always f16, since their rounding changes what is picked.
     Index { width: usize, stride: usize },
+    /// `width` f32 for each of the latest positions, of which a token reads `depth` before its own.
+    /// A ring with room for one decode step more, so that such a step can be taken back.
+    Recent { width: usize, depth: usize },
     /// Floats that every token updates, zero at position 0.
     Recurrent { floats: usize },
 }
@@ -56,9 +61,10 @@ impl State {
     /// The numbers in a row.
     pub fn width(&self) -> usize {
         match *self {
-            Self::Cache { width, .. } | Self::Pooled { width, .. } | Self::Index { width, .. } => {
-                width
-            }
+            Self::Cache { width, .. }
+            | Self::Pooled { width, .. }
+            | Self::Index { width, .. }
+            | Self::Recent { width, .. } => width,
             Self::Recurrent { floats } => floats,
         }
     }
@@ -67,7 +73,7 @@ impl State {
     pub fn stride(&self) -> usize {
         match *self {
             Self::Pooled { stride, .. } | Self::Index { stride, .. } => stride,
-            Self::Cache { .. } | Self::Recurrent { .. } => 1,
+            Self::Cache { .. } | Self::Recent { .. } | Self::Recurrent { .. } => 1,
         }
     }
 
@@ -76,7 +82,7 @@ impl State {
         match self {
             Self::Cache { .. } | Self::Pooled { .. } => kv,
             Self::Index { .. } => KvFormat::F16,
-            Self::Recurrent { .. } => KvFormat::F32,
+            Self::Recent { .. } | Self::Recurrent { .. } => KvFormat::F32,
         }
     }
 
@@ -87,13 +93,14 @@ impl State {
             Self::Cache { .. } | Self::Pooled { .. } | Self::Index { .. } => {
                 shape.context.div_ceil(self.stride())
             }
+            Self::Recent { depth, .. } => depth + DECODE_ROWS,
             Self::Recurrent { .. } => 1,
         }
     }
 
     pub fn row_bytes(&self, shape: &StateShape) -> usize {
         match *self {
-            Self::Recurrent { floats } => floats * 4,
+            Self::Recent { .. } | Self::Recurrent { .. } => self.width() * 4,
             _ => self.format(shape.kv).row_bytes(self.width()),
         }
     }

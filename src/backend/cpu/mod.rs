@@ -5,6 +5,7 @@
 //! step, the cache or the order in which experts arrive.
 
 mod attention;
+mod convolution;
 mod experts;
 mod heads;
 mod kv;
@@ -200,6 +201,7 @@ impl Cpu {
                 items.iter().for_each(|item| heads::run(cx, item, &mut scratch.threads));
             }
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
+            Op::Convolve(op) => convolution::convolve(cx, op),
             Op::Glu(op) => rows::glu(cx, op),
             Op::Route(op) => {
                 let (picks, top_k) = (route::run(cx, op, &mut scratch.threads), op.picks.width / 2);

@@ -37,6 +37,11 @@ impl States {
         &mut self.buffer[self.places[state.0].clone()]
     }
 
+    pub fn floats_mut(&mut self, state: StateId) -> &mut [f32] {
+        let Range { start, end } = self.places[state.0];
+        &mut self.buffer.floats_mut()[start / size_of::<f32>()..end / size_of::<f32>()]
+    }
+
     pub fn cache(&self, state: StateId) -> Cache<'_> {
         let (kind, bytes) = (self.kinds[state.0], &self.buffer[self.places[state.0].clone()]);
         Cache { format: kind.format(self.format), width: kind.width(), bytes }

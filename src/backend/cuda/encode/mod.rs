@@ -1,6 +1,7 @@
 //! Turns ops into kernel launches.
 
 mod attention;
+mod convolution;
 mod experts;
 mod matmul;
 mod rows;
@@ -24,6 +25,7 @@ use crate::sys::cuda::{Address, Dimensions};
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
+        Op::Convolve(_) => true,
         Op::Attention(_) => !path.bulk,
         _ => false,
     }
@@ -43,6 +45,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
     match op {
         Op::Norm(op) => rows::obstacle(op.out.width),
         Op::Glu(op) => rows::obstacle(op.out.width),
+        Op::Convolve(op) => rows::obstacle(op.out.width),
         Op::Heads(items) => attention::heads_obstacle(plan, items, path),
         Op::Attention(op) => attention::obstacle(op),
         Op::Experts(op) => experts::obstacle(plan.bank(op.bank)),
@@ -77,6 +80,7 @@ impl Encoder<'_> {
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
                 Op::Attention(op) => self.attention(index, op)?,
+                Op::Convolve(op) => self.convolve(op)?,
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
                 Op::Experts(op) => {

@@ -3,6 +3,7 @@
 mod attention;
 mod experts;
 mod products;
+mod recurrent;
 mod rows;
 
 use super::lab::Case;
@@ -13,6 +14,7 @@ pub fn all() -> Vec<Case> {
         rows::cases(),
         products::cases(),
         attention::cases(),
+        recurrent::cases(),
         experts::cases(),
     ];
     families.into_iter().flatten().collect()

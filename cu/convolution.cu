@@ -1,0 +1,25 @@
+// Short causal convolutions. Grid: rows by runs of channels.
+
+#include "convolution.cuh"
+
+KERNEL(convolve, ConvolveArgs, 256, 1) {
+    const int row = blockIdx.x, c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    const bool inside = c < a.out.width;
+    if (inside && row == 0) prefetch_filter(a.filter, a.control, c);
+    if (!begin(a.control)) return;
+    float4 y = splat(0.0f);
+    if (inside) {
+        const int position = *a.control.position;
+        const float4 one = splat(1.0f);
+        y = fma4(filtered(a.filter, position, row, c), one, filter_input(a.filter, position, row, c));
+        if (a.add) y = fma4(y, one, load4(a.add + size_t(row) * a.out.width + c));
+        if (a.remembers) remember_input(a.filter, position, row, c);
+    }
+    store_channels(a.out, row, c, y);
+}
+
+KERNEL(remember, RememberArgs, 256, 1) {
+    if (!begin(a.control)) return;
+    const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    if (c < a.filter.x.width) remember_input(a.filter, *a.control.position, a.first_row + blockIdx.x, c);
+}

@@ -1,0 +1,47 @@
+// Short causal convolutions. A thread takes four channels of one row of a step.
+#pragma once
+
+#include "rows.cuh"
+#include "slice.cuh"
+
+#include "args/convolution.h"
+
+DEVICE float* history_row(const Filter& f, unsigned position) { return f.history + size_t(position % f.kept) * f.x.width; }
+
+// Rows before the step, which starts at `position`, are negative.
+DEVICE float4 filter_input(const Filter& f, int position, int row, int c) {
+    if (position + row < 0) return splat(0.0f);
+    return load4((row < 0 ? history_row(f, position + row) : head_of(f.x, row, 0)) + c);
+}
+
+DEVICE float4 filtered(const Filter& f, int position, int row, int c) {
+    const int n = f.length;
+    const float* taps = f.taps + size_t(c) * n;
+    const auto input = [&](int tap) { return filter_input(f, position, row + 1 - n + tap, c); };
+    // Every published model has four taps, which come in one load.
+    if (n == 4) {
+        const float4 x0 = input(0), x1 = input(1), x2 = input(2), x3 = input(3);
+        const auto sum = [&](int i, float a, float b, float c, float d) {
+            const float4 w = load4(taps + 4 * i);
+            return fmaf(w.w, d, fmaf(w.z, c, fmaf(w.y, b, w.x * a)));
+        };
+        return make_float4(sum(0, x0.x, x1.x, x2.x, x3.x), sum(1, x0.y, x1.y, x2.y, x3.y),
+                           sum(2, x0.z, x1.z, x2.z, x3.z), sum(3, x0.w, x1.w, x2.w, x3.w));
+    }
+    float4 sum = splat(0.0f);
+    for (int t = 0; t < n; t++) sum = fma4(make_float4(taps[t], taps[n + t], taps[2 * n + t], taps[3 * n + t]), input(t), sum);
+    return sum;
+}
+
+// The ring has room for a decode step beside the rows that it reads, so there this may run with
+// `filtered` in any order. A longer step must be filtered first.
+DEVICE void remember_input(const Filter& f, int position, int row, int c) {
+    store4(history_row(f, position + row) + c, filter_input(f, position, row, c));
+}
+
+// May be called before `await_inputs`. A position that is not yet this step's only wastes the hint.
+DEVICE void prefetch_filter(const Filter& f, const Control& control, int c) {
+    prefetch(f.taps + size_t(c) * f.length);
+    const unsigned position = load_fresh(control.position);
+    for (int back = 1; back < f.length; back++) prefetch(history_row(f, position - back) + c);
+}
