@@ -47,10 +47,15 @@ DEVICE float block_max(float x) { return block_reduce<true>(x); }
 
 DEVICE bool is_halted(const Control& control) { return control.halt && *control.halt; }
 
+DEVICE void await_previous(const Control& control) {
+    wait_for_previous_kernel();
+    if (control.stamp && threadIdx.x + blockIdx.x + blockIdx.y + blockIdx.z == 0) *control.stamp = nanoseconds();
+}
+
 // A kernel may start before the one ahead of it ends, and until it calls this it may read only
 // weights. False means that the step was halted, and the kernel must write nothing.
 DEVICE bool await_inputs(const Control& control) {
-    wait_for_previous_kernel();
+    await_previous(control);
     return !is_halted(control);
 }
 

@@ -218,7 +218,7 @@ DEVICE void carry_out(const FetchArgs& a, const Order& order) {
 KERNEL(fetch_experts, FetchArgs, 256, 1) {
     __shared__ uint32_t progress;
     release_next_kernel();
-    wait_for_previous_kernel();
+    await_previous(a.control);
     const int misses = a.relay->misses, halted = *a.control.halt;
     if (misses == 0 || (halted && halted != a.op + 1)) return;
     if (blockIdx.x == 0) {

@@ -8,7 +8,7 @@ template <class F, int MAX_INPUTS> DEVICE void float_matvec(const MatmulArgs& a)
     constexpr int THREADS = MATVEC_WARPS * WARP;
     if (!await_weights(a)) return;
     const Inputs inputs = block_inputs(a);
-    if (inputs.count == 0) return wait_for_previous_kernel();
+    if (inputs.count == 0) return await_previous(a.control);
     const int lane = threadIdx.x % a.lanes, slot = threadIdx.x / a.lanes;
     const Tile tile = find_tile(a, blockIdx.x, THREADS / a.lanes);
     const uint8_t* row = tile.row(slot, size_t(a.cols) * F::BYTES);

@@ -82,7 +82,7 @@ DEVICE Tile find_tile(const MatmulArgs& a, int index, int tile_rows) {
 // Lets a decode kernel find its weights. Dense ones are known from the start. Gate and up wait for
 // their jobs, and hold the next kernels back until then, so down finds the same jobs ready.
 DEVICE bool await_weights(const MatmulArgs& a) {
-    if (a.jobs && a.top_k) wait_for_previous_kernel();
+    if (a.jobs && a.top_k) await_previous(a.control);
     release_next_kernel();
     return !a.jobs || !is_halted(a.control);
 }

@@ -46,7 +46,7 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
     if (!await_weights(a)) return;
     if (F::TABLE_BYTES > 0) __syncthreads();
     const Inputs inputs = block_inputs(a);
-    if (inputs.count == 0) return wait_for_previous_kernel();
+    if (inputs.count == 0) return await_previous(a.control);
 
     const int lane = threadIdx.x & (a.lanes - 1), slot = threadIdx.x >> (__ffs(a.lanes) - 1);
     const int groups = a.cols / 32, row_bytes = groups_bytes<F>(groups);

@@ -128,7 +128,7 @@ KERNEL(combine, CombineArgs, 256, 1) {
 // A block for each row. Each thread reads back only the channels that it wrote.
 KERNEL(combine_norm, CombineNormArgs, 1024, 1) {
     prefetch_gain(a.norm);
-    if (!begin(a.norm.control)) return;
+    if (!begin(a.combine.control)) return;
     const size_t row = blockIdx.x;
     float4 first = splat(0.0f);
     for (int c = 4 * threadIdx.x; c < padded(a.norm.out.width); c += 4 * blockDim.x) {

@@ -37,7 +37,6 @@ enum {
     CU_MEMHOSTREGISTER_DEVICEMAP = 2,
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
-    CU_EVENT_DEFAULT = 0,
     CU_EVENT_DISABLE_TIMING = 2,
 };
 
@@ -99,7 +98,6 @@ typedef struct {
     CUresult (*cuEventRecord)(CUevent event, CUstream stream);
     CUresult (*cuEventQuery)(CUevent event);
     CUresult (*cuEventSynchronize)(CUevent event);
-    CUresult (*cuEventElapsedTime)(float* milliseconds, CUevent start, CUevent end);
 
     CUresult (*cuStreamBeginCapture_v2)(CUstream stream, int mode);
     CUresult (*cuStreamEndCapture)(CUstream stream, CUgraph* graph);

@@ -39,6 +39,12 @@ impl Profile {
         }
     }
 
+    /// The rate of the decode stage that read the most weights.
+    pub fn heaviest_bytes_per_s(&self) -> Option<f64> {
+        let heaviest = self.phases[0].stages.iter().max_by_key(|stage| stage.bytes);
+        heaviest.map(|stage| stage.bytes as f64 / stage.time.as_secs_f64())
+    }
+
     fn phase(&mut self, rows: usize) -> &mut Phase {
         &mut self.phases[usize::from(rows > DECODE_ROWS)]
     }

@@ -46,9 +46,7 @@ struct CUstream_st : Handle {
 };
 
 struct CUevent_st : Handle {
-    bool timed;
     Point point;
-    std::shared_ptr<uint64_t> nanoseconds;
     Captured captured;
 };
 
@@ -180,9 +178,8 @@ ENTRY(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned), (stream, ev
     }
 }
 
-ENTRY(cuEventCreate, (CUevent * event, unsigned flags), (event, flags)) {
+ENTRY(cuEventCreate, (CUevent * event, unsigned), (event, 0)) {
     *event = new CUevent_st();
-    (*event)->timed = !(flags & CU_EVENT_DISABLE_TIMING);
 }
 
 ENTRY(cuEventDestroy_v2, (CUevent event), (event)) { live(event).destroyed = true; }
@@ -192,8 +189,7 @@ ENTRY(cuEventRecord, (CUevent event, CUstream stream), (event, stream)) {
             "the event is of another context");
     event->captured = stream->captured.is_open() ? stream->captured : Captured{};
     if (event->captured.graph) return;
-    event->nanoseconds = std::make_shared<uint64_t>();
-    enqueue(*stream, [time = event->nanoseconds] { *time = nanoseconds(); });
+    enqueue(*stream, [] {});
     event->point = stream->end();
 }
 
@@ -204,16 +200,6 @@ ENTRY(cuEventQuery, (CUevent event), (event)) {
 }
 
 ENTRY(cuEventSynchronize, (CUevent event), (event)) { wait_for(recorded_point(event)); }
-
-ENTRY(cuEventElapsedTime, (float* milliseconds, CUevent first, CUevent last),
-      (milliseconds, first, last)) {
-    for (CUevent event : {first, last}) {
-        require(recorded_point(event).stream && event->timed, INVALID_HANDLE,
-                "the event has no time");
-        require(is_reached(event->point), CUDA_ERROR_NOT_READY);
-    }
-    *milliseconds = int64_t(*last->nanoseconds - *first->nanoseconds) / 1e6;
-}
 
 ENTRY(cuStreamBeginCapture_v2, (CUstream stream, int), (stream, 0)) {
     require(!owned(stream).captured.is_open() && !capture, ILLEGAL_STATE, "a capture is under way");

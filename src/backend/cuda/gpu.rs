@@ -1,15 +1,16 @@
 //! A card, its kernels, and the launches that use them.
 
 use std::collections::HashMap;
+use std::mem::offset_of;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::args::CopyArgs;
+use super::args::{Control, CopyArgs};
 use super::encode::blocks;
 use crate::error::{Context as _, Error, Result, ensure};
 use crate::formats::Format;
 use crate::sys::cuda::{
-    self, Context, DeviceBuf, Dimensions, Event, Function, HostBuf, Module, Stream,
+    self, Context, DeviceBuf, Dimensions, Function, Graph, HostBuf, Module, Stream,
 };
 
 /// The driver reads a fatbin's header in words.
@@ -46,6 +47,7 @@ pub struct Rates {
 pub(super) struct Kernel(pub &'static str, pub &'static str, pub Option<Format>);
 
 /// A kernel with its argument, ready to be queued or captured.
+#[derive(Clone)]
 pub(super) struct Launch {
     function: Function,
     size: Dimensions,
@@ -152,17 +154,29 @@ impl Gpu {
         unsafe { self.stream.launch(&launch.function, launch.size, &launch.argument, early) }
     }
 
-    /// Queues the launches, waits, and returns how long each took.
-    pub(super) fn time(&self, launches: &[Launch]) -> Result<Vec<Duration>> {
-        let events = (0..=launches.len()).map(|_| Event::timed(&self.context));
-        let events = events.collect::<Result<Vec<_>>>()?;
-        self.stream.record(&events[0])?;
-        for (launch, end) in launches.iter().zip(&events[1..]) {
-            self.queue(launch, false)?;
-            self.stream.record(end)?;
+    /// With `overlapped`, each kernel may start before the one ahead of it ends.
+    pub(super) fn capture(&self, launches: &[Launch], overlapped: bool) -> Result<Graph> {
+        let early = overlapped && self.traits.early_starts;
+        let mut numbered = launches.iter().enumerate();
+        self.stream.capture(|| numbered.try_for_each(|(at, one)| self.queue(one, early && at > 0)))
+    }
+
+    /// Runs the launches as a graph, and returns how long each kept the next one waiting.
+    pub(super) fn time(&mut self, launches: &[Launch], overlapped: bool) -> Result<Vec<Duration>> {
+        let end =
+            self.prepare(Kernel("rows", "copy", None), blocks(1, 1, 32), &CopyArgs::default())?;
+        let mut launches = [launches, &[end]].concat();
+        let mut stamps = vec![0u64; launches.len()];
+        let memory = DeviceBuf::new(&self.context, size_of_val(&*stamps))?;
+        self.stream.zero(&memory, 0..size_of_val(&*stamps))?;
+        for (index, launch) in launches.iter_mut().enumerate() {
+            launch.argument[offset_of!(Control, stamp) / 8] = memory.at(8 * index, 8);
         }
-        self.stream.synchronize()?;
-        events.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
+        let graph = self.capture(&launches, overlapped)?;
+        self.stream.replay(&graph)?;
+        self.stream.download(memory.address(), &mut stamps)?;
+        let between = |pair: &[u64]| Duration::from_nanos(pair[1].saturating_sub(pair[0]));
+        Ok(stamps.windows(2).map(between).collect())
     }
 
     /// Takes a few milliseconds, and some free VRAM.
@@ -175,7 +189,7 @@ impl Gpu {
         let size = blocks(bytes.div_ceil(16 * 256), 1, 256);
         let copies = (0..3).map(|_| self.prepare(Kernel("rows", "copy", None), size, &argument));
         let copies = copies.collect::<Result<Vec<_>>>()?;
-        let best = self.time(&copies)?.into_iter().min().unwrap_or_default();
+        let best = self.time(&copies, false)?.into_iter().min().unwrap_or_default();
         let vram_bytes_per_s = 2.0 * bytes as f64 / best.as_secs_f64();
         Ok(Rates { vram_bytes_per_s, bus_bytes_per_s: self.upload_bytes_per_s()? })
     }

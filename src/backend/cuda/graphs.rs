@@ -102,15 +102,8 @@ impl Graphs {
             encode(machine, posting, first, rows, head.clone())
         };
         if machine.profile.is_none() && !self.graphs.contains_key(&key) {
-            let (launches, gpu) = (from(machine, 0)?, &machine.gpu);
-            let early = |index: usize| index > 0 && gpu.traits.early_starts;
-            let queue = || {
-                launches
-                    .iter()
-                    .enumerate()
-                    .try_for_each(|(index, launch)| gpu.queue(launch, early(index)))
-            };
-            self.graphs.insert(key.clone(), gpu.stream.capture(queue)?);
+            let launches = from(machine, 0)?;
+            self.graphs.insert(key.clone(), machine.gpu.capture(&launches, true)?);
         }
         let start = |machine: &mut Machine, first: usize| match self.graphs.get(&key) {
             Some(graph) if first == 0 => machine.gpu.stream.replay(graph),

@@ -105,7 +105,7 @@ impl Machine {
         let Some(profile) = &mut self.profile else {
             return launches.iter().try_for_each(|launch| self.gpu.queue(launch, false));
         };
-        for (launch, time) in launches.iter().zip(self.gpu.time(launches)?) {
+        for (launch, time) in launches.iter().zip(self.gpu.time(launches, rows <= DECODE_ROWS)?) {
             profile.add(rows, launch.stage.0, time, launch.stage.1);
         }
         Ok(())

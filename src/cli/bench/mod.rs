@@ -68,7 +68,7 @@ fn run(args: &Args) -> Result<()> {
     args.at_most_one(&[MODEL, CACHE_SHARE, FORMATS])?;
     if args.has(FORMATS) {
         loading::cap_simd(args)?;
-        return formats::run(args.has(JSON));
+        return formats::run(open_gpu(loading::gpu(args)?)?, args.has(JSON));
     }
     if let Some(trace) = args.get::<PathBuf>(REPLAY)? {
         return replay(args, &trace);

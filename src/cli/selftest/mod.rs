@@ -5,6 +5,8 @@ mod cases;
 mod lab;
 mod trial;
 
+pub use trial::product_bytes_per_s;
+
 use std::io::{Write, stdout};
 
 use super::common::{self, THREADS};

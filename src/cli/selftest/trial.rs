@@ -7,9 +7,10 @@ use std::{env, fs, process};
 use super::lab::{Case, Lab, TOKENS};
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda, Gpu};
-use crate::backend::{Backend, Step, Wanted};
+use crate::backend::{Backend, Profile, Step, Wanted};
 use crate::error::{Context, Result, ensure};
 use crate::experts::{self, Catalog, Store, Usage};
+use crate::formats::Format;
 use crate::gguf::{Gguf, Layout, Metadata};
 use crate::plan::{DECODE_ROWS, Plan, StateShape};
 use crate::util::Rng;
@@ -49,33 +50,40 @@ struct Trial<'a> {
     plan: Arc<Plan>,
     gguf: Gguf,
     shape: StateShape,
+    _file: Scrap,
+}
+
+/// How fast a GPU multiplies one row by a matrix that is far larger than its L2 cache.
+pub fn product_bytes_per_s(format: Format, gpu: usize) -> Result<f64> {
+    const COLS: usize = 4096;
+    let case = Case::new(format.name(), [0.0; 2], move |lab| {
+        let rows = ((256 << 20) / format.bytes(COLS)).next_multiple_of(32);
+        let (x, matrix) = (lab.input(COLS), lab.matrix(format, COLS, rows));
+        let y = lab.plan.matmul(x, matrix);
+        lab.plan.take(y.part(0..32))
+    });
+    let case = Case { steps: &[1; 8], ..case };
+    let (trial, mut gpu) = (Trial::new(&case)?, Gpu::open(gpu)?);
+    // Or some of the weights would be read before the clock starts.
+    gpu.traits.early_starts = false;
+    let options = cuda::Options { profile: true, ..trial.resident(1) };
+    let mut backend =
+        Cuda::new(gpu, &trial.gguf, Arc::clone(&trial.plan), trial.store(0)?, &options)?;
+    trial.rows(&mut backend)?;
+    Ok(backend.profile().and_then(Profile::heaviest_bytes_per_s).expect("it was profiled"))
 }
 
 /// Says how close the back ends were, or fails.
 pub fn run(case: &Case, gpu: usize, threads: usize) -> Result<String> {
-    let mut lab = Lab::record(case);
-    let file = write_banks(&mut lab)?;
-    let batch = case.steps.iter().fold(case.depth.min(FILL_ROWS), |most, &rows| most.max(rows));
-    let shape =
-        StateShape { context: case.depth + case.steps.iter().sum::<usize>(), batch, kv: case.kv };
-    let trial = Trial { case, plan: Arc::new(lab.plan), gguf: Gguf::open(&file.0)?, shape };
-
-    let options = cpu::Options { shape, threads, profile: false };
+    let trial = Trial::new(case)?;
+    let options = cpu::Options { shape: trial.shape, threads, profile: false };
     let want = trial.rows(&mut Cpu::new(
         &trial.gguf,
         Arc::clone(&trial.plan),
         trial.store(usize::MAX)?,
         options,
     )?)?;
-    let resident = cuda::Options {
-        shape,
-        dense_vram_bytes: usize::MAX,
-        cache_bytes: usize::MAX,
-        threads,
-        lane: Some(false),
-        mailbox: true,
-        profile: false,
-    };
+    let resident = trial.resident(threads);
     let on_gpu = |store: Store, options: &cuda::Options| {
         trial.rows(&mut Cuda::new(
             Gpu::open(gpu)?,
@@ -101,7 +109,28 @@ pub fn run(case: &Case, gpu: usize, threads: usize) -> Result<String> {
     Ok(format!("decode {decode:.1e}, prefill {prefill:.1e}"))
 }
 
-impl Trial<'_> {
+impl<'a> Trial<'a> {
+    fn new(case: &'a Case) -> Result<Self> {
+        let mut lab = Lab::record(case);
+        let file = write_banks(&mut lab)?;
+        let batch = case.steps.iter().fold(case.depth.min(FILL_ROWS), |most, &rows| most.max(rows));
+        let context = case.depth + case.steps.iter().sum::<usize>();
+        let shape = StateShape { context, batch, kv: case.kv };
+        Ok(Self { case, plan: Arc::new(lab.plan), gguf: Gguf::open(&file.0)?, shape, _file: file })
+    }
+
+    fn resident(&self, threads: usize) -> cuda::Options {
+        cuda::Options {
+            shape: self.shape,
+            dense_vram_bytes: usize::MAX,
+            cache_bytes: usize::MAX,
+            threads,
+            lane: Some(false),
+            mailbox: true,
+            profile: false,
+        }
+    }
+
     fn store(&self, cache_bytes: usize) -> Result<Store> {
         let catalog = Catalog::new(&self.plan.banks);
         let usage = Arc::new(Usage::new(&catalog));

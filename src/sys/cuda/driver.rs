@@ -88,7 +88,7 @@ fn open() -> Result<raw::CUdriver> {
         cuMemcpyDtoHAsync_v2 cuMemsetD8Async cuModuleLoadData cuModuleUnload cuModuleGetFunction
         cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernelEx cuStreamCreate cuStreamDestroy_v2
         cuStreamSynchronize cuStreamWaitEvent cuEventCreate cuEventDestroy_v2 cuEventRecord
-        cuEventQuery cuEventSynchronize cuEventElapsedTime cuStreamBeginCapture_v2
+        cuEventQuery cuEventSynchronize cuStreamBeginCapture_v2
         cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphLaunch cuGraphExecDestroy
         cuGraphDestroy
     );

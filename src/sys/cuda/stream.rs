@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::rc::Rc;
-use std::time::Duration;
 
 use super::driver::{call, check, raw};
 use super::{Address, Context, DeviceBuf, Dimensions, Function};
@@ -148,6 +147,7 @@ impl Drop for Stream {
 /// A type for which any bits are a value.
 pub trait Number: Copy {}
 impl Number for u8 {}
+impl Number for u64 {}
 impl Number for f32 {}
 
 pub struct Event {
@@ -157,15 +157,7 @@ pub struct Event {
 
 impl Event {
     pub fn new(context: &Rc<Context>) -> Result<Self> {
-        Self::with_flags(context, raw::CU_EVENT_DISABLE_TIMING)
-    }
-
-    pub fn timed(context: &Rc<Context>) -> Result<Self> {
-        Self::with_flags(context, raw::CU_EVENT_DEFAULT)
-    }
-
-    fn with_flags(context: &Rc<Context>, flags: u32) -> Result<Self> {
-        let mut handle = null_mut();
+        let (mut handle, flags) = (null_mut(), raw::CU_EVENT_DISABLE_TIMING);
         // SAFETY: the driver writes one handle to a live local.
         unsafe { call!(context.enter()?, cuEventCreate(&mut handle, flags)) }?;
         Ok(Self { context: Rc::clone(context), handle })
@@ -184,14 +176,6 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: we own the event.
         unsafe { call!(self.context.enter()?, cuEventSynchronize(self.handle)) }
-    }
-
-    /// Both events must be timed, and reached.
-    pub fn since(&self, start: &Self) -> Result<Duration> {
-        let (driver, mut milliseconds) = (self.context.enter()?, 0.0);
-        // SAFETY: both handles are alive; the driver writes one float to a live local.
-        unsafe { call!(driver, cuEventElapsedTime(&mut milliseconds, start.handle, self.handle)) }?;
-        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 }
 

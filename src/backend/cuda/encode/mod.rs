@@ -109,6 +109,7 @@ impl Encoder<'_> {
         Control {
             position: self.inputs.position(),
             halt: if halts { self.inputs.halt() } else { 0 },
+            stamp: 0,
         }
     }
 
