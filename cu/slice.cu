@@ -20,9 +20,5 @@ KERNEL(concat, ConcatArgs, 256, 1) {
             channel -= a.parts[part].width;
         }
     }
-    if (a.out.width % 4 == 0) return store_channels(a.out, row, first, make_float4(x[0], x[1], x[2], x[3]));
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if (first + i < a.out.width) a.out.floats[row * a.out.width + first + i] = x[i];
-    }
+    store_any_width(a.out, row, first, make_float4(x[0], x[1], x[2], x[3]));
 }

@@ -46,7 +46,7 @@ impl Activation {
 
 /// `bound * tanh(x / bound)`.
 #[inline(always)]
-fn soft_bound(x: f32, bound: f32) -> f32 {
+pub fn soft_bound(x: f32, bound: f32) -> f32 {
     bound * sigmoid(2.0 * x / bound).mul_add(2.0, -1.0)
 }
 

@@ -7,15 +7,17 @@ mod activation;
 mod convolution;
 mod look_ahead;
 mod ops;
+mod pointwise;
 mod record;
 mod scratch;
 mod slice;
 mod state;
 mod weights;
 
-pub use activation::{Activation, exp, sigmoid};
+pub use activation::{Activation, exp, sigmoid, soft_bound};
 pub use convolution::{Convolution, Convolve};
 pub use ops::*;
+pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
 pub use scratch::{Lifetime, pack};
 pub use slice::{Concat, Slice};
 pub use state::{KvFormat, State, StateId, StateShape};

@@ -1,11 +1,12 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
-use super::{Activation, BankId, Concat, Convolve, Linear, Plan, Slice, StateId, Value, Weight};
+use super::{Activation, BankId, Concat, Convolve, Linear, Plan, Slice, Stage, StateId, Value, Weight};
 
 #[derive(Clone, Debug)]
 pub enum Op {
     Embed(Embed),
     Norm(Norm),
+    Pointwise(Vec<Stage>),
     Matmul(Matmul),
     Concat(Concat),
     /// Independent transforms that can run side by side.
@@ -200,6 +201,7 @@ impl Op {
         match self {
             Self::Embed(_) => "embed",
             Self::Norm(_) => "norm",
+            Self::Pointwise(_) => "pointwise",
             Self::Matmul(_) => "matmul",
             Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
@@ -215,6 +217,7 @@ impl Op {
         match self {
             Self::Embed(_) => Vec::new(),
             Self::Norm(op) => vec![op.x],
+            Self::Pointwise(stages) => super::pointwise::inputs(stages),
             Self::Matmul(op) => operands!([op.x], op.products.iter().filter_map(|p| p.add)),
             Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
             Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
@@ -230,6 +233,7 @@ impl Op {
         match self {
             Self::Embed(op) => vec![op.out],
             Self::Norm(op) => vec![op.out],
+            Self::Pointwise(stages) => stages.iter().map(|stage| stage.out).collect(),
             Self::Matmul(op) => op.products.iter().map(|product| product.out).collect(),
             Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
@@ -246,6 +250,7 @@ impl Op {
         match self {
             Self::Embed(_) | Self::Concat(_) | Self::Glu(_) => Vec::new(),
             Self::Norm(op) => operands!(op.rms.weight),
+            Self::Pointwise(stages) => stages.iter().filter_map(|s| s.formula.gains()).collect(),
             Self::Matmul(op) => {
                 let linears = op.products.iter().map(|product| product.linear);
                 linears.flat_map(|linear| [Some(linear.weight), linear.bias]).flatten().collect()

@@ -137,7 +137,7 @@ impl Plan {
     }
 
     /// The last op, unless it is on the other side of the head's start.
-    fn open_op(&mut self) -> Option<&mut Op> {
+    pub(super) fn open_op(&mut self) -> Option<&mut Op> {
         self.ops[self.head_start..].last_mut()
     }
 

@@ -10,6 +10,7 @@ mod experts;
 mod heads;
 mod kv;
 mod matmul;
+mod pointwise;
 mod products;
 mod route;
 mod rows;
@@ -195,6 +196,7 @@ impl Cpu {
                 cx.weights.embeddings.look_up(cx.plan, op, tokens, cx.values.write(op.out));
             }
             Op::Norm(op) => rows::norm(cx, op),
+            Op::Pointwise(stages) => pointwise::run(cx, stages),
             Op::Matmul(op) => bytes = matmul::run(cx, op, &mut scratch.matmul),
             Op::Concat(op) => slice::concat(cx, op),
             Op::Heads(items) => {

@@ -38,5 +38,15 @@ impl Schedule {
 /// leave an op out of this list.
 fn is_pure(op: &Op) -> bool {
     use Op::*;
-    matches!(op, Norm(_) | Matmul(_) | Concat(_) | Attention(_) | Glu(_) | Route(_) | Experts(_))
+    matches!(
+        op,
+        Norm(_)
+            | Pointwise(_)
+            | Matmul(_)
+            | Concat(_)
+            | Attention(_)
+            | Glu(_)
+            | Route(_)
+            | Experts(_)
+    )
 }

@@ -4,6 +4,7 @@ mod attention;
 mod convolution;
 mod experts;
 mod matmul;
+mod pointwise;
 mod rows;
 mod slice;
 
@@ -18,14 +19,14 @@ use super::inputs::Inputs;
 use super::resident::Resident;
 use super::scratch::{Path, Scratch};
 use crate::error::Result;
-use crate::plan::{Op, Plan, Value};
+use crate::plan::{Norm, Op, Plan, Value};
 use crate::sys::cuda::{Address, Dimensions};
 
 /// Whether the op's last kernel can round its output to codes as well.
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
-        Op::Convolve(_) => true,
+        Op::Convolve(_) | Op::Pointwise(_) => true,
         Op::Attention(_) => !path.bulk,
         _ => false,
     }
@@ -76,6 +77,10 @@ impl Encoder<'_> {
             match &plan.ops[index] {
                 Op::Embed(op) => self.embed(op)?,
                 Op::Norm(op) => self.norm(op)?,
+                Op::Pointwise(stages) => {
+                    let norm = take_norm(plan, &mut ops, &plan.ops[index].writes());
+                    self.pointwise(stages, norm)?;
+                }
                 Op::Matmul(op) => self.matmul(op)?,
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
@@ -137,6 +142,14 @@ impl Encoder<'_> {
     /// Names the last launch in the profile.
     fn label(&mut self, name: &'static str, weight_bytes: usize) {
         self.launches.last_mut().expect("a launch to name").stage = (name, weight_bytes);
+    }
+}
+
+/// Takes the next op off `ops` if it is a norm of one of `values`, for their writer to run it.
+fn take_norm<'a>(plan: &'a Plan, ops: &mut Range<usize>, values: &[Value]) -> Option<&'a Norm> {
+    match plan.ops[ops.clone()].first() {
+        Some(Op::Norm(norm)) if values.contains(&norm.x) => ops.next().map(|_| norm),
+        _ => None,
     }
 }
 

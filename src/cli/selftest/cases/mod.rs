@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod pointwise;
 mod products;
 mod recurrent;
 mod rows;
@@ -12,6 +13,7 @@ pub fn all() -> Vec<Case> {
     #[rustfmt::skip]
     let families = [
         rows::cases(),
+        pointwise::cases(),
         products::cases(),
         attention::cases(),
         recurrent::cases(),

@@ -1,0 +1,88 @@
+// Chains of norms, gates, scales and sums. A thread takes the same runs of four channels in every
+// stage, so it reads back only what it wrote itself.
+
+#include "activation.cuh"
+#include "rows.cuh"
+#include "slice.cuh"
+
+#include "args/pointwise.h"
+
+// Zeros past the end of the row. Widths that are no multiple of four leave rows unaligned.
+DEVICE float4 load_channels(const float* row, int c, int width) {
+    if (width % 4 == 0) return c < width ? load4(row + c) : splat(0.0f);
+    const auto at = [&](int i) { return i < width ? row[i] : 0.0f; };
+    return make_float4(at(c), at(c + 1), at(c + 2), at(c + 3));
+}
+
+DEVICE float gate_at(const PointwiseStage& s, size_t row, int c) {
+    const int index = min(c, s.out.width - 1) / s.gate_span;
+    const float x = head_of(s.gate, row, index / s.gate.width)[index % s.gate.width];
+    switch (s.curve) {
+    case CURVE_SIGMOID: return sigmoid(x);
+    case CURVE_SILU: return x * sigmoid(x);
+    case CURVE_SOFTPLUS: return fmaxf(x, 0.0f) + log1pf(portable_exp(-fabsf(x)));
+    default: return x;
+    }
+}
+
+DEVICE float4 gates_at(const PointwiseStage& s, size_t row, int c) {
+    if (s.gate_span % 4 == 0) return splat(gate_at(s, row, c));
+    return make_float4(gate_at(s, row, c), gate_at(s, row, c + 1), gate_at(s, row, c + 2), gate_at(s, row, c + 3));
+}
+
+// All but x: loaded together with it, so that a stage waits for memory once.
+struct Operands {
+    float4 multiplier, add;
+};
+
+DEVICE Operands load_operands(const PointwiseStage& s, size_t row, int c) {
+    const int width = s.out.width, in_head = s.norm_width < width ? c & (s.norm_width - 1) : c;
+    const float4 gains = s.gains ? load_channels(s.gains, in_head, s.norm_width) : splat(1.0f);
+    const float4 add = s.add ? load_channels(s.add + row * width, c, width) : splat(0.0f);
+    return {s.gate_span ? times(gains, gates_at(s, row, c)) : gains, add};
+}
+
+DEVICE float sum_of_squares(float4 x) { return fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w); }
+
+// `scale` is the norm's, if that is over the whole row.
+DEVICE float4 finish(const PointwiseStage& s, size_t row, int c, float4 x, const Operands& operands, float scale) {
+    if (s.norm_width && s.norm_width < s.out.width) {
+        scale = rsqrtf(lanes_sum(sum_of_squares(x), s.norm_width / 4) / s.norm_width + s.eps);
+    }
+    float4 y = fma4(times(times(x, splat(scale)), operands.multiplier), splat(s.factor), operands.add);
+    if (s.cap > 0.0f) {
+        y = make_float4(soft_bound(y.x, s.cap), soft_bound(y.y, s.cap), soft_bound(y.z, s.cap), soft_bound(y.w, s.cap));
+    }
+    store_any_width(s.out, row, c, y);
+    return y;
+}
+
+// Grid: rows by runs of channels; only one run if a stage normalizes whole rows.
+KERNEL(pointwise, PointwiseArgs, 1024, 1) {
+    const size_t row = blockIdx.x;
+    const int width = a.stages[0].out.width, stride = 4 * blockDim.x * gridDim.y;
+    const int start = 4 * (blockIdx.y * blockDim.x + threadIdx.x), lane_start = 4 * (threadIdx.x % WARP);
+    for (int i = 0; i < a.count; i++) {
+        const PointwiseStage& s = a.stages[i];
+        if (s.gains && 32 * threadIdx.x < s.norm_width) prefetch(s.gains + 32 * threadIdx.x);
+    }
+    if (!begin(a.control)) return;
+
+    float4 first = splat(0.0f);
+    for (int i = 0; i < a.count; i++) {
+        const PointwiseStage& s = a.stages[i];
+        const float* x = s.x + row * width;
+        if (i == 0 || s.x != a.stages[i - 1].out.floats) first = load_channels(x, start, width);
+        const Operands operands = load_operands(s, row, start);
+        float scale = 1.0f;
+        if (s.norm_width == width) {
+            float squares = sum_of_squares(first);
+            for (int c = start + stride; c < width; c += stride) squares += sum_of_squares(load_channels(x, c, width));
+            scale = rsqrtf(block_sum(squares) / width + s.eps);
+        }
+        first = finish(s, row, start, first, operands, scale);
+        for (int c = start + stride; c - lane_start < width; c += stride) {
+            finish(s, row, c, load_channels(x, c, width), load_operands(s, row, c), scale);
+        }
+    }
+}

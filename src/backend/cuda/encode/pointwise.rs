@@ -1,0 +1,48 @@
+//! Chains of norms, gates, scales and sums.
+
+use super::Encoder;
+use super::rows::{by_rows, by_runs};
+use crate::backend::cuda::args::*;
+use crate::backend::cuda::gpu::Kernel;
+use crate::error::Result;
+use crate::plan::{Curve, Formula, MAX_STAGES, Norm, Stage};
+
+const _: () = assert!(MAX_STAGES < MAX_POINTWISE_STAGES as usize);
+
+impl Encoder<'_> {
+    /// `norm` is the next op, if it is to run in the same launch.
+    pub(super) fn pointwise(&mut self, stages: &[Stage], norm: Option<&Norm>) -> Result<()> {
+        let as_stage = |op: &Norm| Stage { formula: Formula::of(op.x).normed(op.rms), out: op.out };
+        let mut argument = PointwiseArgs { control: self.control(), ..PointwiseArgs::default() };
+        for stage in stages.iter().copied().chain(norm.map(as_stage)) {
+            argument.stages[argument.count as usize] = self.pointwise_stage(&stage);
+            argument.count += 1;
+        }
+        let width = stages[0].out.width;
+        let whole_rows = argument.stages.iter().any(|stage| stage.norm_width as usize == width);
+        let size = if whole_rows { by_rows(self.rows, width) } else { by_runs(self.rows, width) };
+        self.launch(Kernel("pointwise", "pointwise", None), size, &argument)
+    }
+
+    fn pointwise_stage(&self, &Stage { formula, out }: &Stage) -> PointwiseStage {
+        let curve = match formula.gate.map_or(Curve::Identity, |gate| gate.curve) {
+            Curve::Identity => CURVE_IDENTITY,
+            Curve::Sigmoid => CURVE_SIGMOID,
+            Curve::Silu => CURVE_SILU,
+            Curve::Softplus => CURVE_SOFTPLUS,
+        };
+        PointwiseStage {
+            x: self.floats(formula.x),
+            gains: self.resident.weight(formula.gains()),
+            norm_width: formula.rms.map_or(0, |_| formula.norm_width as i32),
+            eps: formula.rms.map_or(0.0, |rms| rms.eps),
+            gate: formula.gate.map(|gate| self.strided(gate.input)).unwrap_or_default(),
+            gate_span: formula.gate.map_or(0, |gate| (out.width / gate.count()) as i32),
+            curve: curve as i32,
+            factor: formula.factor,
+            cap: formula.cap.unwrap_or(0.0),
+            add: self.floats(formula.add),
+            out: self.scratch.output(out),
+        }
+    }
+}
