@@ -21,6 +21,8 @@ DEVICE float portable_exp(float x) {
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + portable_exp(-x)); }
 
+DEVICE float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(portable_exp(-fabsf(x))); }
+
 DEVICE float soft_bound(float x, float bound) {
     return bound * fmaf(sigmoid(2.0f * x / bound), 2.0f, -1.0f);
 }

@@ -36,44 +36,59 @@ DEVICE void drop_groups(const RouteArgs& a, float* keys, float* totals) {
     __syncthreads();
 }
 
-// Leaves a row's picks in `chosen` and in the output. Each expert counts those that beat it, which
-// takes one pass where repeated maxima would take `top_k`.
-DEVICE void pick(const RouteArgs& a, size_t row, int* chosen) {
-    __shared__ float weights[MAX_TOP_K];
-    const int padded = ceil_div(a.experts, 4) * 4;
-    float* keys = reinterpret_cast<float*>(shared_memory());
-    float* scores = keys + padded;
-    const float* logits = a.logits + row * a.experts;
-    const bool softmax = a.scoring == SCORING_SOFTMAX;
-    // Renormalizing cancels the softmax's denominator, so then the logits rank the experts.
-    const bool raw = softmax && a.normalize && !a.bias && !a.groups;
-
-    float top = NO_SCORE, total = 0.0f;
-    if (softmax && !raw) {
-        for (int e = threadIdx.x; e < a.experts; e += blockDim.x) top = fmaxf(top, logits[e]);
-        top = block_max(top);
-        for (int e = threadIdx.x; e < a.experts; e += blockDim.x) total += portable_exp(logits[e] - top);
-        total = block_sum(total);
-    }
-    for (int e = threadIdx.x; e < padded; e += blockDim.x) {
-        const bool real = e < a.experts;
-        const float logit = real ? logits[e] : 0.0f, bias = real && a.bias ? a.bias[e] : 0.0f;
-        scores[e] = raw ? logit : softmax ? portable_exp(logit - top) / total : sigmoid(logit);
-        // NaN ranks last, so that picks are valid indices whatever the weights hold.
-        keys[e] = real ? fmaxf(scores[e] + bias, NO_SCORE) : 2 * NO_SCORE;
-    }
-    __syncthreads();
-    if (a.groups) drop_groups(a, keys, scores + padded);
+// Each expert counts those that beat it, which takes one pass where repeated maxima would take
+// `top_k`.
+DEVICE void choose(const RouteArgs& a, const float* keys, const float* scores, int* chosen, float* weights) {
     for (int e = threadIdx.x; e < a.experts; e += blockDim.x) {
         const float key = keys[e];
         const auto beats = [&](float other, int index) { return int(other > key || (other == key && index < e)); };
         int rank = 0;
 #pragma unroll 8
-        for (int i = 0; i < padded; i += 4) {
+        for (int i = 0; i < a.experts; i += 4) {
             const float4 k = load4(keys + i);
             rank += beats(k.x, i) + beats(k.y, i + 1) + beats(k.z, i + 2) + beats(k.w, i + 3);
         }
         if (rank < a.top_k) chosen[rank] = e, weights[rank] = scores[e];
+    }
+}
+
+DEVICE float lone_score(int scoring, float logit) {
+    return scoring == SCORING_SIGMOID ? sigmoid(logit) : sqrtf(softplus(logit));
+}
+
+// Leaves a row's picks in `chosen` and in the output.
+DEVICE void pick(const RouteArgs& a, size_t row, int* chosen) {
+    __shared__ float weights[MAX_TOP_K];
+    const int padded = ceil_div(a.experts, 4) * 4;
+    float* keys = reinterpret_cast<float*>(shared_memory());
+    float* scores = keys + padded;
+    const auto logit_of = [&](int e) { return a.logits ? a.logits[row * a.experts + e] : 0.0f; };
+    const bool softmax = a.scoring == SCORING_SOFTMAX;
+    // Renormalizing cancels the softmax's denominator, so then the logits rank the experts.
+    const bool raw = softmax && a.normalize && !a.bias && !a.groups && !a.given;
+
+    float top = NO_SCORE, total = 0.0f;
+    if (softmax && !raw) {
+        for (int e = threadIdx.x; e < a.experts; e += blockDim.x) top = fmaxf(top, logit_of(e));
+        top = block_max(top);
+        for (int e = threadIdx.x; e < a.experts; e += blockDim.x) total += portable_exp(logit_of(e) - top);
+        total = block_sum(total);
+    }
+    for (int e = threadIdx.x; e < padded; e += blockDim.x) {
+        const bool real = e < a.experts;
+        const float logit = real ? logit_of(e) : 0.0f, bias = real && a.bias ? a.bias[e] : 0.0f;
+        scores[e] = raw ? logit : softmax ? portable_exp(logit - top) / total : lone_score(a.scoring, logit);
+        // NaN ranks last, so that picks are valid indices whatever the weights hold.
+        keys[e] = real ? fmaxf(scores[e] + bias, NO_SCORE) : 2 * NO_SCORE;
+    }
+    __syncthreads();
+    if (a.groups) drop_groups(a, keys, scores + padded);
+    if (!a.given) {
+        choose(a, keys, scores, chosen, weights);
+    } else if (threadIdx.x < a.top_k) {
+        const float* given = a.given + row * 2 * a.top_k + threadIdx.x;
+        chosen[threadIdx.x] = int(given[0]);
+        weights[threadIdx.x] = given[a.top_k] * scores[int(given[0])];
     }
     __syncthreads();
     if (threadIdx.x >= WARP) return;

@@ -1,6 +1,7 @@
 // Per-head norms and rotations, and appends to the caches.
 
 #include "cache.cuh"
+#include "rounding.cuh"
 #include "slice.cuh"
 
 // The angle is reduced in whole turns, with the product's rounding error put back, so it is as
@@ -31,6 +32,7 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     if (!begin(a.control) || idle) return;
 
     const int position = *a.control.position + blockIdx.x;
+    if ((position + 1) % t.stride != 0) return;
     const size_t start = (size_t(blockIdx.x) * t.heads + index) * t.width;
     float* head = reinterpret_cast<float*>(shared_memory()) + warp * a.widest;
     const float* body = head_of(t.body, blockIdx.x, index);
@@ -52,13 +54,14 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
         for (int c = lane; c < normed; c += WARP) head[c] = fmaf(head[c], scale, t.shift ? t.shift[c] : 0.0f);
     }
     __syncwarp();
-    rotate(head, t, position, lane);
+    rotate(head, t, position + 1 - t.stride, lane);
     __syncwarp();
+    round_head(head, t.rounding, lane);
 
     for (int c = lane; c - lane < t.width; c += WARP) {
         const float x = c < t.width ? head[c] : 0.0f;
         if (!t.out) {
-            store_cached(t.cache, cache_row(t.cache, position), index * t.width + c, x, c < t.width);
+            store_cached(t.cache, cache_row(t.cache, position / t.stride), index * t.width + c, x, c < t.width);
         } else if (c < t.width) {
             t.out[start + c] = x;
         }

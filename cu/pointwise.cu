@@ -20,7 +20,7 @@ DEVICE float gate_at(const PointwiseStage& s, size_t row, int c) {
     switch (s.curve) {
     case CURVE_SIGMOID: return sigmoid(x);
     case CURVE_SILU: return x * sigmoid(x);
-    case CURVE_SOFTPLUS: return fmaxf(x, 0.0f) + log1pf(portable_exp(-fabsf(x)));
+    case CURVE_SOFTPLUS: return softplus(x);
     default: return x;
     }
 }

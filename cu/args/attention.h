@@ -13,13 +13,25 @@ typedef struct {
     int width;
 } Cache;
 
-enum { MAX_TRANSFORMS = 4, HEADS_WARPS = 4 };
+enum { MAX_TRANSFORMS = 5, HEADS_WARPS = 4 };
+
+// As `Rounding` in the plan. With no channels it does nothing.
+typedef struct {
+    int channels;
+    int hadamard;
+    int block;
+    float least_peak;
+    float largest;
+    float least_normal;
+    float epsilon;
+} HeadRounding;
 
 typedef struct {
     Strided body;
     Strided tail;  // Follows the body in each head, and is not normalized.
     PTR(float) out;  // Null where the result goes to `cache`.
     Cache cache;
+    int stride;  // The positions that a row of the result stands for.
     int heads;
     int width;
     int normalize;
@@ -31,6 +43,7 @@ typedef struct {
     int first_channel;
     int neox;
     float magnitude;
+    HeadRounding rounding;
 } Transform;
 
 typedef struct {

@@ -3,7 +3,7 @@
 #include "common.h"
 
 enum { MAX_TOP_K = 32, MAX_PAIRS = 512, MAX_EXPERTS = 4096 };
-enum { SCORING_SOFTMAX, SCORING_SIGMOID };
+enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 
 // How the host answers one miss.
 enum {
@@ -63,7 +63,8 @@ typedef struct {
 
 typedef struct {
     Control control;
-    PTR(const float) logits;
+    PTR(const float) logits;  // Null for a guess at given picks.
+    PTR(const float) given;   // Picks that the router only weighs.
     PTR(const float) bias;
     PTR(float) picks;
     int rows_per_block;

@@ -26,6 +26,9 @@ const KV: Setting = Setting::value(
     "KV cache format: fp16 (default), f32, fp8, int8, q8_0 or q4_0",
 )
 .variable("PULSAR_KV");
+const NO_QAT: Setting =
+    Setting::switch("--no-qat", "Skip the fp8 and fp4 rounding that DeepSeek-V4 was trained with")
+        .variable("PULSAR_NO_QAT");
 const BATCH: Setting = Setting::value(
     "--batch",
     "N",
@@ -103,6 +106,7 @@ pub const ENGINE: Group = Group {
         MODEL,
         CONTEXT,
         KV,
+        NO_QAT,
         BATCH,
         NO_DEEP_BATCH,
         GPU,
@@ -170,6 +174,7 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
     Ok(Options {
         batch: args.within(BATCH, 1..=1 << 16)?.or(args.has(NO_DEEP_BATCH).then_some(1)),
         kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
+        qat: !args.has(NO_QAT),
         threads: common::threads(args)?,
         profile: args.has(PROFILE),
         gpu: gpu(args)?,

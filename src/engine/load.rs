@@ -196,6 +196,9 @@ impl Engine {
     /// For a caller that has the card open already.
     pub fn load_on(gpu: Option<cuda::Gpu>, model: Arc<Model>, options: &Options) -> Result<Self> {
         let mut plan = model.plan()?;
+        if !options.qat {
+            plan.skip_roundings();
+        }
         // Taken before look-ahead is added, which changes no state.
         let computation = format!("{:?}", plan.ops);
         let placement = Placement::new(&model, &plan, gpu.as_ref(), options)?;

@@ -29,6 +29,8 @@ pub struct Options {
     /// The prefill chunk.
     pub batch: Option<usize>,
     pub kv: KvFormat,
+    /// Whether the roundings that a model was trained with are applied.
+    pub qat: bool,
     pub threads: Option<usize>,
     pub profile: bool,
 
@@ -62,6 +64,7 @@ impl Options {
             context,
             batch: None,
             kv: KvFormat::F16,
+            qat: true,
             threads: None,
             profile: false,
             gpu: Gpu::Any,

@@ -15,19 +15,42 @@ impl Plan {
     /// After each route, adds a guess at the picks `depth` routers later, made by giving that
     /// router the present residual. Guesses feed nothing, so the logits do not change.
     pub fn add_look_ahead(&mut self, depth: usize) {
+        if depth > 0 {
+            self.announce_given_picks();
+            self.guess_picks(depth);
+        }
+    }
+
+    /// Picks that the token alone decides are known before the first layer.
+    fn announce_given_picks(&mut self) {
+        let routes = self.ops.iter().filter_map(|op| match op {
+            Op::Route(route) => Some((*route, route.given?)),
+            _ => None,
+        });
+        for (route, given) in routes.rev().collect::<Vec<_>>() {
+            let looks_up = |op: &Op| matches!(op, Op::Embed(embed) if embed.out == given);
+            let Some(index) = self.ops.iter().position(looks_up) else { continue };
+            self.ops[..=index].rotate_right(1);
+            let picks = self.value(route.picks.width);
+            self.ops.insert(1, Op::Route(Route { logits: None, x: None, picks, ..route }));
+            self.head_start += 1;
+        }
+    }
+
+    fn guess_picks(&mut self, depth: usize) {
         let routers = self.routers();
         for (now, later) in routers.iter().zip(routers.iter().skip(depth)).rev() {
-            if depth == 0 || now.norm.x.width != later.norm.x.width {
+            if later.route.given.is_some() || now.norm.x.width != later.norm.x.width {
                 continue;
             }
             let x = self.value(later.norm.out.width);
-            let logits = self.value(later.route.logits.width);
+            let logits = self.value(self.tensor(later.linear.weight).rows);
             let picks = self.value(later.route.picks.width);
             let product = Product { linear: later.linear, factor: 1.0, add: None, out: logits };
             let guess = [
                 Op::Norm(Norm { x: now.norm.x, rms: later.norm.rms, out: x }),
                 Op::Matmul(Matmul { x, products: vec![product] }),
-                Op::Route(Route { logits, x: None, picks, ..later.route }),
+                Op::Route(Route { logits: Some(logits), x: None, picks, ..later.route }),
             ];
             self.head_start += guess.len();
             self.ops.splice(now.index + 1..now.index + 1, guess);
@@ -42,9 +65,10 @@ impl Plan {
         let writer = |value: Value| &self.ops[writers[value.id]];
         let router = |(index, op): (usize, &Op)| {
             let &Op::Route(route) = op else { return None };
-            let Op::Matmul(matmul) = writer(route.logits) else { return None };
+            let logits = route.logits?;
+            let Op::Matmul(matmul) = writer(logits) else { return None };
             let &Op::Norm(norm) = writer(matmul.x) else { return None };
-            let product = matmul.products.iter().find(|product| product.out == route.logits)?;
+            let product = matmul.products.iter().find(|product| product.out == logits)?;
             Some(Router { index, norm, linear: product.linear, route })
         };
         self.ops.iter().enumerate().filter_map(router).collect()

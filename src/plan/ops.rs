@@ -1,6 +1,6 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
-use super::{Activation, BankId, Concat, Convolve, Linear, Plan, Slice, Stage, StateId, Value, Weight};
+use super::{Activation, BankId, Concat, Convolve, Linear, Plan, Rounding, Slice, Stage, StateId, Value, Weight};
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -59,7 +59,7 @@ pub struct Product {
     pub out: Value,
 }
 
-/// What happens to each head of a query, key or value: first the norm, then the rotation.
+/// What happens to each head of a query, key or value: the norm, the rotation, the rounding.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadSpec {
     pub width: usize,
@@ -67,6 +67,7 @@ pub struct HeadSpec {
     /// Makes the norm a layer norm: the mean is taken away before it, and this is added after it.
     pub shift: Option<Weight>,
     pub rope: Option<Rope>,
+    pub rounding: Option<Rounding>,
 }
 
 /// Each head is that head of `body`, then that of `tail`, which the norm leaves alone.
@@ -86,7 +87,8 @@ pub struct HeadTransform {
 #[derive(Clone, Copy, Debug)]
 pub enum Destination {
     Value(Value),
-    /// The cache's row for the token's position.
+    /// The cache's row for the token's position. Where a row stands for several positions, only
+    /// the last of them writes it, with the rotation of the first.
     Cache(StateId),
 }
 
@@ -146,6 +148,7 @@ pub enum Scoring {
     /// Over all experts.
     Softmax,
     Sigmoid,
+    SqrtSoftplus,
 }
 
 /// Picks the experts with the highest `score + bias`, the lower index on a tie. A pick's weight is
@@ -170,7 +173,10 @@ pub struct Groups {
 /// Picks experts and starts to fetch them. Ops before the matching [`Experts`] hide the wait.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    pub logits: Value,
+    /// Only a guess at `given` picks does without.
+    pub logits: Option<Value>,
+    /// Picks that are already made, laid out as `picks` are. Each weight multiplies a score.
+    pub given: Option<Value>,
     pub routing: Routing,
     pub bank: BankId,
     /// What the experts will read. `None` marks a guess, made only to read ahead.
@@ -224,7 +230,7 @@ impl Op {
             Self::Attention(op) => vec![op.q],
             Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
             Self::Glu(op) => vec![op.gate, op.up],
-            Self::Route(op) => operands!([op.logits], op.x),
+            Self::Route(op) => operands!(op.logits, op.given, op.x),
             Self::Experts(op) => operands!([op.x, op.picks], op.add),
         }
     }
@@ -269,7 +275,7 @@ impl Op {
 
 impl HeadSpec {
     pub fn plain(width: usize) -> Self {
-        Self { width, rms: None, shift: None, rope: None }
+        Self { width, rms: None, shift: None, rope: None, rounding: None }
     }
 
     fn weights(&self) -> Vec<Weight> {
@@ -300,6 +306,14 @@ impl HeadInput {
 }
 
 impl Destination {
+    /// The positions that one of its rows stands for.
+    pub fn stride(self, plan: &Plan) -> usize {
+        match self {
+            Self::Value(_) => 1,
+            Self::Cache(cache) => plan.state(cache).stride(),
+        }
+    }
+
     pub fn value(self) -> Option<Value> {
         match self {
             Self::Value(value) => Some(value),

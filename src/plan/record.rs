@@ -6,8 +6,9 @@ use std::f64::consts::TAU;
 use super::*;
 use crate::formats::Format;
 
-/// The most products or head transforms that share one op.
-const SIDE_BY_SIDE: usize = 4;
+/// The most products, and the most head transforms, that share one op.
+const MAX_PRODUCTS: usize = 4;
+const MAX_TRANSFORMS: usize = 5;
 
 impl Plan {
     pub fn add_tensor(&mut self, tensor: Tensor) -> Weight {
@@ -81,7 +82,7 @@ impl Plan {
         let product = Product { linear, factor, add, out: self.value(rows) };
         match self.open_op() {
             Some(Op::Matmul(op))
-                if op.x == x && add.is_none() && op.products.len() < SIDE_BY_SIDE =>
+                if op.x == x && add.is_none() && op.products.len() < MAX_PRODUCTS =>
             {
                 op.products.push(product);
             }
@@ -106,14 +107,17 @@ impl Plan {
         window: Option<usize>,
     ) -> StateId {
         let x = x.into();
-        let cache = self.add_state(State::Cache { width: x.width(), window });
-        self.transform(x, spec, Destination::Cache(cache));
-        cache
+        self.store(x, spec, State::Cache { width: x.width(), window })
     }
 
     /// Like [`Self::cache`], for the keys of an indexer.
     pub fn index_cache(&mut self, x: Value, spec: HeadSpec) -> StateId {
-        let cache = self.add_state(State::Index { width: x.width, stride: 1 });
+        self.store(x, spec, State::Index { width: x.width, stride: 1 })
+    }
+
+    /// Like [`Self::cache`], for any kind of cache.
+    pub fn store(&mut self, x: impl Into<HeadInput>, spec: HeadSpec, kind: State) -> StateId {
+        let cache = self.add_state(kind);
         self.transform(x.into(), spec, Destination::Cache(cache));
         cache
     }
@@ -128,7 +132,7 @@ impl Plan {
             |other: &HeadTransform| other.to.value().is_none_or(|out| !x.values().contains(&out));
         match self.open_op() {
             Some(Op::Heads(items))
-                if items.len() < SIDE_BY_SIDE && items.iter().all(independent) =>
+                if items.len() < MAX_TRANSFORMS && items.iter().all(independent) =>
             {
                 items.push(item);
             }
@@ -152,8 +156,20 @@ impl Plan {
 
     /// Picks the experts of `bank` that will read `x`.
     pub fn route(&mut self, logits: Value, routing: Routing, bank: BankId, x: Value) -> Route {
+        self.route_given(None, logits, routing, bank, x)
+    }
+
+    /// Like [`Self::route`], but if picks are `given`, the router only weighs them.
+    pub fn route_given(
+        &mut self,
+        given: Option<Value>,
+        logits: Value,
+        routing: Routing,
+        bank: BankId,
+        x: Value,
+    ) -> Route {
         let picks = self.value(2 * self.bank(bank).top_k);
-        let route = Route { logits, routing, bank, x: Some(x), picks };
+        let route = Route { logits: Some(logits), given, routing, bank, x: Some(x), picks };
         self.ops.push(Op::Route(route));
         route
     }

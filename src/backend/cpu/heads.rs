@@ -5,7 +5,7 @@ use std::f32::consts::TAU;
 use super::rows::{rms_norm, rows_per_task, scale_and_add};
 use super::simd::vectorized;
 use super::weights::Weights;
-use super::{Context, kv};
+use super::{Context, kv, rounding};
 
 use crate::plan::{Destination, HeadSpec, HeadTransform, Op, Pairing, Plan, Rope};
 use crate::sys::workers::Disjoint;
@@ -22,11 +22,15 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
     let x = cx.values.read(body.x);
     let tail = item.x.tail.map(|tail| (tail, cx.values.read(tail.x)));
     let (weights, position, rows) = (cx.weights, cx.position, cx.rows);
+    let stride = item.to.stride(cx.plan);
     let mut each_row = |store: &(dyn Fn(usize, &[f32]) + Sync)| {
         let per_task = rows_per_task(width);
         cx.workers.run_with(scratch, rows.div_ceil(per_task), |task, scratch| {
             let (out, spare) = scratch.split_at_mut(width);
             for index in (task * per_task..rows).take(per_task) {
+                if !(position + index + 1).is_multiple_of(stride) {
+                    continue;
+                }
                 for (head, out) in out.chunks_exact_mut(spec.width).enumerate() {
                     let (front, back) = out.split_at_mut(body.width);
                     normalize(weights, spec, &x[body.floats(index, head)], spare, front);
@@ -36,7 +40,10 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
                 }
                 if let Some(rope) = &spec.rope {
                     let turns = weights.floats(rope.turns);
-                    rotate(rope, turns, position + index, spec.width, spare, out);
+                    rotate(rope, turns, position + index + 1 - stride, spec.width, spare, out);
+                }
+                if let Some(rounding) = &spec.rounding {
+                    out.chunks_exact_mut(spec.width).for_each(|head| rounding::round(rounding, head));
                 }
                 store(index, out);
             }
@@ -54,10 +61,10 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
             let format = cx.states.cache(state).format;
             let (bytes, row_bytes) = (cx.states.bytes_mut(state), format.row_bytes(width));
             let capacity = bytes.len() / row_bytes;
-            assert!(rows <= capacity);
+            assert!(rows.div_ceil(stride) <= capacity);
             let cache = Disjoint::new(bytes);
             each_row(&|index, heads| {
-                let start = (position + index) % capacity * row_bytes;
+                let start = (position + index) / stride % capacity * row_bytes;
                 // SAFETY: each row is stored once, and the step is too short to lap the ring.
                 kv::encode(format, heads, unsafe { cache.part(start..start + row_bytes) });
             });

@@ -12,6 +12,7 @@ mod kv;
 mod matmul;
 mod pointwise;
 mod products;
+mod rounding;
 mod route;
 mod rows;
 mod schedule;

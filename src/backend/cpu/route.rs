@@ -3,7 +3,7 @@
 use super::Context;
 use super::rows::{row, rows_per_task};
 use super::simd::vectorized;
-use crate::plan::{Groups, Plan, Route, Routing, Scoring, exp, sigmoid};
+use crate::plan::{Curve, Groups, Plan, Route, Routing, Scoring, exp, sigmoid};
 use crate::sys::workers::Disjoint;
 
 /// The least that picks' scores are divided by.
@@ -16,15 +16,22 @@ pub fn scratch_floats(plan: &Plan) -> usize {
 
 /// Fills `op.picks` and returns it.
 pub fn run<'a>(cx: &mut Context<'a>, op: &Route, scratch: &mut [Vec<f32>]) -> &'a [f32] {
-    let (logits, out, rows) = (cx.values.read(op.logits), cx.values.write(op.picks), cx.rows);
+    let (out, rows, experts) = (cx.values.write(op.picks), cx.rows, cx.plan.bank(op.bank).experts);
+    if let Some(given) = op.given {
+        out.copy_from_slice(cx.values.read(given));
+    }
+    let Some(logits) = op.logits.map(|logits| cx.values.read(logits)) else { return out };
     let bias = op.routing.bias.map(|bias| cx.weights.floats(bias));
-    let per_task = rows_per_task(op.logits.width * op.picks.width);
+    let per_task = rows_per_task(experts * op.picks.width);
     let parts = Disjoint::new(out);
     cx.workers.run_with(scratch, rows.div_ceil(per_task), |task, scratch| {
         for index in (task * per_task..rows).take(per_task) {
             // SAFETY: each row belongs to one task.
             let picks = unsafe { parts.part(index * op.picks.width..(index + 1) * op.picks.width) };
-            pick(&op.routing, row(logits, index, op.logits.width), bias, scratch, picks);
+            match op.given {
+                Some(_) => weigh(&op.routing, row(logits, index, experts), scratch, picks),
+                None => pick(&op.routing, row(logits, index, experts), bias, scratch, picks),
+            }
         }
     });
     out
@@ -57,9 +64,23 @@ vectorized! {
             ranks[best] = f32::NEG_INFINITY;
             (*index, *weight) = (best as f32, scores[best]);
         }
-        let sum = if routing.normalize { weights.iter().sum::<f32>().max(MIN_SUM) } else { 1.0 };
-        weights.iter_mut().for_each(|weight| *weight = *weight / sum * routing.scale);
+        rescale(routing, weights);
     }
+}
+
+/// Multiplies the weights of picks that are already made by their scores.
+fn weigh(routing: &Routing, logits: &[f32], scratch: &mut [f32], picks: &mut [f32]) {
+    let scores = &mut scratch[..logits.len()];
+    score(routing.scoring, logits, scores);
+    let (indices, weights) = picks.split_at_mut(picks.len() / 2);
+    weights.iter_mut().zip(indices).for_each(|(weight, index)| *weight *= scores[*index as usize]);
+    rescale(routing, weights);
+}
+
+#[inline(always)]
+fn rescale(routing: &Routing, weights: &mut [f32]) {
+    let sum = if routing.normalize { weights.iter().sum::<f32>().max(MIN_SUM) } else { 1.0 };
+    weights.iter_mut().for_each(|weight| *weight = *weight / sum * routing.scale);
 }
 
 /// Gives the lowest rank to the experts outside the best groups.
@@ -82,6 +103,7 @@ fn score(scoring: Scoring, logits: &[f32], scores: &mut [f32]) {
     let pairs = scores.iter_mut().zip(logits);
     match scoring {
         Scoring::Sigmoid => pairs.for_each(|(score, &logit)| *score = sigmoid(logit)),
+        Scoring::SqrtSoftplus => pairs.for_each(|(score, &logit)| *score = Curve::Softplus.apply(logit).sqrt()),
         Scoring::Softmax => {
             let peak = logits.iter().copied().fold(f32::MIN, f32::max);
             pairs.for_each(|(score, &logit)| *score = exp(logit - peak));

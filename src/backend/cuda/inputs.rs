@@ -32,7 +32,9 @@ impl Inputs {
     }
 
     pub fn new(gpu: &Gpu, gguf: &Gguf, plan: &Plan, rows: usize) -> Result<Self> {
-        let buffer = |op: Embed| Ok((op, HostBuf::new(&gpu.context, rows * op.out.width * 4)?));
+        // The kernel that copies them reads 16 bytes at a time.
+        let bytes = |op: Embed| (rows * op.out.width * 4).next_multiple_of(16);
+        let buffer = |op: Embed| Ok((op, HostBuf::new(&gpu.context, bytes(op))?));
         Ok(Self {
             embeddings: Embeddings::load(gguf, plan)?,
             host_header: HostBuf::new(&gpu.context, size_of::<Header>())?,

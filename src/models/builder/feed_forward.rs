@@ -77,6 +77,7 @@ impl Builder<'_> {
             0 => usual,
             1 => Scoring::Softmax,
             2 => Scoring::Sigmoid,
+            4 => Scoring::SqrtSoftplus,
             other => fail!("expert_gating_func {other} is not supported"),
         };
         Ok(Routing {

@@ -133,6 +133,7 @@ impl Encoder<'_> {
             body: self.strided(item.x.body),
             tail: item.x.tail.map(|tail| self.strided(tail)).unwrap_or_default(),
             shift: self.resident.weight(item.spec.shift),
+            stride: item.to.stride(self.plan) as i32,
             heads: item.x.body.heads as i32,
             width: item.spec.width as i32,
             ..Transform::default()
@@ -150,6 +151,17 @@ impl Encoder<'_> {
             (transform.pairs, transform.first_channel) = (rope.pairs as i32, rope.first as i32);
             (transform.neox, transform.magnitude) =
                 ((rope.pairing == Pairing::Neox).into(), rope.magnitude);
+        }
+        if let Some(rounding) = item.spec.rounding {
+            transform.rounding = HeadRounding {
+                channels: rounding.channels as i32,
+                hadamard: rounding.hadamard.into(),
+                block: rounding.block as i32,
+                least_peak: rounding.least_peak,
+                largest: rounding.largest,
+                least_normal: rounding.least_normal,
+                epsilon: rounding.epsilon,
+            };
         }
         transform
     }

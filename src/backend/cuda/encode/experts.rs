@@ -102,6 +102,7 @@ impl Encoder<'_> {
         let mut argument = RouteArgs {
             control: self.control(),
             logits: self.floats(op.logits),
+            given: self.floats(op.given),
             bias: self.resident.weight(op.routing.bias),
             picks: self.floats(op.picks),
             rows_per_block: if self.posting.is_some() { self.rows as i32 } else { 1 },
@@ -110,6 +111,7 @@ impl Encoder<'_> {
             scoring: match op.routing.scoring {
                 Scoring::Softmax => SCORING_SOFTMAX,
                 Scoring::Sigmoid => SCORING_SIGMOID,
+                Scoring::SqrtSoftplus => SCORING_SQRT_SOFTPLUS,
             } as i32,
             normalize: op.routing.normalize.into(),
             scale: op.routing.scale,

@@ -33,7 +33,7 @@ fn heads(name: &str, width: usize, first: usize, pairs: usize, pairing: Pairing)
         let (x, weight) = (lab.input(5 * width), Some(lab.vector(width)));
         let rope = Some(Rope { first, ..rope(lab, pairs, pairing) });
         lab.plan
-            .heads(x, HeadSpec { width, rms: Some(Rms { weight, eps: 0.1 }), shift: None, rope })
+            .heads(x, HeadSpec { rms: Some(Rms { weight, eps: 0.1 }), rope, ..HeadSpec::plain(width) })
     })
 }
 
