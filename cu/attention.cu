@@ -22,7 +22,7 @@ KERNEL(plain_attention, AttentionArgs, 128, 4) {
     for (int first = w.keys.first; first < w.keys.end; first += KEYS) {
         __syncthreads();
         const int key = first + threadIdx.x / 4;
-        uint8_t* row = cache_row(a.keys, w.clamped(key));
+        uint8_t* row = w.row(a, a.keys, key);
         float dots[HEADS] = {};
         for (int c = threadIdx.x % 4 * 8; c < a.key_width; c += 32) {
             const Eight k = load_cached(a.keys, row, key_start + c);
@@ -54,7 +54,7 @@ KERNEL(plain_attention, AttentionArgs, 128, 4) {
             Eight sum = {times(sums[run].low, splat(fade)), times(sums[run].high, splat(fade))};
 #pragma unroll 4
             for (int j = 0; j < KEYS; j++) {
-                const Eight v = load_cached(a.values, cache_row(a.values, w.clamped(first + j)), value_start + c);
+                const Eight v = load_cached(a.values, w.row(a, a.values, first + j), value_start + c);
                 sum = {fma4(v.low, splat(mine[j]), sum.low), fma4(v.high, splat(mine[j]), sum.high)};
             }
             sums[run] = sum;
@@ -81,7 +81,7 @@ KERNEL(merge_attention, AttentionArgs, 256, 1) {
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, channel = 4 * (blockIdx.y * WARP + lane);
     const int head = min(channel / a.value_width, a.heads - 1);
     const size_t first_part = (size_t(blockIdx.x) * a.heads + head) * a.splits;
-    const Span keys = visible_keys(a, *a.control.position + blockIdx.x);
+    const Span keys = list_keys(a, blockIdx.x, head / (a.heads / a.kv_heads)).visible;
     const int splits = ceil_div(keys.end - tile_start(a, keys.first), split_keys(a, keys));
 
     float4 sum = splat(0.0f);

@@ -6,13 +6,35 @@
 // Scores are kept in base 2.
 constexpr float LOG2_E = 1.44269504f;
 
-// A half-open range of positions.
+// A half-open range of keys.
 struct Span {
     int first, end;
 };
 
-DEVICE Span visible_keys(const AttentionArgs& a, int position) {
+DEVICE Span visible_positions(const AttentionArgs& a, int position) {
     return {a.window ? max(0, position + 1 - a.window) : 0, position + 1};
+}
+
+// The keys of one row and key head. In dense attention a key's number is its position. In sparse
+// attention they count from 0: first the window, then the pooled or picked rows.
+struct KeyList {
+    Span visible;
+    int window_start, window_keys;
+    const float* picks;  // Null where every row is listed.
+};
+
+DEVICE KeyList list_keys(const AttentionArgs& a, int row, int kv_head) {
+    const Span positions = visible_positions(a, *a.control.position + row);
+    if (!a.pooled && !a.picks.data) return {positions, 0, INT32_MAX, nullptr};
+    const int window_keys = a.pooled ? positions.end - positions.first : 0;
+    int listed = positions.end / a.stride;
+    const float* picks = nullptr;
+    if (a.picks.data && narrows(a.picks, listed)) {
+        const int top = a.picks.top, run = a.picks.run;
+        picks = pick_list(a.picks, row, kv_head % a.picks.lists);
+        listed = run == 1 ? top : (top - 1) * run + min(run, listed - int(picks[top - 1]) * run);
+    }
+    return {{0, window_keys + listed}, positions.first, window_keys, picks};
 }
 
 // Splits are whole tiles, and tiles start at multiples of their size. So a row's sums depend on
@@ -32,6 +54,7 @@ struct Work {
     int kv_head, slice, group;
     int first_query, queries;
     int position;  // Of the step's first row.
+    KeyList list;  // The first query's.
     Span visible;  // To any of the queries.
     Span keys;     // This split's, from the start of a tile.
 
@@ -43,6 +66,19 @@ struct Work {
 
     // The nearest key that certainly has been written, for those that will be masked.
     DEVICE int clamped(int key) const { return min(max(key, visible.first), visible.end - 1); }
+
+    DEVICE Span seen_by(const AttentionArgs& a, int i) const {
+        return a.tiles_per_row ? visible : visible_positions(a, position + query(i).row);
+    }
+
+    // Where a key, or its value, is.
+    DEVICE uint8_t* row(const AttentionArgs& a, const Cache& cache, int key) const {
+        int listed = clamped(key) - list.window_keys;
+        if (listed < 0) return cache_row(cache, list.window_start + clamped(key));
+        const int run = a.picks.run;
+        if (list.picks) listed = run == 1 ? int(list.picks[listed]) : int(list.picks[listed / run]) * run + listed % run;
+        return (a.pooled ? a.pooled : cache.data) + size_t(listed) * cache.row_bytes;
+    }
 };
 
 DEVICE Work find_work(const AttentionArgs& a) {
@@ -61,7 +97,8 @@ DEVICE Work find_work(const AttentionArgs& a) {
         w.queries = min(a.tile_queries, a.rows * w.group - w.first_query);
     }
     w.position = *a.control.position;
-    w.visible = {visible_keys(a, w.position + w.query(0).row).first, w.position + w.query(w.queries - 1).row + 1};
+    w.list = list_keys(a, w.query(0).row, w.kv_head);
+    w.visible = {w.list.visible.first, w.list.visible.end + w.query(w.queries - 1).row - w.query(0).row};
     const int length = split_keys(a, w.visible), first = tile_start(a, w.visible.first) + blockIdx.z * length;
     w.keys = {first, min(first + length, w.visible.end)};
     return w;

@@ -9,11 +9,21 @@ DEVICE uint8_t* cache_row(const Cache& cache, int position) {
     return cache.data + size_t(position < cache.rows ? position : position % cache.rows) * cache.row_bytes;
 }
 
+// Whether so many visible rows leave anything to choose.
+DEVICE bool narrows(const Picks& picks, int rows) { return ceil_div(rows, picks.run) > picks.top; }
+
+DEVICE float* pick_list(const Picks& picks, size_t row, int list) { return picks.data + (row * picks.lists + list) * picks.top; }
+
 DEVICE uint16_t* row_scales(const Cache& cache, uint8_t* row) {
     return reinterpret_cast<uint16_t*>(row + (cache.format == KV_Q4 ? cache.width / 2 : cache.width));
 }
 
 DEVICE float saturate_half(float x) { return fminf(fmaxf(x, -65504.0f), 65504.0f); }
+
+DEVICE uint4 to_halves(const Eight& x) {
+    const auto pair = [](float low, float high) { return pack_halves(saturate_half(low), saturate_half(high)); };
+    return make_uint4(pair(x.low.x, x.low.y), pair(x.low.z, x.low.w), pair(x.high.x, x.high.y), pair(x.high.z, x.high.w));
+}
 
 DEVICE uint8_t to_e4m3(float x) {
     const float size = fminf(fabsf(x), 448.0f);

@@ -13,6 +13,11 @@ SUPPORTED = [
     "qwen3moe-many",
     "hy_v3",
     "hy-v3",
+    "deepseek2",
+    "glm-dsa",
+    "glm-dsa-types",
+    "minimax-m3",
+    "minimax-m3-dense",
     "split",
     *(f"quant-{name}" for name in FORMATS),
 ]

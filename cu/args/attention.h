@@ -53,6 +53,19 @@ typedef struct {
     Transform items[MAX_TRANSFORMS];
 } HeadsArgs;
 
+// By row, `lists` lists of `top` runs of `run` cached rows, in ascending order.
+typedef struct {
+    PTR(float) data;
+    int lists;
+    int top;
+    int run;
+} Picks;
+
+enum { LATENT_QUERIES = 32, LATENT_KEYS = 32, LATENT_VALUES = 512 };
+
+// Rows in shared memory are padded by this many bytes, which spreads a tile over the banks.
+enum { TILE_ROW_PADDING = 16 };
+
 enum { PLAIN_ATTENTION_HEADS = 8, PLAIN_ATTENTION_KEYS = 32, PLAIN_ATTENTION_VALUES = 512 };
 
 // The grid's x counts tiles of queries. Its y counts key heads, then slices of the value's width,
@@ -70,6 +83,10 @@ typedef struct {
     int value_width;
     int window;  // 0 for none.
     float scale;
+    // Sparse attention has either or both, and its tiles never run across rows.
+    PTR(unsigned char) pooled;  // Rows like the keys', one for each `stride` positions.
+    int stride;
+    Picks picks;  // Among the pooled rows or, without any, the keys.
     // Queries are numbered by row, then by head within a key head's group.
     int tile_queries;
     int tiles_per_row;  // 0 where tiles run across rows.

@@ -14,6 +14,7 @@ use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda};
 use crate::error::{Context, Error, Result, note};
 use crate::experts::{self, Catalog, Store, Usage, WarmStart};
+use crate::models::Caveat;
 use crate::plan::{Plan, StateShape};
 use crate::sys::memory;
 use crate::sys::workers::Workers;
@@ -206,6 +207,11 @@ impl Engine {
         let (context, trained) = (budget.shape.context, model.trained_context);
         if context > trained.max(Options::USUAL_CONTEXT) {
             note!("note: the model was trained on {trained} tokens, and may ramble past them");
+        }
+        if let Some(Caveat { positions, reason }) = model.caveat
+            && context > positions
+        {
+            note!("warning: {reason}, so answers are worse past {positions} tokens");
         }
         if placement.streams() {
             plan.add_look_ahead(options.look_ahead);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Gguf;
-use crate::models::{self, Contents, Recorded};
+use crate::models::{self, Caveat, Contents, Recorded};
 use crate::plan::Plan;
 use crate::tokenizer::Tokenizer;
 
@@ -14,6 +14,7 @@ pub struct Model {
     /// The length of a row of logits, which may exceed the tokenizer's vocabulary.
     pub vocabulary: usize,
     pub trained_context: usize,
+    pub caveat: Option<Caveat>,
     /// A model with no usable tokenizer can still be run on ids.
     tokenizer: Result<Tokenizer>,
     contents: Contents,
@@ -31,13 +32,13 @@ impl Model {
 
     fn new(gguf: Gguf, contents: Contents) -> Result<Self> {
         let recorded = models::record(&gguf, contents).context(|| gguf.path().display());
-        let Recorded { plan, trained_context } =
+        let Recorded { plan, trained_context, caveat } =
             recorded.map_err(|error| match gguf.missing_shards() {
                 [] => error,
                 [next, ..] => error.cure(format!("download {} too", next.display())),
             })?;
         let (vocabulary, tokenizer) = (plan.logits().width, Tokenizer::new(&gguf.metadata));
-        Ok(Self { gguf, vocabulary, trained_context, tokenizer, contents })
+        Ok(Self { gguf, vocabulary, trained_context, caveat, tokenizer, contents })
     }
 
     /// Records the plan afresh, for a back end to own.

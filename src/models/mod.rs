@@ -2,9 +2,12 @@
 //! the table below.
 
 mod builder;
+mod deepseek2;
+mod glm_dsa;
 mod granite;
 mod hy_v3;
 mod llama;
+mod minimax_m3;
 mod qwen3moe;
 
 use builder::Builder;
@@ -22,9 +25,12 @@ struct Architecture {
 
 #[rustfmt::skip]
 const ARCHITECTURES: &[&Architecture] = &[
+    &deepseek2::ARCHITECTURE,
+    &glm_dsa::ARCHITECTURE,
     &granite::ARCHITECTURE,
     &hy_v3::ARCHITECTURE,
     &llama::ARCHITECTURE,
+    &minimax_m3::ARCHITECTURE,
     &qwen3moe::ARCHITECTURE,
 ];
 
@@ -32,6 +38,14 @@ const ARCHITECTURES: &[&Architecture] = &[
 pub struct Recorded {
     pub plan: Plan,
     pub trained_context: usize,
+    pub caveat: Option<Caveat>,
+}
+
+/// Why a file departs from its model past some positions.
+#[derive(Clone, Copy)]
+pub struct Caveat {
+    pub positions: usize,
+    pub reason: &'static str,
 }
 
 pub fn record(gguf: &Gguf, contents: Contents) -> Result<Recorded> {
@@ -42,7 +56,7 @@ pub fn record(gguf: &Gguf, contents: Contents) -> Result<Recorded> {
     let mut builder = Builder::new(gguf, name, contents)?;
     let trained_context = builder.require::<usize>("context_length")?.max(1);
     (architecture.record)(&mut builder)?;
-    Ok(Recorded { plan: builder.into_plan()?, trained_context })
+    Ok(Recorded { caveat: builder.caveat, plan: builder.into_plan()?, trained_context })
 }
 
 fn find(name: &str) -> Result<&'static Architecture> {

@@ -12,6 +12,7 @@ mod record;
 mod rounding;
 mod scratch;
 mod slice;
+mod sparse;
 mod state;
 mod weights;
 
@@ -22,6 +23,7 @@ pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
 pub use rounding::Rounding;
 pub use scratch::{Lifetime, pack};
 pub use slice::{Concat, Slice};
+pub use sparse::{Ranking, Select, Selection, Sparsity};
 pub use state::{KvFormat, State, StateId, StateShape};
 pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};
 

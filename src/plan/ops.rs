@@ -1,6 +1,9 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
-use super::{Activation, BankId, Concat, Convolve, Linear, Plan, Rounding, Slice, Stage, StateId, Value, Weight};
+use super::{
+    Activation, BankId, Concat, Convolve, Linear, Plan, Rounding, Select, Slice, Sparsity, Stage,
+    StateId, Value, Weight,
+};
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -11,6 +14,7 @@ pub enum Op {
     Concat(Concat),
     /// Independent transforms that can run side by side.
     Heads(Vec<HeadTransform>),
+    Select(Select),
     Attention(Attention),
     Convolve(Convolve),
     Glu(Glu),
@@ -131,6 +135,7 @@ pub struct AttentionSpec {
 pub struct Attention {
     pub q: Value,
     pub spec: AttentionSpec,
+    pub sparsity: Sparsity,
     pub out: Value,
 }
 
@@ -211,6 +216,7 @@ impl Op {
             Self::Matmul(_) => "matmul",
             Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
+            Self::Select(_) => "select",
             Self::Attention(_) => "attention",
             Self::Convolve(_) => "convolution",
             Self::Glu(_) => "glu",
@@ -227,7 +233,8 @@ impl Op {
             Self::Matmul(op) => operands!([op.x], op.products.iter().filter_map(|p| p.add)),
             Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
             Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
-            Self::Attention(op) => vec![op.q],
+            Self::Select(op) => operands!([op.q], op.ranking.weights()),
+            Self::Attention(op) => operands!([op.q], op.sparsity.selection.map(|s| s.picks)),
             Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
             Self::Glu(op) => vec![op.gate, op.up],
             Self::Route(op) => operands!(op.logits, op.given, op.x),
@@ -243,6 +250,7 @@ impl Op {
             Self::Matmul(op) => op.products.iter().map(|product| product.out).collect(),
             Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
+            Self::Select(op) => vec![op.out.picks],
             Self::Attention(op) => vec![op.out],
             Self::Convolve(op) => vec![op.out],
             Self::Glu(op) => vec![op.out],
@@ -254,7 +262,7 @@ impl Op {
     /// The weights that must be where the op runs.
     pub fn weights(&self, plan: &Plan) -> Vec<Weight> {
         match self {
-            Self::Embed(_) | Self::Concat(_) | Self::Glu(_) => Vec::new(),
+            Self::Embed(_) | Self::Concat(_) | Self::Select(_) | Self::Glu(_) => Vec::new(),
             Self::Norm(op) => operands!(op.rms.weight),
             Self::Pointwise(stages) => stages.iter().filter_map(|s| s.formula.gains()).collect(),
             Self::Matmul(op) => {

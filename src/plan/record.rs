@@ -146,7 +146,7 @@ impl Plan {
     }
 
     pub fn attention(&mut self, q: Value, spec: AttentionSpec) -> Value {
-        self.push(spec.heads * spec.value_width, |out| Op::Attention(Attention { q, spec, out }))
+        self.sparse_attention(q, spec, Sparsity::default())
     }
 
     pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {

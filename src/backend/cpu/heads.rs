@@ -43,7 +43,8 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
                     rotate(rope, turns, position + index + 1 - stride, spec.width, spare, out);
                 }
                 if let Some(rounding) = &spec.rounding {
-                    out.chunks_exact_mut(spec.width).for_each(|head| rounding::round(rounding, head));
+                    out.chunks_exact_mut(spec.width)
+                        .for_each(|head| rounding::round(rounding, head));
                 }
                 store(index, out);
             }

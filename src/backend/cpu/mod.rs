@@ -30,6 +30,7 @@ use std::time::{Duration, Instant};
 
 pub use experts::{Affine, ExpertPass, ExpertRunner, Job};
 
+use self::attention::select;
 use self::experts::Supply;
 use self::schedule::Schedule;
 use self::states::States;
@@ -88,6 +89,7 @@ struct Scratch {
     /// Floats for each thread, as many as any op asks for.
     threads: Vec<Vec<f32>>,
     matmul: matmul::Buffers,
+    select: select::Buffers,
     attention: attention::Buffers,
     experts: experts::Buffers,
 }
@@ -129,6 +131,7 @@ impl Cpu {
             scratch: Scratch {
                 threads: vec![vec![0.0; thread_floats(&plan)]; threads],
                 matmul: matmul::Buffers::new(&plan, shape.batch),
+                select: select::Buffers::new(&plan, &shape, threads),
                 attention: attention::Buffers::new(&plan, threads),
                 experts: experts::Buffers::new(gguf, &plan, shape.batch)?,
             },
@@ -147,6 +150,7 @@ impl Cpu {
             scratch_bytes: Values::footprint(plan, shape.batch)
                 + threads * thread_floats(plan) * size_of::<f32>()
                 + matmul::Buffers::bytes(plan, shape.batch)
+                + select::Buffers::bytes(plan, &shape, threads)
                 + attention::Buffers::bytes(plan, threads)
                 + experts::Buffers::bytes(plan, shape.batch),
         }
@@ -203,6 +207,7 @@ impl Cpu {
             Op::Heads(items) => {
                 items.iter().for_each(|item| heads::run(cx, item, &mut scratch.threads));
             }
+            Op::Select(op) => select::run(cx, op, &mut scratch.select),
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
             Op::Glu(op) => rows::glu(cx, op),

@@ -103,7 +103,9 @@ fn score(scoring: Scoring, logits: &[f32], scores: &mut [f32]) {
     let pairs = scores.iter_mut().zip(logits);
     match scoring {
         Scoring::Sigmoid => pairs.for_each(|(score, &logit)| *score = sigmoid(logit)),
-        Scoring::SqrtSoftplus => pairs.for_each(|(score, &logit)| *score = Curve::Softplus.apply(logit).sqrt()),
+        Scoring::SqrtSoftplus => {
+            pairs.for_each(|(score, &logit)| *score = Curve::Softplus.apply(logit).sqrt())
+        }
         Scoring::Softmax => {
             let peak = logits.iter().copied().fold(f32::MIN, f32::max);
             pairs.for_each(|(score, &logit)| *score = exp(logit - peak));

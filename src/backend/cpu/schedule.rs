@@ -44,6 +44,7 @@ fn is_pure(op: &Op) -> bool {
             | Pointwise(_)
             | Matmul(_)
             | Concat(_)
+            | Select(_)
             | Attention(_)
             | Glu(_)
             | Route(_)

@@ -2,7 +2,7 @@
 
 use super::{Builder, Residual, Rotation};
 use crate::error::{Result, ensure};
-use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Value};
+use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Selection, Sparsity, Value};
 
 const MAX_HEAD_WIDTH: usize = 1024;
 
@@ -15,6 +15,8 @@ pub struct Attention {
     pub qk_norm: bool,
     pub scale: f32,
     pub window: Option<usize>,
+    /// The rows that this layer's indexer picked.
+    pub selection: Option<Selection>,
 }
 
 impl Attention {
@@ -25,7 +27,7 @@ impl Attention {
         ensure!(fits, "heads are {head_width} wide; the limit is {MAX_HEAD_WIDTH}");
         let rope = Some(Rotation::read(m, head_width)?.record(m, pairing));
         let scale = 1.0 / (head_width as f32).sqrt();
-        Ok(Self { head_width, rope, qk_norm: false, scale, window: None })
+        Ok(Self { head_width, rope, qk_norm: false, scale, window: None, selection: None })
     }
 }
 
@@ -51,6 +53,13 @@ impl Builder<'_> {
         Ok([heads, kv_heads])
     }
 
+    /// The width of an indexer's heads, whose first `rotated` channels turn.
+    pub fn index_width(&self, rotated: usize) -> Result<usize> {
+        let width = self.count_up_to("attention.indexer.key_length", MAX_HEAD_WIDTH)?;
+        ensure!(rotated <= width, "cannot rotate {rotated} channels of an index key of {width}");
+        Ok(width)
+    }
+
     /// The three projections, from separate matrices or a fused one.
     pub fn qkv(&mut self, h: Value, rows: [usize; 3]) -> Result<[Value; 3]> {
         let [q, k, v] = ["attn_q", "attn_k", "attn_v"];
@@ -69,7 +78,7 @@ impl Builder<'_> {
 
     /// Normalizes and rotates the heads, caches keys and values, and attends.
     pub fn attend(&mut self, [q, k, v]: [Value; 3], attention: &Attention) -> Result<Value> {
-        let Attention { head_width: width, rope, qk_norm, scale, window } = *attention;
+        let Attention { head_width: width, rope, qk_norm, scale, window, selection } = *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
             let weight = qk_norm.then(|| self.vector(norm, width)).transpose()?;
             let rms = qk_norm.then_some(Rms { weight, eps: self.eps });
@@ -88,6 +97,6 @@ impl Builder<'_> {
             window,
             sinks: self.optional_vector("attn_sinks", heads)?,
         };
-        Ok(self.attention(q, spec))
+        Ok(self.sparse_attention(q, spec, Sparsity { pooled: None, selection }))
     }
 }

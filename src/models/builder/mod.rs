@@ -6,6 +6,7 @@
 mod attention;
 mod feed_forward;
 mod keys;
+mod latent;
 mod rotation;
 mod tensors;
 
@@ -14,8 +15,10 @@ use std::ops::{Deref, DerefMut};
 
 pub use attention::Attention;
 pub use feed_forward::SOFTMAX;
+pub use latent::Latent;
 pub use rotation::Rotation;
 
+use super::Caveat;
 use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::plan::{Plan, Value, Weight};
@@ -42,6 +45,7 @@ pub struct Builder<'a> {
     consumed: HashSet<&'a str>,
     /// Whole matrices by name, so that one used twice is loaded once.
     matrices: HashMap<String, Weight>,
+    pub(super) caveat: Option<Caveat>,
     /// The trunk's layers. Draft blocks may follow them in the file.
     pub layer_count: usize,
     /// The width of the residual.
@@ -76,6 +80,7 @@ impl<'a> Builder<'a> {
             layer: None,
             consumed: HashSet::new(),
             matrices: HashMap::new(),
+            caveat: None,
             layer_count: 0,
             width: 0,
             eps: 0.0,
@@ -106,6 +111,11 @@ impl<'a> Builder<'a> {
     /// The number of the block being recorded.
     pub fn layer(&self) -> usize {
         self.layer.expect("only asked inside a layer")
+    }
+
+    /// Says that past so many positions, the file does not compute what the model was trained to.
+    pub fn caveat(&mut self, positions: usize, reason: &'static str) {
+        self.caveat = Some(Caveat { positions, reason });
     }
 
     pub fn embedding(&mut self, scale: f32) -> Result<Value> {

@@ -42,6 +42,11 @@ impl<'a> Builder<'a> {
         self.find(name).is_some()
     }
 
+    /// Lets the file have a tensor that the model is known not to use.
+    pub fn ignore(&mut self, name: &str) {
+        self.consumed.extend(self.find(name).map(|info| info.name.as_str()));
+    }
+
     fn info(&self, name: &str) -> Result<&'a TensorInfo> {
         let lacking = || Error::new(format!("the file lacks the tensor {}", self.full_name(name)));
         self.find(name).ok_or_else(lacking)

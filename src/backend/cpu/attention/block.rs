@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::list::{KeyList, Sparse};
 use super::tile::*;
 use crate::backend::cpu::kv;
 use crate::backend::cpu::simd::{self, Vector, vectorized};
@@ -11,6 +12,8 @@ use crate::plan::{AttentionSpec, exp};
 
 const BLOCK_QUERIES: usize = 64;
 const SEGMENT_KEYS: usize = 4 * TILE_KEYS;
+/// How many keys early a listed row is asked for.
+const LISTED_AHEAD: usize = 8;
 
 /// One attention op at one step.
 pub struct Layer<'a> {
@@ -20,6 +23,7 @@ pub struct Layer<'a> {
     pub keys: Cache<'a>,
     pub values: Cache<'a>,
     pub sinks: Option<&'a [f32]>,
+    pub sparse: Option<Sparse<'a>>,
     pub position: usize,
     pub rows: usize,
 }
@@ -78,15 +82,29 @@ impl Layer<'_> {
     /// whose keys lie side by side, as long as that leaves `tasks` pairs of a block and a segment.
     pub fn blocks(&self, tasks: usize) -> Blocks<'_> {
         let (queries, kv_heads) = (self.rows * self.group(), self.spec.kv_heads);
+        if self.sparse.is_some() {
+            let count = kv_heads * self.rows * self.group().div_ceil(BLOCK_QUERIES);
+            return Blocks { layer: self, across: kv_heads, span: self.group(), count };
+        }
         let room = BLOCK_QUERIES / queries.next_multiple_of(2);
         let heads = room.min(kv_heads * self.segments().len() / tasks).max(1);
         let across = kv_heads.div_ceil(heads);
-        Blocks { layer: self, across, count: across * queries.div_ceil(BLOCK_QUERIES) }
+        let count = across * queries.div_ceil(BLOCK_QUERIES);
+        Blocks { layer: self, across, span: queries, count }
     }
 
     /// The segments that any row sees.
     pub fn segments(&self) -> Range<usize> {
-        segments(self.visible(0).start..self.position + self.rows)
+        let lists = (0..self.rows * self.spec.kv_heads)
+            .map_while(|index| self.list(index % self.rows, index / self.rows));
+        match lists.map(|list| list.len).max() {
+            Some(longest) => segments(0..longest),
+            None => segments(self.visible(0).start..self.position + self.rows),
+        }
+    }
+
+    fn list(&self, row: usize, kv_head: usize) -> Option<KeyList<'_>> {
+        self.sparse.map(|sparse| sparse.list(row, kv_head, self.visible(row)))
     }
 
     /// The positions that a row sees.
@@ -105,17 +123,22 @@ pub struct Blocks<'a> {
     layer: &'a Layer<'a>,
     /// How many blocks share out the key heads.
     across: usize,
+    /// How many queries in a row have their keys in common. No block crosses a multiple of it.
+    span: usize,
     pub count: usize,
 }
 
 impl Blocks<'_> {
     /// Later blocks have later rows.
     pub fn get(&self, index: usize) -> Block<'_> {
-        let Self { layer, across, .. } = *self;
+        let Self { layer, across, span, .. } = *self;
         let head = |part: usize| part * layer.spec.kv_heads / across;
         let kv_heads = head(index % across)..head(index % across + 1);
-        let first = index / across * BLOCK_QUERIES;
-        Block { layer, kv_heads, first, len: BLOCK_QUERIES.min(layer.rows * layer.group() - first) }
+        let (run, runs) = (index / across, span.div_ceil(BLOCK_QUERIES));
+        let within = run % runs * BLOCK_QUERIES;
+        let first = run / runs * span + within;
+        let list = layer.list(first / layer.group(), kv_heads.start);
+        Block { layer, kv_heads, first, len: BLOCK_QUERIES.min(span - within), list }
     }
 }
 
@@ -125,6 +148,8 @@ pub struct Block<'a> {
     kv_heads: Range<usize>,
     first: usize,
     len: usize,
+    /// In sparse attention, a block has one row and one key head, and these are its keys.
+    list: Option<KeyList<'a>>,
 }
 
 /// One of a block's queries.
@@ -161,9 +186,15 @@ impl Block<'_> {
         })
     }
 
-    /// The positions that any query sees.
+    /// The keys that a query sees: positions, or places in the list.
+    #[inline(always)]
+    fn visible_to(&self, query: usize) -> Range<usize> {
+        self.list.as_ref().map_or_else(|| self.layer.visible(self.row(query)), |list| 0..list.len)
+    }
+
+    /// The keys that any query sees.
     fn visible(&self) -> Range<usize> {
-        self.layer.visible(self.row(0)).start..self.layer.visible(self.row(self.len - 1)).end
+        self.visible_to(0).start..self.visible_to(self.len - 1).end
     }
 
     /// The kernels take queries in pairs. An odd one is paired with zeros.
@@ -242,9 +273,19 @@ impl Block<'_> {
         // for the next tile, each for a share of its rows, a head's worth for each row widened.
         let heads = self.kv_heads.len();
         let channels = self.kv_heads.start * head_width..self.kv_heads.end * head_width;
-        let codes = kv::code_range(cache.format, channels);
+        let codes = kv::code_range(cache.format, channels.clone());
         let (step, asked) =
             (codes.len().div_ceil(heads), (kv_head - self.kv_heads.start) * TILE_KEYS);
+        if let Some(list) = &self.list {
+            for key in positions {
+                simd::prefetch(
+                    &list.row(cache, (key + LISTED_AHEAD).min(list.len - 1))[codes.clone()],
+                );
+                let to = &mut tile[key % TILE_KEYS * strips..][..strips];
+                widen::<V>(cache, list.row(cache, key), channels.start, width, to);
+            }
+            return;
+        }
         let mut ahead = cache.rows_from(positions.end + asked / heads);
         let mut wanted: &[u8] = &[];
 
@@ -257,12 +298,8 @@ impl Block<'_> {
             simd::prefetch(now);
             wanted = later;
 
-            let to = floats_mut(&mut tile[position % TILE_KEYS * strips..][..strips]);
-            let (to, padding) = to.split_at_mut(width);
-            kv::decode::<V>(cache.format, rows.next_row(), cache.width, kv_head * head_width, to);
-            if !padding.is_empty() {
-                padding.fill(0.0);
-            }
+            let to = &mut tile[position % TILE_KEYS * strips..][..strips];
+            widen::<V>(cache, rows.next_row(), kv_head * head_width, width, to);
         }
     }
 
@@ -295,7 +332,7 @@ impl Block<'_> {
         }
 
         for (query, output) in outputs.chunks_exact_mut(value_strips).take(self.len).enumerate() {
-            let visible = slots(layer.visible(self.row(query)));
+            let visible = slots(self.visible_to(query));
             let (peak, sum) = (&mut result.peaks[first + query], &mut result.sums[first + query]);
             soften(&mut scores[query], visible, peak, sum, floats_mut(output));
         }

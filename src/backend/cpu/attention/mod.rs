@@ -5,14 +5,17 @@
 //! takes all segments, as in prefill, or each takes some, as in decode.
 
 mod block;
+mod list;
+pub mod select;
 #[cfg(test)]
 mod tests;
 mod tile;
 
 use block::{Block, Layer, Partials, Scratch};
+use list::Sparse;
 
 use super::Context;
-use crate::plan::{Attention, Op, Plan};
+use crate::plan::{Attention, Op, Plan, Sparsity};
 use crate::sys::workers::{Disjoint, Workers};
 
 /// With fewer blocks than this for each thread, their segments become tasks of their own.
@@ -57,7 +60,11 @@ fn widest_head(plan: &Plan) -> usize {
 }
 
 pub fn run(cx: &mut Context, op: &Attention, buffers: &mut Buffers) {
-    let spec = &op.spec;
+    let (spec, Sparsity { pooled, selection }) = (&op.spec, op.sparsity);
+    let sparse = Sparse {
+        pooled: pooled.map(|id| (cx.states.cache(id), cx.plan.state(id).stride())),
+        selection: selection.map(|selection| (selection, cx.values.read(selection.picks))),
+    };
     let layer = Layer {
         spec,
         q: cx.values.read(op.q),
@@ -65,6 +72,7 @@ pub fn run(cx: &mut Context, op: &Attention, buffers: &mut Buffers) {
         keys: cx.states.cache(spec.keys),
         values: cx.states.cache(spec.values),
         sinks: spec.sinks.map(|sinks| cx.weights.floats(sinks)),
+        sparse: (!op.sparsity.is_dense()).then_some(sparse),
         position: cx.position,
         rows: cx.rows,
     };

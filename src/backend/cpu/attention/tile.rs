@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
+use crate::backend::cpu::kv;
 use crate::backend::cpu::simd::{self, LANES, Vector};
+use crate::backend::cpu::states::Cache;
 use crate::plan::exp;
 
 pub const TILE_KEYS: usize = 64;
@@ -27,6 +29,16 @@ pub fn floats_mut(strips: &mut [Strip]) -> &mut [f32] {
 
 pub fn strips(rows: usize, width: usize) -> Vec<Strip> {
     vec![Strip::default(); rows * width.div_ceil(STRIP)]
+}
+
+/// Fills a row of a tile with `width` channels of a cached one, from `first` on.
+#[inline(always)]
+pub fn widen<V: Vector>(cache: Cache, row: &[u8], first: usize, width: usize, to: &mut [Strip]) {
+    let (to, padding) = floats_mut(to).split_at_mut(width);
+    kv::decode::<V>(cache.format, row, cache.width, first, to);
+    if !padding.is_empty() {
+        padding.fill(0.0);
+    }
 }
 
 /// Scores two queries against the keys in `slots`, and some beside them, four keys at a time.

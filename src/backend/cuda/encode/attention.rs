@@ -35,6 +35,7 @@ pub fn obstacle(op: &Attention) -> Option<String> {
 /// How attention divides its work.
 struct Tiling {
     kernel: Kernel,
+    threads: usize,
     queries: usize,
     keys: usize,
     slices: usize,
@@ -45,11 +46,14 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn new(op: &Attention, path: &Path) -> Self {
-        let mut tiling = Self::flash(op, path).unwrap_or_else(|| {
+    fn new(plan: &Plan, op: &Attention, path: &Path) -> Self {
+        let on_tensor_cores = || Self::latent(op, path).or_else(|| Self::flash(op, path));
+        let halves = path.traits.tensor_cores && path.shape.kv != KvFormat::F32;
+        let mut tiling = halves.then(on_tensor_cores).flatten().unwrap_or_else(|| {
             let queries = PLAIN_ATTENTION_HEADS as usize;
             Self {
                 kernel: Kernel("attention", "plain_attention", None),
+                threads: 128,
                 queries,
                 keys: PLAIN_ATTENTION_KEYS as usize,
                 slices: 1,
@@ -61,19 +65,46 @@ impl Tiling {
         if !path.bulk {
             // A graph's grid cannot follow the position, so it suits a full context.
             let blocks = op.spec.kv_heads * tiling.slices * tiling.per_row;
-            let visible = op.spec.window.unwrap_or(usize::MAX).min(path.shape.context);
-            let wanted = (tune("SPLITS", 3) * path.traits.multiprocessors / blocks).max(1);
+            let visible: usize = plan.rows_seen(op, path.shape.context).iter().sum();
+            let per_multiprocessor = tune("SPLITS", 3) * 128 / tiling.threads;
+            let wanted = (per_multiprocessor * path.traits.multiprocessors / blocks).max(1);
             tiling.splits = wanted.min(visible.div_ceil(tiling.keys) + 1);
         }
         tiling
     }
 
+    /// [`Self::per_row`] for tiles of so many queries. Rows can share one only if they share keys.
+    fn per_row(op: &Attention, path: &Path, queries: usize) -> usize {
+        let group = op.spec.heads / op.spec.kv_heads;
+        if path.bulk && op.sparsity.is_dense() { 0 } else { group.div_ceil(queries) }
+    }
+
+    fn latent(op: &Attention, path: &Path) -> Option<Self> {
+        let (queries, keys) = (LATENT_QUERIES as usize, LATENT_KEYS as usize);
+        let (spec, key_width) = (op.spec, op.q.width / op.spec.heads);
+        let name = match key_width {
+            _ if spec.keys != spec.values || spec.value_width != LATENT_VALUES as usize => None,
+            512 => Some("latent_attention_512"),
+            576 => Some("latent_attention_576"),
+            _ => None,
+        };
+        // Two tiles of keys, and the four parts of each score.
+        let shared_bytes = 2 * keys * row_bytes(key_width) + 4 * queries * keys * 4;
+        Some(Self {
+            kernel: Kernel("latent_attention", name?, None),
+            threads: 8 * keys,
+            queries,
+            keys,
+            slices: 1,
+            per_row: Self::per_row(op, path, queries),
+            splits: 1,
+            shared_bytes,
+        })
+    }
+
     fn flash(op: &Attention, path: &Path) -> Option<Self> {
         let (key_width, group) = (op.q.width / op.spec.heads, op.spec.heads / op.spec.kv_heads);
-        if !path.traits.tensor_cores
-            || path.shape.kv == KvFormat::F32
-            || !key_width.is_multiple_of(16)
-        {
+        if !key_width.is_multiple_of(16) {
             return None;
         }
         let kernels = [
@@ -83,29 +114,37 @@ impl Tiling {
         ];
         let (name, slice, keys) =
             kernels.into_iter().find(|kernel| op.spec.value_width.is_multiple_of(kernel.1))?;
-        let row_bytes = |width: usize| 2 * width + 16;
         let shared =
             |queries: usize| keys * row_bytes(slice) + (keys + queries) * row_bytes(key_width);
-        let most = if path.bulk { 64 } else { group.next_multiple_of(16) };
+        let most = if Self::per_row(op, path, 64) == 0 { 64 } else { group.next_multiple_of(16) };
         let queries = [64, 32, 16]
             .into_iter()
             .find(|&n| n <= most && shared(n) <= path.traits.shared_bytes())?;
         Some(Self {
             kernel: Kernel("flash_attention", name, None),
+            threads: 128,
             queries,
             keys,
             slices: op.spec.value_width / slice,
-            per_row: if path.bulk { 0 } else { group.div_ceil(queries) },
+            per_row: Self::per_row(op, path, queries),
             splits: 1,
             shared_bytes: shared(queries),
         })
     }
 }
 
+/// Of a tile in shared memory.
+fn row_bytes(width: usize) -> usize {
+    2 * width + TILE_ROW_PADDING as usize
+}
+
 /// Decode's partial sums and their weights.
-pub fn temporaries(op: &Attention, path: &Path) -> [usize; 2] {
-    let parts =
-        if path.bulk { 0 } else { path.max_rows() * op.spec.heads * Tiling::new(op, path).splits };
+pub fn temporaries(plan: &Plan, op: &Attention, path: &Path) -> [usize; 2] {
+    let parts = if path.bulk {
+        0
+    } else {
+        path.max_rows() * op.spec.heads * Tiling::new(plan, op, path).splits
+    };
     [parts * op.spec.value_width * 4, parts * 8]
 }
 
@@ -180,7 +219,8 @@ impl Encoder<'_> {
     }
 
     pub(super) fn attention(&mut self, index: usize, op: &Attention) -> Result<()> {
-        let (spec, tiling, bulk) = (op.spec, Tiling::new(op, self.path()), self.path().bulk);
+        let (spec, tiling, bulk) =
+            (op.spec, Tiling::new(self.plan, op, self.path()), self.path().bulk);
         let [partial_sums, partial_weights] =
             if bulk { [0, 0] } else { self.scratch.temporaries(index) };
         let argument = AttentionArgs {
@@ -196,6 +236,9 @@ impl Encoder<'_> {
             value_width: spec.value_width as i32,
             window: spec.window.map_or(0, |window| window.min(self.resident.shape.context)) as i32,
             scale: spec.scale,
+            pooled: op.sparsity.pooled.map_or(0, |pooled| self.resident.state(pooled)),
+            stride: op.sparsity.pooled.map_or(1, |pooled| self.plan.state(pooled).stride()) as i32,
+            picks: op.sparsity.selection.map(|picks| self.picks(picks)).unwrap_or_default(),
             tile_queries: tiling.queries as i32,
             tiles_per_row: tiling.per_row as i32,
             tile_keys: tiling.keys as i32,
@@ -211,7 +254,7 @@ impl Encoder<'_> {
         let grid = [tiles, spec.kv_heads * tiling.slices, tiling.splits];
         self.launch(
             tiling.kernel,
-            Dimensions { grid, threads: 128, shared_bytes: tiling.shared_bytes },
+            Dimensions { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes },
             &argument,
         )?;
         if bulk {

@@ -6,6 +6,7 @@ mod experts;
 mod matmul;
 mod pointwise;
 mod rows;
+mod select;
 mod slice;
 
 pub use experts::{JobList, Posting, PostingRoute, log_entries, max_entries};
@@ -35,7 +36,8 @@ pub fn writes_codes(op: &Op, path: &Path) -> bool {
 /// The sizes of the buffers that an op needs while it runs.
 pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
     match op {
-        Op::Attention(op) => attention::temporaries(op, path).to_vec(),
+        Op::Select(op) => select::temporaries(plan, op, path).to_vec(),
+        Op::Attention(op) => attention::temporaries(plan, op, path).to_vec(),
         Op::Experts(op) => experts::temporaries(plan.bank(op.bank), path).to_vec(),
         _ => Vec::new(),
     }
@@ -48,6 +50,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
         Op::Glu(op) => rows::obstacle(op.out.width),
         Op::Convolve(op) => rows::obstacle(op.out.width),
         Op::Heads(items) => attention::heads_obstacle(plan, items, path),
+        Op::Select(op) => select::obstacle(plan, op),
         Op::Attention(op) => attention::obstacle(op),
         Op::Experts(op) => experts::obstacle(plan.bank(op.bank)),
         _ => None,
@@ -84,6 +87,7 @@ impl Encoder<'_> {
                 Op::Matmul(op) => self.matmul(op)?,
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
+                Op::Select(op) => self.select(index, op)?,
                 Op::Attention(op) => self.attention(index, op)?,
                 Op::Convolve(op) => self.convolve(op)?,
                 Op::Glu(op) => self.glu(op)?,

@@ -6,6 +6,7 @@ mod pointwise;
 mod products;
 mod recurrent;
 mod rows;
+mod sparse;
 
 use super::lab::Case;
 
@@ -16,6 +17,7 @@ pub fn all() -> Vec<Case> {
         pointwise::cases(),
         products::cases(),
         attention::cases(),
+        sparse::cases(),
         recurrent::cases(),
         experts::cases(),
     ];

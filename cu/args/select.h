@@ -1,0 +1,29 @@
+#pragma once
+
+#include "attention.h"
+
+enum {
+    SCORER_KEYS = 128,  // A block's keys in one turn.
+    // On tensor cores: the only width, and a head's bytes in shared memory.
+    SCORER_WIDTH = 128,
+    SCORER_HEAD_BYTES = 2 * SCORER_WIDTH + 64,
+};
+
+// Some rows of a step, which are first scored and then picked for.
+typedef struct {
+    Control control;
+    PTR(const float) q;
+    PTR(const float) weights;  // Null where each head has its own list.
+    Cache keys;
+    int stride;  // Positions to a key.
+    int heads;
+    int first_row;  // In the step. All else starts at this row.
+    int rows;
+    int tile_rows;
+    // By row and list, the best score of each `grain` keys: 1, or a warp's.
+    PTR(float) scores;
+    int list_scores;
+    int grain;
+    int recent;
+    Picks out;
+} SelectArgs;

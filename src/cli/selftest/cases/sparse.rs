@@ -1,0 +1,81 @@
+//! Indexers, and attention to the rows that they pick.
+
+use crate::cli::selftest::lab::{Case, Lab, TOKENS};
+use crate::plan::{AttentionSpec, HeadSpec, KvFormat, Ranking, Selection, Sparsity, Value};
+use crate::util::Rng;
+
+#[derive(Clone, Copy)]
+struct Indexer {
+    heads: usize,
+    width: usize,
+    top: usize,
+    /// The length of a run and how many recent ones are kept, unless the heads are summed.
+    runs: Option<[usize; 2]>,
+}
+
+const fn summed(heads: usize, top: usize) -> Indexer {
+    Indexer { heads, width: 128, top, runs: None }
+}
+
+const fn by_runs(heads: usize, top: usize, run: usize, recent: usize) -> Indexer {
+    Indexer { runs: Some([run, recent]), ..summed(heads, top) }
+}
+
+/// Small integers, whose sums are exact in any order, so that both back ends must pick alike.
+fn integers(lab: &mut Lab, width: usize) -> Value {
+    let mut rng = Rng::new(lab.plan.tensors.len() as u64);
+    let values: Vec<f32> = (0..TOKENS * width).map(|_| rng.below(15) as f32 - 7.0).collect();
+    let table = lab.plan.constant("integers", &values);
+    let tensor = &mut lab.plan.tensors[table.0];
+    (tensor.cols, tensor.rows) = (width, TOKENS);
+    lab.plan.embed(table, 1.0)
+}
+
+fn select(lab: &mut Lab, Indexer { heads, width, top, runs }: Indexer) -> Selection {
+    let [q, key, weights] = [heads * width, width, heads].map(|width| integers(lab, width));
+    let keys = lab.plan.index_cache(key, HeadSpec::plain(width));
+    let ranking =
+        runs.map_or(Ranking::Summed { weights }, |[run, recent]| Ranking::Runs { run, recent });
+    lab.plan.select(q, keys, ranking, top)
+}
+
+fn picks(name: &str, indexer: Indexer) -> Case {
+    Case::new(format!("select {name}"), [0.0; 2], move |lab| select(lab, indexer).picks)
+}
+
+/// Heads of 576 channels are latent.
+fn attention(name: &str, [heads, kv_heads, width]: [usize; 3], indexer: Indexer) -> Case {
+    Case::new(format!("sparse attention {name}"), [Case::HALVES; 2], move |lab| {
+        let [q, k, v] = [heads, kv_heads, kv_heads].map(|count| lab.input(count * width));
+        let selection = Some(select(lab, indexer));
+        let mut cache = |x| lab.plan.cache(x, HeadSpec::plain(width), None);
+        let keys = cache(k);
+        let (values, value_width) = if width == 576 { (keys, 512) } else { (cache(v), width) };
+        let (scale, window, sinks) = (2.0 / (width as f32).sqrt(), None, None);
+        let spec =
+            AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks };
+        lab.plan.sparse_attention(q, spec, Sparsity { pooled: None, selection })
+    })
+}
+
+pub fn cases() -> Vec<Case> {
+    let deep = |depth, case| Case { depth, ..case };
+    let (glm, minimax) = (summed(32, 2048), by_runs(4, 16, 128, 1));
+    vec![
+        picks("summed", summed(12, 24)),
+        deep(300, picks("summed, with ties", summed(2, 90))),
+        picks("narrow keys", Indexer { width: 40, ..summed(9, 8) }),
+        picks("short runs", by_runs(3, 4, 5, 2)),
+        deep(250, picks("long runs", by_runs(2, 2, 64, 0))),
+        picks("runs of narrow keys", Indexer { width: 64, ..by_runs(2, 4, 4, 1) }),
+        deep(40, attention("latent", [3, 1, 576], summed(4, 50))),
+        deep(90, attention("by runs", [6, 2, 128], by_runs(2, 5, 16, 0))),
+        Case { kv: KvFormat::Q8, ..attention("Q8 cache", [2, 1, 576], summed(4, 20)) },
+        Case { kv: KvFormat::F32, ..attention("F32 cache", [4, 2, 64], by_runs(2, 3, 4, 1)) },
+        deep(1900, picks("as GLM-5.2", glm).large()),
+        deep(20_000, picks("as MiniMax M3, at 20,000 rows", minimax).large()),
+        deep(140_000, picks("in passes, at 140,000 rows", summed(1, 2048)).large()),
+        deep(2000, attention("as GLM-5.2", [64, 1, 576], glm).large()),
+        deep(3000, attention("as MiniMax M3", [64, 4, 128], minimax).large()),
+    ]
+}

@@ -1,0 +1,170 @@
+//! Multi-head latent attention in absorbed form: one key head, whose start is also the value.
+
+use super::{Builder, Residual, Rotation};
+use crate::error::{Result, ensure};
+use crate::plan::{
+    AttentionSpec, HeadInput, HeadSpec, Linear, Pairing, Rms, Rope, Selection, Sparsity, StateId,
+    Value,
+};
+
+const MAX_KEY_WIDTH: usize = 1024;
+
+/// What a model's latent layers have in common.
+#[derive(Clone, Copy)]
+pub struct Latent {
+    /// The channels of a cached row that keys and values are made from.
+    rank: usize,
+    /// The channels that follow those in the cache, and that end each query head.
+    pub rotary_width: usize,
+    /// A query head's other channels.
+    plain_width: usize,
+    value_width: usize,
+    /// Turns the rotary channels, counted from their first. [`Self::read`] sets none.
+    pub rope: Option<Rope>,
+    pub scale: f32,
+}
+
+/// A layer's input after its first products.
+#[derive(Clone, Copy)]
+pub struct Compressed {
+    /// What the queries are made from: the bottleneck, before its norm, or the input itself.
+    query: Value,
+    key: Value,
+}
+
+impl Latent {
+    pub fn read(m: &Builder) -> Result<Self> {
+        // Files from before the `_mla` keys give the expanded widths under the plain names.
+        let split = m.get::<usize>("attention.key_length_mla")?.is_some_and(|width| width > 0);
+        let suffix = if split { "_mla" } else { "" };
+        let head_width = m.count(&format!("attention.key_length{suffix}"))?;
+        let rotary_width = m.count_up_to("rope.dimension_count", MAX_KEY_WIDTH / 2)?;
+        let fits = rotary_width < head_width;
+        ensure!(fits, "a head of {head_width} channels cannot have {rotary_width} rotary ones");
+        Ok(Self {
+            rank: m.count_up_to("attention.kv_lora_rank", MAX_KEY_WIDTH - rotary_width)?,
+            rotary_width,
+            plain_width: head_width - rotary_width,
+            value_width: m.count(&format!("attention.value_length{suffix}"))?,
+            rope: None,
+            scale: 1.0 / (head_width as f32).sqrt(),
+        })
+    }
+
+    /// With DeepSeek's rotation, in which YaRN's magnitude goes on the whole score.
+    pub fn read_rotated(m: &mut Builder) -> Result<Self> {
+        let mut latent = Self::read(m)?;
+        let mut rotation = Rotation::read(m, latent.rotary_width)?;
+        if rotation.yarn.is_some() && rotation.factor > 1.0 {
+            let multiplier = m.positive("rope.scaling.yarn_log_multiplier")?;
+            latent.scale *= (1.0 + multiplier * rotation.factor.ln() as f32).powi(2);
+            rotation.magnitude = 1.0;
+        }
+        latent.rope = Some(rotation.record(m, Pairing::Adjacent));
+        Ok(latent)
+    }
+}
+
+/// The whole block is [`Self::latent_attention`]. A model that has more to compute from the same
+/// inputs calls the steps, and records its own ops between them, where they share launches.
+impl Builder<'_> {
+    /// From the normalized input `h` to the output projection.
+    pub fn latent_attention(
+        &mut self,
+        h: Value,
+        latent: &Latent,
+        onto: impl Into<Residual>,
+    ) -> Result<Value> {
+        let heads = self.latent_heads(h, latent)?;
+        self.project_onto(heads, "attn_output", self.width, onto)
+    }
+
+    /// From the normalized input `h` to the heads' outputs.
+    pub fn latent_heads(&mut self, h: Value, latent: &Latent) -> Result<Value> {
+        self.latent_heads_among(h, latent, None)
+    }
+
+    /// The same over the selected rows only, if there is a selection.
+    pub fn latent_heads_among(
+        &mut self,
+        h: Value,
+        latent: &Latent,
+        selection: Option<Selection>,
+    ) -> Result<Value> {
+        let compressed = self.compress_latent(h, latent)?;
+        let source = self.query_source(compressed)?;
+        let queries = self.absorb_queries(source, compressed, latent)?;
+        self.attend_latent(queries, latent, selection)
+    }
+
+    pub fn compress_latent(&mut self, h: Value, latent: &Latent) -> Result<Compressed> {
+        let mut query = h;
+        if self.has_query_bottleneck() {
+            query = self.project(h, "attn_q_a", self.rows("attn_q_a")?)?;
+        }
+        let key = self.project(h, "attn_kv_a_mqa", latent.rank + latent.rotary_width)?;
+        Ok(Compressed { query, key })
+    }
+
+    fn has_query_bottleneck(&self) -> bool {
+        !self.has("attn_q")
+    }
+
+    /// What the query projection reads.
+    pub fn query_source(&mut self, Compressed { query, .. }: Compressed) -> Result<Value> {
+        if self.has_query_bottleneck() { self.norm(query, "attn_q_a_norm") } else { Ok(query) }
+    }
+
+    /// Makes queries that meet the cached rows as they are, and caches this token's row.
+    pub fn absorb_queries(
+        &mut self,
+        source: Value,
+        Compressed { key, .. }: Compressed,
+        latent: &Latent,
+    ) -> Result<(Value, StateId)> {
+        let Latent { rank, rotary_width, plain_width, .. } = *latent;
+        let (heads, head_width) = (self.count("attention.head_count")?, plain_width + rotary_width);
+        let name = if self.has_query_bottleneck() { "attn_q_b" } else { "attn_q" };
+        let q = self.project(source, name, heads * head_width)?.in_heads(head_width);
+        let plain = self.plan.take(q.part(0..plain_width));
+        let key_maps = self.head_maps("attn_k_b", [plain_width, rank, heads])?;
+        let absorbed = self.matmul(plain, key_maps).in_heads(rank);
+
+        let rope = latent.rope.map(|rope| Rope { first: rank, ..rope });
+        let spec = HeadSpec { rope, ..HeadSpec::plain(key.width) };
+        let rms = Some(Rms { weight: Some(self.vector("attn_kv_a_norm", rank)?), eps: self.eps });
+        let q = self.heads(HeadInput::joined(absorbed, q.part(plain_width..head_width)), spec);
+        let row = HeadInput::joined(key.part(0..rank), key.part(rank..key.width));
+        Ok((q, self.cache(row, HeadSpec { rms, ..spec }, None)))
+    }
+
+    /// Attends to the selected rows, or to all, and expands each head's result.
+    pub fn attend_latent(
+        &mut self,
+        (q, cache): (Value, StateId),
+        latent: &Latent,
+        selection: Option<Selection>,
+    ) -> Result<Value> {
+        let heads = self.count("attention.head_count")?;
+        let spec = AttentionSpec {
+            heads,
+            kv_heads: 1,
+            keys: cache,
+            values: cache,
+            value_width: latent.rank,
+            scale: latent.scale,
+            window: None,
+            sinks: None,
+        };
+        let mixed = self.sparse_attention(q, spec, Sparsity { pooled: None, selection });
+        let value_maps = self.head_maps("attn_v_b", [latent.rank, latent.value_width, heads])?;
+        Ok(self.matmul(mixed, value_maps))
+    }
+
+    /// A matrix for each head, as one block-diagonal product.
+    fn head_maps(&mut self, name: &str, shape: [usize; 3]) -> Result<Linear> {
+        let info = self.take(name, &shape)?;
+        let weight = self.bind_rows(info, info.format, 0, info.rows());
+        Ok(Linear { scale: self.scalar_or(&format!("{name}.scale"), 1.0)?, ..weight.into() })
+    }
+}

@@ -1,0 +1,113 @@
+//! Attention to a part of the past: indexers that choose it, and caches that summarize it.
+
+use super::{Attention, AttentionSpec, Op, Plan, StateId, Value};
+
+/// How an indexer ranks the rows of its keys that a token can see.
+#[derive(Clone, Copy, Debug)]
+pub enum Ranking {
+    /// One list of rows, ranked by the sum over heads of `weight * max(0, q . key)`.
+    Summed { weights: Value },
+    /// For each head a list of runs of `run` rows, ranked by their highest `q . key`. The last
+    /// `recent` runs, of which the newest may be unfinished, rank above all others.
+    Runs { run: usize, recent: usize },
+}
+
+/// For each token, `lists` lists of `top` runs of `run` rows of a cache.
+///
+/// A list holds run numbers as floats, in ascending order. While fewer than `top` runs are visible
+/// it has them all, and then -1.
+#[derive(Clone, Copy, Debug)]
+pub struct Selection {
+    pub picks: Value,
+    /// One for all key heads, or one for each.
+    pub lists: usize,
+    pub top: usize,
+    pub run: usize,
+}
+
+/// Keeps the best of a [`State::Index`](super::State::Index), the lower index on a tie.
+#[derive(Clone, Copy, Debug)]
+pub struct Select {
+    /// Heads as wide as a key.
+    pub q: Value,
+    pub keys: StateId,
+    pub ranking: Ranking,
+    pub out: Selection,
+}
+
+/// How an [`Attention`] departs from the run of positions that its spec describes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sparsity {
+    /// A [`State::Pooled`](super::State::Pooled) whose rows join the same softmax. They are laid
+    /// out like the keys, which must also be the values.
+    pub pooled: Option<StateId>,
+    /// Narrows the pooled rows or, without any, the keys themselves.
+    pub selection: Option<Selection>,
+}
+
+impl Ranking {
+    pub fn weights(self) -> Option<Value> {
+        match self {
+            Self::Summed { weights } => Some(weights),
+            Self::Runs { .. } => None,
+        }
+    }
+
+    /// How many of the last runs are kept whatever their scores.
+    pub fn recent(self) -> usize {
+        match self {
+            Self::Summed { .. } => 0,
+            Self::Runs { recent, .. } => recent,
+        }
+    }
+}
+
+impl Selection {
+    /// Whether so many visible rows leave anything to choose.
+    pub fn narrows(&self, rows: usize) -> bool {
+        rows > self.top * self.run
+    }
+}
+
+impl Sparsity {
+    pub fn is_dense(&self) -> bool {
+        self.pooled.is_none() && self.selection.is_none()
+    }
+}
+
+impl Plan {
+    pub fn select(&mut self, q: Value, keys: StateId, ranking: Ranking, top: usize) -> Selection {
+        let heads = q.width / self.state(keys).width();
+        assert!(ranking.weights().is_none_or(|weights| weights.width == heads));
+        let (lists, run) = match ranking {
+            Ranking::Summed { .. } => (1, 1),
+            Ranking::Runs { run, .. } => (heads, run),
+        };
+        let out = Selection { picks: self.value(lists * top), lists, top, run };
+        self.ops.push(Op::Select(Select { q, keys, ranking, out }));
+        out
+    }
+
+    /// The most rows of its keys, and of its pooled cache, that a token sees among `positions`.
+    pub fn rows_seen(&self, op: &Attention, positions: usize) -> [usize; 2] {
+        let picked = op.sparsity.selection.map_or(usize::MAX, |picks| picks.top * picks.run);
+        let keys = positions.min(op.spec.window.unwrap_or(usize::MAX));
+        match op.sparsity.pooled {
+            Some(pooled) => [keys, picked.min(positions / self.state(pooled).stride())],
+            None => [keys.min(picked), 0],
+        }
+    }
+
+    pub fn sparse_attention(&mut self, q: Value, spec: AttentionSpec, sparsity: Sparsity) -> Value {
+        if let Some(pooled) = sparsity.pooled {
+            assert!(spec.keys == spec.values);
+            assert_eq!(self.state(pooled).width(), self.state(spec.keys).width());
+        }
+        if let Some(Selection { lists, .. }) = sparsity.selection {
+            assert!(lists == 1 || lists == spec.kv_heads);
+            assert!(spec.window.is_none() || sparsity.pooled.is_some());
+        }
+        let width = spec.heads * spec.value_width;
+        self.push(width, |out| Op::Attention(Attention { q, spec, sparsity, out }))
+    }
+}
