@@ -18,6 +18,9 @@ SUPPORTED = [
     "glm-dsa-types",
     "minimax-m3",
     "minimax-m3-dense",
+    "gemma4",
+    "gpt-oss",
+    "laguna",
     "split",
     *(f"quant-{name}" for name in FORMATS),
 ]

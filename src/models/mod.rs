@@ -4,8 +4,11 @@
 mod builder;
 mod deepseek2;
 mod glm_dsa;
+mod gemma4;
+mod gpt_oss;
 mod granite;
 mod hy_v3;
+mod laguna;
 mod llama;
 mod minimax_m3;
 mod qwen3moe;
@@ -27,8 +30,11 @@ struct Architecture {
 const ARCHITECTURES: &[&Architecture] = &[
     &deepseek2::ARCHITECTURE,
     &glm_dsa::ARCHITECTURE,
+    &gemma4::ARCHITECTURE,
+    &gpt_oss::ARCHITECTURE,
     &granite::ARCHITECTURE,
     &hy_v3::ARCHITECTURE,
+    &laguna::ARCHITECTURE,
     &llama::ARCHITECTURE,
     &minimax_m3::ARCHITECTURE,
     &qwen3moe::ARCHITECTURE,

@@ -13,6 +13,8 @@ pub struct Attention {
     pub rope: Option<Rope>,
     /// Whether `attn_q_norm` and `attn_k_norm` apply to each head, before the rotation.
     pub qk_norm: bool,
+    /// Whether each value head is normalized too, without gains.
+    pub value_norm: bool,
     pub scale: f32,
     pub window: Option<usize>,
     /// The rows that this layer's indexer picked.
@@ -21,13 +23,14 @@ pub struct Attention {
 
 impl Attention {
     pub fn read(m: &mut Builder, pairing: Pairing) -> Result<Self> {
-        let even_share = m.width / m.count("attention.head_count")?;
-        let head_width = m.count_or("attention.key_length", even_share)?;
-        let fits = head_width <= MAX_HEAD_WIDTH;
-        ensure!(fits, "heads are {head_width} wide; the limit is {MAX_HEAD_WIDTH}");
-        let rope = Some(Rotation::read(m, head_width)?.record(m, pairing));
-        let scale = 1.0 / (head_width as f32).sqrt();
-        Ok(Self { head_width, rope, qk_norm: false, scale, window: None, selection: None })
+        let head_width = m.head_width()?;
+        Ok(Self::new(head_width, Rotation::read(m, head_width)?.record(m, pairing)))
+    }
+
+    pub fn new(head_width: usize, rope: impl Into<Option<Rope>>) -> Self {
+        let (rope, scale) = (rope.into(), 1.0 / (head_width as f32).sqrt());
+        let (qk_norm, value_norm) = (false, false);
+        Self { head_width, rope, qk_norm, value_norm, scale, window: None, selection: None }
     }
 }
 
@@ -43,6 +46,20 @@ impl Builder<'_> {
         let qkv = self.qkv(h, [q_rows, kv_rows, kv_rows])?;
         let heads = self.attend(qkv, attention)?;
         self.project_onto(heads, "attn_output", self.width, onto)
+    }
+
+    pub fn head_width(&self) -> Result<usize> {
+        self.head_width_or("attention.key_length", self.width / self.count("attention.head_count")?)
+    }
+
+    pub fn windowed_head_width(&self) -> Result<usize> {
+        self.head_width_or("attention.key_length_swa", self.head_width()?)
+    }
+
+    fn head_width_or(&self, key: &str, default: usize) -> Result<usize> {
+        let width = self.count_or(key, default)?;
+        ensure!(width <= MAX_HEAD_WIDTH, "heads are {width} wide; the limit is {MAX_HEAD_WIDTH}");
+        Ok(width)
     }
 
     /// This layer's query heads, and its key and value heads.
@@ -78,20 +95,21 @@ impl Builder<'_> {
 
     /// Normalizes and rotates the heads, caches keys and values, and attends.
     pub fn attend(&mut self, [q, k, v]: [Value; 3], attention: &Attention) -> Result<Value> {
-        let Attention { head_width: width, rope, qk_norm, scale, window, selection } = *attention;
+        let Attention { head_width: width, rope, qk_norm, value_norm, scale, window, selection } =
+            *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
-            let weight = qk_norm.then(|| self.vector(norm, width)).transpose()?;
-            let rms = qk_norm.then_some(Rms { weight, eps: self.eps });
+            let rms = qk_norm.then(|| self.rms(norm, width)).transpose()?;
             Ok(HeadSpec { rms, rope, ..HeadSpec::plain(width) })
         };
         let (q_spec, k_spec) = (head_spec("attn_q_norm")?, head_spec("attn_k_norm")?);
+        let rms = value_norm.then_some(Rms { weight: None, eps: self.eps });
         let (heads, kv_heads) = (q.width / width, k.width / width);
         let q = self.heads(q, q_spec);
         let spec = AttentionSpec {
             heads,
             kv_heads,
             keys: self.cache(k, k_spec, window),
-            values: self.cache(v, HeadSpec::plain(width), window),
+            values: self.cache(v, HeadSpec { rms, ..HeadSpec::plain(width) }, window),
             value_width: width,
             scale,
             window,

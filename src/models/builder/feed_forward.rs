@@ -50,7 +50,7 @@ impl Builder<'_> {
         Ok(self.experts(route, onto.factor, onto.add))
     }
 
-    fn expert_count(&self) -> Result<usize> {
+    pub fn expert_count(&self) -> Result<usize> {
         self.count_up_to("expert_count", MAX_EXPERTS)
     }
 

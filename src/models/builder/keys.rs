@@ -24,6 +24,10 @@ impl<'a> Builder<'a> {
         Ok(entry)
     }
 
+    pub fn is_per_layer(&self, key: &str) -> bool {
+        matches!(self.gguf.metadata.value(&self.full_key(key)), Some(Value::Numbers(_)))
+    }
+
     pub fn require<T: FromNumber>(&self, key: &str) -> Result<T> {
         let lacking = || Error::new(format!("the file lacks the key {}", self.full_key(key)));
         self.get(key)?.ok_or_else(lacking)

@@ -9,6 +9,7 @@ mod keys;
 mod latent;
 mod rotation;
 mod tensors;
+mod window;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
@@ -17,6 +18,7 @@ pub use attention::Attention;
 pub use feed_forward::SOFTMAX;
 pub use latent::Latent;
 pub use rotation::Rotation;
+pub use window::{Alternating, GlobalLayers};
 
 use super::Caveat;
 use crate::error::{Error, Result, ensure};

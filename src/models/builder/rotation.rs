@@ -33,9 +33,7 @@ pub struct Yarn {
 
 impl Rotation {
     pub fn read(m: &mut Builder, head_width: usize) -> Result<Self> {
-        let channels = m.count_or("rope.dimension_count", head_width)?;
-        let fits = channels <= head_width && channels.is_multiple_of(2);
-        ensure!(fits, "cannot rotate {channels} channels of a head that has {head_width}");
+        let channels = fitting(m.count_or("rope.dimension_count", head_width)?, head_width)?;
         let declared =
             m.factor_or("rope.scaling.factor", m.factor_or("rope.scale_linear", 1.0)?)?;
         let (factor, yarn) = match m.text("rope.scaling.type")?.unwrap_or("linear") {
@@ -56,6 +54,19 @@ impl Rotation {
         })
     }
 
+    /// The same model's rotation on windowed layers, where nothing is scaled.
+    pub fn for_windows(&self, m: &Builder, head_width: usize, usual_base: f64) -> Result<Self> {
+        let channels = m.count_or("rope.dimension_count_swa", self.channels.min(head_width))?;
+        Ok(Self {
+            channels: fitting(channels, head_width)?,
+            base: m.factor_or("rope.freq_base_swa", usual_base as f32)?.into(),
+            factor: 1.0,
+            yarn: None,
+            divisors: Vec::new(),
+            magnitude: 1.0,
+        })
+    }
+
     pub fn record(&self, m: &mut Builder, pairing: Pairing) -> Rope {
         m.rope(&self.frequencies(), pairing, self.magnitude)
     }
@@ -70,6 +81,12 @@ impl Rotation {
         };
         (0..self.channels / 2).map(frequency).collect()
     }
+}
+
+fn fitting(channels: usize, head_width: usize) -> Result<usize> {
+    let fits = channels <= head_width && channels.is_multiple_of(2);
+    ensure!(fits, "cannot rotate {channels} channels of a head that has {head_width}");
+    Ok(channels)
 }
 
 impl Yarn {

@@ -4,7 +4,7 @@ use super::{Builder, Contents};
 use crate::error::{Error, Result, ensure};
 use crate::formats::{Format, decode};
 use crate::gguf::TensorInfo;
-use crate::plan::{Linear, Source, Tensor, Weight};
+use crate::plan::{Linear, Rms, Source, Tensor, Weight};
 
 /// The `N` of a name that starts with `blk.N.`.
 pub(super) fn block_of(name: &str) -> Option<usize> {
@@ -50,6 +50,12 @@ impl<'a> Builder<'a> {
     fn info(&self, name: &str) -> Result<&'a TensorInfo> {
         let lacking = || Error::new(format!("the file lacks the tensor {}", self.full_name(name)));
         self.find(name).ok_or_else(lacking)
+    }
+
+    /// Fails unless the file has these tensors, which other architectures may do without.
+    pub fn expect(&self, names: &[&str]) -> Result<()> {
+        let mut expected = names.iter().filter(|_| !self.lacks_shards());
+        expected.try_for_each(|name| self.info(name).map(drop))
     }
 
     /// The rows of a matrix, or of each matrix in a bank, for sizes that the file itself decides.
@@ -103,6 +109,11 @@ impl<'a> Builder<'a> {
             return Ok(self.constant(name, &vec![1.0; len]));
         }
         self.floats(name, &[len])
+    }
+
+    /// A norm with the gains of that name.
+    pub fn rms(&mut self, name: &str, len: usize) -> Result<Rms> {
+        Ok(Rms { weight: Some(self.vector(name, len)?), eps: self.eps })
     }
 
     pub fn optional_vector(&mut self, name: &str, len: usize) -> Result<Option<Weight>> {

@@ -7,9 +7,9 @@ use crate::gguf::{Metadata, Value};
 use crate::util::Rng;
 
 /// A layer's update beside the residual. A router run one layer early then finds 74% of its picks.
-const FEED_FORWARD_UPDATE: f32 = 0.38;
+pub const FEED_FORWARD_UPDATE: f32 = 0.38;
 /// Attention passes on what all tokens have in common, which would grow to decide every route.
-const ATTENTION_UPDATE: f32 = 0.1;
+pub const ATTENTION_UPDATE: f32 = 0.1;
 /// Of silu(g) * u, for normal g and u.
 const GATED_UNIT_RMS: f32 = 0.596;
 /// The logit that an expert needs to be picked. It is small so that picks weigh about the same.
@@ -28,6 +28,7 @@ pub struct Builder {
     /// `blk.N.` inside a layer.
     prefix: String,
     residual_rms: f32,
+    tied: bool,
     rng: Rng,
 }
 
@@ -50,6 +51,7 @@ impl Builder {
             tensors: Vec::new(),
             prefix: String::new(),
             residual_rms: 1.0,
+            tied: false,
             rng: Rng::new(seed),
         };
         m.metadata.set("general.architecture", architecture);
@@ -61,7 +63,9 @@ impl Builder {
         m.tensor("token_embd.weight", &[width, vocabulary], Fill::Random(1.0));
         (shape.describe)(&mut m);
         m.norm("output_norm", width);
-        m.matrix("output", &[width, vocabulary]);
+        if !m.tied {
+            m.matrix("output", &[width, vocabulary]);
+        }
         vocabulary::describe(vocabulary, &mut m.metadata);
         (m.metadata, m.tensors)
     }
@@ -73,6 +77,31 @@ impl Builder {
 
     pub fn count(&mut self, key: &str, count: usize) {
         self.key(key, count as u32);
+    }
+
+    pub fn per_layer<T>(&mut self, key: &str, entry: impl Fn(usize) -> T)
+    where
+        Vec<T>: Into<Value>,
+    {
+        self.key(key, (0..self.layers).map(entry).collect::<Vec<T>>());
+    }
+
+    /// Whether a layer ends a period. The model's last does, so that a short one has both kinds.
+    pub fn last_of_every(&self, period: usize) -> impl Fn(usize) -> bool + Copy + use<> {
+        let layers = self.layers;
+        move |layer| (layer + 1).is_multiple_of(period) || layer + 1 == layers
+    }
+
+    pub fn yarn(&mut self, factor: f32, original_context: usize) {
+        self.key("rope.scaling.type", "yarn");
+        self.key("rope.scaling.factor", factor);
+        self.count("rope.scaling.original_context_length", original_context);
+    }
+
+    /// Makes the embedding the head too, for a model that multiplies it by the root of the width.
+    pub fn tie_head(&mut self) {
+        self.tied = true;
+        self.tensors[0].2 = Fill::Random(1.0 / (self.width as f32).sqrt());
     }
 
     /// Calls `layer` with each layer's number. Names in it get that layer's prefix.
@@ -92,6 +121,18 @@ impl Builder {
 
     pub fn norm(&mut self, name: &str, width: usize) {
         self.tensor(&format!("{name}.weight"), &[width], Fill::Constant(1.0));
+    }
+
+    /// A norm that ends a branch, and so gives it this size beside the residual.
+    pub fn closing_norm(&mut self, name: &str, update: f32) {
+        let gain = Fill::Constant(update * self.residual_rms);
+        self.tensor(&format!("{name}.weight"), &[self.width], gain);
+    }
+
+    /// Small enough to leave the scales alone.
+    pub fn bias(&mut self, name: &str, shape: &[usize]) {
+        let rows = vec![0.01; shape[1..].iter().product()];
+        self.tensor(&format!("{name}.bias"), shape, Fill::RandomRows(rows));
     }
 
     /// A matrix whose outputs are as large as its inputs.

@@ -1,12 +1,18 @@
 //! A file for each benchmark model.
 
 mod a3b;
+mod gemma4;
+mod gpt_oss;
 mod hy3;
+mod laguna;
 
 use super::Shape;
 
 #[rustfmt::skip]
 pub const SHAPES: &[&Shape] = &[
     &a3b::SHAPE,
+    &gemma4::SHAPE,
+    &gpt_oss::SHAPE,
     &hy3::SHAPE,
+    &laguna::SHAPE,
 ];
