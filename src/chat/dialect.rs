@@ -296,7 +296,8 @@ pub const GRANITE: Dialect = Dialect {
     open_reasoning: "",
     close_reasoning: "",
     after_reasoning: "",
-    markers: &[("<|tool_call|>", OpenCall)],
+    // The template asks for the first, but Granite 3.1 writes the second, as plain text.
+    markers: &[("<|tool_call|>", OpenCall), ("<tool_call>", OpenCall), ("</tool_call>", CloseCall)],
     calls: CallSyntax {
         section: ["<|tool_call|>[", ", ", "]"],
         call: "{\"name\": \"{name}\", \"arguments\": {arguments}}",

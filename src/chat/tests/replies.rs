@@ -9,7 +9,7 @@ const PARIS: &str = r#"{"city": "Paris", "days": 2}"#;
 
 /// Each thinks "Need data.", says "Checking." and asks for two days of Paris.
 #[rustfmt::skip]
-const REPLIES: [(&Dialect, Section, &str); 15] = [
+const REPLIES: [(&Dialect, Section, &str); 16] = [
     (&HERMES, Answer, "<think>\nNeed data.\n</think>\n\nChecking.\n<tool_call>\n\
         {\"name\": \"get_weather\", \"arguments\": {\"city\": \"Paris\", \"days\": 2}}\n</tool_call>"),
     (&QWEN_XML, Reasoning, "Need data.\n</think>\n\nChecking.\n\n<tool_call>\n<function=get_weather>\n\
@@ -50,6 +50,7 @@ const REPLIES: [(&Dialect, Section, &str); 15] = [
         <|message|>Checking.<|end|><|start|>assistant to=functions.get_weather<|channel|>analysis<|message|>\
         {\"city\":\"Paris\",\"days\":2}<|call|>"),
     (&GRANITE, Answer, "Checking.<|tool_call|>[{\"name\": \"get_weather\", \"arguments\": {\"city\": \"Paris\", \"days\": 2}}]"),
+    (&GRANITE, Answer, "Checking.<tool_call>[{\"arguments\": {\"city\": \"Paris\", \"days\": 2}, \"name\": \"get_weather\"}]"),
 ];
 
 fn parse<'a>(
