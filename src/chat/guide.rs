@@ -188,8 +188,7 @@ impl<'a> Guide<'a> {
             None => false,
         };
         match &self.stage {
-            Stage::Free => true,
-            Stage::Reasoning => !is_end || self.rules.duties.is_empty(),
+            Stage::Free | Stage::Reasoning => true,
             Stage::Choosing(paths, at) => {
                 paths.iter().any(|path| path.tokens.get(*at) == Some(&token))
                     || *at == 0 && is_json(false)
@@ -198,6 +197,16 @@ impl<'a> Guide<'a> {
             Stage::RawCall => !is_end || self.parser.is_in_whole_call(),
             Stage::Done => is_end,
         }
+    }
+
+    /// A model that would stop within its reasoning has that closed, and goes on to its duty.
+    /// Merely refused its end token, it could ramble until the context is full.
+    pub fn instead_of(&mut self, token: u32) -> u32 {
+        let is_early = matches!(self.stage, Stage::Reasoning) && !self.rules.duties.is_empty();
+        if is_early && self.tokenizer.end_tokens().contains(&token) {
+            self.cut_reasoning();
+        }
+        self.forced.first().copied().unwrap_or(token)
     }
 
     pub fn accept(&mut self, token: u32) {
@@ -259,10 +268,14 @@ impl<'a> Guide<'a> {
     fn cap_reasoning(&mut self) {
         let spent = self.rules.budget_tokens.is_some_and(|budget| self.reasoning_tokens >= budget);
         if spent && self.parser.is_reasoning() {
-            self.forced = &self.rules.cuts[self.cut_count.min(1)];
-            self.cut_count += 1;
-            self.take_up_duty(false, true);
+            self.cut_reasoning();
         }
+    }
+
+    fn cut_reasoning(&mut self) {
+        self.forced = &self.rules.cuts[self.cut_count.min(1)];
+        self.cut_count += 1;
+        self.take_up_duty(false, true);
     }
 
     /// Starts choosing among the duties. Without `needs_opener`, the answer is open already.

@@ -164,6 +164,10 @@ impl Constraint for &RefCell<Guide<'_>> {
         self.borrow_mut().allows(token)
     }
 
+    fn instead_of(&mut self, token: u32) -> u32 {
+        self.borrow_mut().instead_of(token)
+    }
+
     fn accept(&mut self, token: u32) {
         self.borrow_mut().accept(token);
     }

@@ -156,7 +156,10 @@ fn pick_within(
 ) -> Result<u32> {
     let id = match constraint.forced() {
         Some(id) => id,
-        None => sampler.sample(backend, row, Some(&mut |id| constraint.allows(id)))?,
+        None => {
+            let picked = sampler.sample(backend, row, Some(&mut |id| constraint.allows(id)))?;
+            constraint.instead_of(picked)
+        }
     };
     constraint.accept(id);
     Ok(id)

@@ -53,6 +53,11 @@ pub trait Constraint {
     /// Whether `token` may come next. It may be asked about the whole vocabulary.
     fn allows(&mut self, token: u32) -> bool;
 
+    /// What is generated when the model picks `token`, which was allowed.
+    fn instead_of(&mut self, token: u32) -> u32 {
+        token
+    }
+
     /// Told of each token that is generated, forced or not.
     fn accept(&mut self, token: u32);
 

@@ -39,12 +39,9 @@ fn play(
         wish.next_if(|&token| guide.reasoning_tokens == 0 && guide.forced() == Some(token));
         let token = guide.forced().unwrap_or_else(|| {
             let guesses = (0..100_000).map(|_| rng.below(tokenizer.vocabulary_size()) as u32);
-            wish.next()
-                .into_iter()
-                .chain([END])
-                .chain(guesses)
-                .find(|&token| guide.allows(token))
-                .unwrap()
+            let mut liked = wish.next().into_iter().chain([END]).chain(guesses);
+            let picked = liked.find(|&token| guide.allows(token)).unwrap();
+            guide.instead_of(picked)
         });
         guide.accept(token);
         if tokenizer.end_tokens().contains(&token) || guide.is_done() {
@@ -100,6 +97,16 @@ fn a_model_that_would_only_talk_is_made_to_call() {
             let has_city = sorted.calls[0].parsed_arguments().get("city").is_some();
             assert!(has_city || dialect.calls.arguments != Arguments::Json, "{sorted:?}");
         }
+    }
+}
+
+#[test]
+fn a_model_that_would_stop_within_its_reasoning_goes_on_to_its_duty() {
+    let conversation = Conversation { schema: Some(object! {"const": 12}), ..asking("?") };
+    for (dialect, section) in &FAMILIES[..11] {
+        let wish = format!("{}Hm.", opener(dialect, *section));
+        let sorted = play(dialect, *section, &conversation, None, &wish);
+        assert_eq!((&*sorted.reasoning, &*sorted.answer), ("Hm.", "12"), "{wish}");
     }
 }
 
