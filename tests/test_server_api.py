@@ -18,6 +18,7 @@ SCHEMA = {
     "required": ["ok"],
     "additionalProperties": False,
 }
+VERDICT = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}
 
 
 def user(content):
@@ -67,6 +68,18 @@ class ChatCompletions(serving.TestCase):
         self.assertEqual(first, again)
         self.assertNotEqual(first, other)
 
+    def test_penalties_count_what_has_been_said(self):
+        server = self.serve("--temp", 0)
+        # These two tokens' own logits are zero, so their biases alone decide between them.
+        request = {"prompt": [5], "max_tokens": 4, "logit_bias": {"70": 100, "71": 99}}
+        for penalty, pattern in [
+            ({}, "aaaa"),
+            ({"presence_penalty": 2}, "abaa"),
+            ({"frequency_penalty": 0.6}, "aaba"),
+        ]:
+            text = server.json("/v1/completions", request | penalty)["choices"][0]["text"]
+            self.assertEqual("".join("ab"[c != text[0]] for c in text), pattern, penalty)
+
     def test_logprobs_cover_the_text_streamed_or_not(self):
         server = self.serve()
         request = {"messages": HELLO, "logprobs": True, "top_logprobs": 3}
@@ -112,9 +125,8 @@ class ChatCompletions(serving.TestCase):
         )
 
     def test_formats_and_tool_choice_overrule_the_model(self):
-        server = self.serve()
-        schema = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": SCHEMA}}
-        self.assertEqual(list(json.loads(content(server.chat(response_format=schema)))), ["ok"])
+        server = self.serve("--ctx", 1024, "--seed", 0)
+        self.assertEqual(list(json.loads(content(server.chat(response_format=VERDICT)))), ["ok"])
         tools = [*TOOLS, {"type": "function", "function": {"name": "judge", "parameters": SCHEMA}}]
         choice = {"type": "function", "function": {"name": "judge"}}
         (call,) = server.chat(tools=tools, tool_choice=choice)["choices"][0]["message"][
@@ -122,6 +134,24 @@ class ChatCompletions(serving.TestCase):
         ]
         self.assertEqual(call["function"]["name"], "judge")
         self.assertEqual(list(json.loads(call["function"]["arguments"])), ["ok"])
+
+    def test_a_model_that_would_stop_while_it_reasons_still_writes_its_json(self):
+        server = self.serve("--ctx", 256, script=("<think>", "Hm."))
+        message = server.chat(response_format=VERDICT)["choices"][0]["message"]
+        self.assertEqual(message["reasoning_content"], "Hm.")
+        self.assertEqual(list(json.loads(message["content"])), ["ok"])
+
+    def test_json_mode_ends_with_the_object(self):
+        server = self.serve(script=('{"a"', ": [1]", "}", " Enjoy!"))
+        self.assertEqual(
+            content(server.chat(response_format={"type": "json_object"})), '{"a": [1]}'
+        )
+
+    def test_a_template_file_replaces_the_models(self):
+        template = self.scratch / "template.jinja"
+        template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+        reply = self.serve("--template-file", template).chat([user("1234")])
+        self.assertEqual(reply["usage"]["prompt_tokens"], 4)
 
     def test_what_agents_really_send_is_accepted(self):
         broken = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": '}}
@@ -210,6 +240,14 @@ class Completions(serving.TestCase):
         self.assertEqual(choice["logprobs"]["text_offset"], [3, 5, 9, 13])
         for prompt in [99999], "", ["a", "b"]:
             server.fetch("/v1/completions", {"prompt": prompt}, status=400)
+
+    def test_a_schema_is_enforced_or_refused(self):
+        server = self.serve()
+        request = {"prompt": "Say", "response_format": VERDICT}
+        (choice,) = server.json("/v1/completions", request)["choices"]
+        self.assertEqual(list(json.loads(choice["text"])), ["ok"])
+        request["response_format"] = {"type": "json_schema", "schema": {"not": {}}}
+        self.assertIn("'not'", server.fetch("/v1/completions", request, status=400).text)
 
 
 class Messages(serving.TestCase):

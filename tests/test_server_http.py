@@ -180,6 +180,28 @@ class Queue(serving.TestCase):
         self.assertEqual(server.process.wait(), 0)
         self.assertTrue((self.scratch / "scripted.gguf.warm").exists())
 
+    def test_the_running_reply_goes_on_during_its_grace(self):
+        server = self.serve("--grace", 3600, *LARGE_CONTEXT)
+        running = server.send(CHAT, ENDLESS)
+        server.wait_until(running=1)
+        server.process.terminate()
+        wait_for(lambda: server.send("/health").getresponse().status == 503)
+        self.assertIn("Retry-After", server.fetch(CHAT, BODY, status=503).headers)
+        generated = server.json("/stats")["latest"]["predicted_n"]
+        wait_for(lambda: server.json("/stats")["latest"]["predicted_n"] > generated + 1)
+        running.close()
+        self.assertEqual(server.process.wait(), 0)
+
+    def test_streams_have_events_while_a_long_call_is_held_back(self):
+        server = self.serve(*LARGE_CONTEXT, script=("Look.", "<tool_call>"))
+        request = ENDLESS | {"input": "Hi", "stream": True, "tools": [{"name": "write"}]}
+        for path, heartbeat in ("/v1/responses", b"in_progress"), ("/v1/messages", b"ping"):
+            connection = server.send(path, request)
+            lines = connection.getresponse()
+            next(line for line in lines if b"Look." in line)
+            self.assertIn(heartbeat, next(line for line in lines if line.startswith(b"event:")))
+            connection.close()
+
     def test_the_server_outlives_a_request_whose_reads_fail(self):
         server = self.serve(env={"PULSAR_CACHE_GB": 0.00001})
         model = self.scratch / "scripted.gguf"

@@ -1,12 +1,12 @@
 //! `pulsar serve`: the HTTP server.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::loading::{self, CONVERSATION_CONTEXT, ENGINE, EXPERTS, REUSE};
 use super::sampling::{self, SAMPLING};
-use super::template::TEMPLATE_FILE;
+use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Command, Group, Setting, common, report};
 use crate::chat::Chat;
 use crate::engine::Engine;
@@ -56,9 +56,9 @@ fn run(args: &Args) -> Result<()> {
     let port = args.within::<usize>(PORT, 0..=65_535)?.map_or(11_435, |port| port as u16);
     let access = access(args, &host)?;
     let options = loading::options(args, CONVERSATION_CONTEXT)?;
-    let template = args.get::<PathBuf>(TEMPLATE_FILE)?.map(|path| common::read_text(&path));
+    let template = template_source(args)?;
     let model = loading::open_model(args)?;
-    let chat = Chat::new(Arc::clone(&model), template.transpose()?.as_deref())?;
+    let chat = Chat::new(Arc::clone(&model), template.as_deref())?;
     let config = Config {
         name: args.get(ALIAS)?.unwrap_or_else(|| model_name(model.gguf.path())),
         access,

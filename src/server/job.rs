@@ -4,15 +4,16 @@ use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
-use super::api::{Decoding, Field, Input, Reader};
+use super::api::{Decoding, Field, Input, Prompt, Reader};
 use super::queue::Claim;
 use super::refusal::{Outcome, Refusal};
 use super::relay::Pending;
 use super::reply::{Candidate, Counts, Ending, Kind, Reply, Scored};
 use super::{Service, lock};
-use crate::chat::{self, Turn};
-use crate::engine::{self, Engine, Finish, Prefill, Request, Token};
+use crate::chat::{self, JsonOnly, Turn};
+use crate::engine::{self, Constraint, Engine, Finish, Prefill, Request, Token};
 use crate::error::{Result, note};
+use crate::json::Value;
 
 pub struct Job {
     work: Work,
@@ -22,7 +23,7 @@ pub struct Job {
 
 pub enum Work {
     Chat(Box<Turn>),
-    Plain(Vec<u32>),
+    Plain { tokens: Vec<u32>, schema: Option<Value> },
 }
 
 pub enum Update {
@@ -38,7 +39,7 @@ impl Work {
     pub fn prompt(&self) -> &[u32] {
         match self {
             Self::Chat(turn) => &turn.prompt,
-            Self::Plain(tokens) => tokens,
+            Self::Plain { tokens, .. } => tokens,
         }
     }
 }
@@ -47,9 +48,19 @@ impl Service {
     pub fn prepare(&self, input: Input) -> Result<Work> {
         Ok(match input {
             Input::Chat(conversation) => Work::Chat(Box::new(self.chat.prepare(&conversation)?)),
-            Input::Text(text) => Work::Plain(self.model.tokenizer()?.encode_prompt(&text, None)),
-            Input::Tokens(tokens) => Work::Plain(tokens),
+            Input::Plain(prompt, schema) => {
+                self.json_only(schema.as_ref())?;
+                let tokens = match prompt {
+                    Prompt::Text(text) => self.model.tokenizer()?.encode_prompt(&text, None),
+                    Prompt::Tokens(tokens) => tokens,
+                };
+                Work::Plain { tokens, schema }
+            }
         })
+    }
+
+    fn json_only(&self, schema: Option<&Value>) -> Result<Option<JsonOnly<'_>>> {
+        schema.map(|schema| JsonOnly::new(schema, self.model.tokenizer()?)).transpose()
     }
 
     /// Finds all that can be wrong with a request before it waits, while a status can still say so.
@@ -113,15 +124,35 @@ impl Run<'_> {
             ignore_end: decoding.ignore_end,
             ..Request::default()
         };
-        let Work::Chat(turn) = work else {
-            return engine.generate(request, &mut |event| {
-                match event {
-                    engine::Event::Prefill(prefill) => self.on_prefill(prefill),
-                    engine::Event::Token(token) => self.on_token(&token, "", token.text)?,
-                }
-                Ok(self.flow())
-            });
-        };
+        match work {
+            Work::Chat(turn) => self.answer(engine, request, turn),
+            Work::Plain { schema, .. } => self.complete(engine, request, schema.as_ref()),
+        }
+    }
+
+    fn complete(
+        &mut self,
+        engine: &mut Engine,
+        request: Request,
+        schema: Option<&Value>,
+    ) -> Result<engine::Outcome> {
+        let mut json_only = self.service.json_only(schema)?;
+        let constraint = json_only.as_mut().map(|json_only| json_only as &mut dyn Constraint);
+        engine.generate(Request { constraint, ..request }, &mut |event| {
+            match event {
+                engine::Event::Prefill(prefill) => self.on_prefill(prefill),
+                engine::Event::Token(token) => self.on_token(&token, "", token.text)?,
+            }
+            Ok(self.flow())
+        })
+    }
+
+    fn answer(
+        &mut self,
+        engine: &mut Engine,
+        request: Request,
+        turn: &Turn,
+    ) -> Result<engine::Outcome> {
         let reply = self.service.chat.reply(engine, turn, request, &mut |event| {
             match event {
                 chat::Event::Prefill(prefill) => self.on_prefill(prefill),

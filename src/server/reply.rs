@@ -146,7 +146,7 @@ impl Events {
     }
 }
 
-pub fn unix_time() -> u64 {
+fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 

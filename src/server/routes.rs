@@ -167,6 +167,8 @@ impl Service {
             "type": "model",
             "display_name": &self.config.name,
             "created_at": "1970-01-01T00:00:00Z",
+            "lifecycle": "active",
+            "max_input_tokens": self.context_tokens,
             "max_model_len": self.context_tokens,
         }
     }

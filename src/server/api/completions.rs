@@ -1,20 +1,17 @@
 //! OpenAI's `/v1/completions`: a prompt with no chat template around it.
 
 use super::chat::Envelope;
-use super::{Ask, Field, Input, Step, Writer, common};
+use super::{Ask, Field, Input, Prompt, Step, Writer, common};
 use crate::json::{Value, object};
 use crate::server::refusal::Outcome;
 use crate::server::reply::{Events, Kind, Reply, Scored};
 
 pub fn read(request: &Field) -> Outcome<Ask> {
     request.at("suffix").refuse("write the model's fill-in-the-middle tokens in the prompt")?;
-    let format = request.at("response_format");
-    if common::schema(&format)?.is_some() {
-        return Err(format.unsupported("use /v1/chat/completions"));
-    }
-    let input = prompt(&request.at("prompt"))?;
+    let schema = common::schema(&request.at("response_format"))?;
+    let prompt = prompt(&request.at("prompt"))?;
     let logprobs = common::alternatives(&request.at("logprobs"))?;
-    let text = if let Input::Text(text) = &input { text.as_str() } else { "" };
+    let text = if let Prompt::Text(text) = &prompt { text.as_str() } else { "" };
     let echoes = request.at("echo").flag()? == Some(true);
     if echoes && (logprobs.is_some() || text.is_empty()) {
         return Err(request.at("echo").unsupported("it needs a text prompt, and no 'logprobs'"));
@@ -24,17 +21,18 @@ pub fn read(request: &Field) -> Outcome<Ask> {
         echo: if echoes { text.into() } else { String::new() },
         offset_chars: text.chars().count(),
     };
+    let input = Input::Plain(prompt, schema);
     Ok(Ask { input, max_tokens_key: "max_tokens", logprobs, writer: Box::new(writer) })
 }
 
-fn prompt(field: &Field) -> Outcome<Input> {
+fn prompt(field: &Field) -> Outcome<Prompt> {
     if !matches!(field.value, Value::Array(_)) {
-        return Ok(Input::Text(field.required_text()?.into()));
+        return Ok(Prompt::Text(field.required_text()?.into()));
     }
     let mut items = field.items()?;
     if !matches!(field.value[0], Value::String(_) | Value::Array(_)) {
         let id = |id: Field| id.integer(0..=u32::MAX.into())?.ok_or_else(|| id.invalid("is null"));
-        return items.map(|item| Ok(id(item)? as u32)).collect::<Outcome<_>>().map(Input::Tokens);
+        return items.map(|item| Ok(id(item)? as u32)).collect::<Outcome<_>>().map(Prompt::Tokens);
     }
     match (items.next(), items.next()) {
         (Some(only), None) => prompt(&only),

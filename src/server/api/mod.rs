@@ -28,6 +28,11 @@ pub struct Ask {
 
 pub enum Input {
     Chat(Conversation),
+    /// With the schema that its continuation must satisfy, if there is one.
+    Plain(Prompt, Option<Value>),
+}
+
+pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
 }

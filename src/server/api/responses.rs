@@ -200,7 +200,7 @@ impl Writer for ResponseWriter {
         let counts = &reply.counts;
         let usage = object! {
             "input_tokens": counts.prompt,
-            "input_tokens_details": object! {"cached_tokens": counts.cached},
+            "input_tokens_details": object! {"cached_tokens": counts.cached, "cache_write_tokens": 0},
             "output_tokens": counts.generated,
             "output_tokens_details": object! {"reasoning_tokens": counts.reasoning},
             "total_tokens": counts.prompt + counts.generated,
@@ -225,8 +225,11 @@ impl Writer for ResponseWriter {
         let whole = || object! {"response": self.whole(reply)};
         match (step, reply.blocks.last()) {
             (Step::Queued, _) => emit(events, "created", whole()),
-            // Some clients time out unless they get events; comments do not count.
-            (Step::Started | Step::Heartbeat, None) => emit(events, "in_progress", whole()),
+            // Some clients time out unless they get events, and a long call is silent until whole.
+            (Step::Started | Step::Heartbeat, _) => {
+                let response = self.whole(reply).with("output", Value::Array(Vec::new()));
+                emit(events, "in_progress", object! {"response": response});
+            }
             (Step::Open | Step::Delta(_) | Step::Close, Some(block)) => {
                 self.stream_block(step, block, reply, events);
             }
