@@ -77,7 +77,11 @@ export PULSAR_KERNEL_CACHE ?= $(CURDIR)/target/kernels
 PACKAGES := $(CACHE)/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)' 2>/dev/null)
 WITH_PACKAGES := PYTHONPATH="$$(printf '%s:' "$(PACKAGES)"/*)$$PYTHONPATH" $(PYTHON)
 python-%:
-	@$(WITH_PACKAGES) -c 'import $*' 2>/dev/null || $(call pip,$(PACKAGES)/$*,$*)
+	@$(WITH_PACKAGES) -c 'import $*' 2>/dev/null || $(call pip,$(PACKAGES)/$*,$*$(PINNED))
+
+# The tests hold every response to these packages' types, which gain required members over time.
+python-openai: PINNED := ==3.76.1
+python-anthropic: PINNED := ==2.25.0
 
 # ---- Granite
 

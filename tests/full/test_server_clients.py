@@ -13,10 +13,13 @@ import harness
 import serving
 from serving import WEATHER, wait_for
 
-FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
-ASK_WEATHER = [{"role": "user", "content": "What is the weather in Paris right now?"}]
+# Without a system message Granite's template writes today's date, and answers would vary with it.
+SYSTEM = {"role": "system", "content": "Be brief. Use a tool when one helps."}
+FRANCE = [SYSTEM, {"role": "user", "content": "What is the capital of France?"}]
+ASK_WEATHER = [SYSTEM, {"role": "user", "content": "What is the weather in Paris right now?"}]
 REPORT = '{"temperature_celsius": 17, "sky": "rain"}'
 KEY = "sesame"
+NGINX = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
 
 
 class Capital(pydantic.BaseModel):
@@ -42,7 +45,7 @@ class OpenAi(GraniteCase):
 
     def test_chat_and_completions(self):
         chat = self.client.chat.completions
-        request = self.usual | {"messages": FRANCE, "max_tokens": 12}
+        request = self.usual | {"messages": FRANCE, "max_tokens": 40}
         whole = chat.create(**request, logprobs=True, top_logprobs=2).choices[0]
         self.assertIn("Paris", whole.message.content)
         self.assertEqual("".join(t.token for t in whole.logprobs.content), whole.message.content)
@@ -87,7 +90,7 @@ class OpenAi(GraniteCase):
         self.assertIn("17", text)
 
     def test_ten_turns_prefill_each_turn_once(self):
-        messages, known = [], 0
+        messages, known = [SYSTEM], 0
         for turn in range(10):
             messages.append({"role": "user", "content": f"What is {turn} + 1? Answer briefly."})
             reply = self.client.chat.completions.create(
@@ -105,10 +108,10 @@ class Anthropic(GraniteCase):
             base_url=self.server.url, api_key=KEY, _strict_response_validation=True
         )
         self.addCleanup(self.client.close)
-        self.usual = {"model": self.client.models.list().data[0].id}
+        self.usual = {"model": self.client.models.list().data[0].id, "system": SYSTEM["content"]}
 
     def test_messages_counts_and_errors(self):
-        request = self.usual | {"messages": FRANCE, "system": "Be brief."}
+        request = self.usual | {"messages": FRANCE[1:]}
         message = self.client.messages.create(**request, max_tokens=12)
         self.assertIn("Paris", message.content[0].text)
         counted = self.client.messages.count_tokens(**request)
@@ -120,17 +123,18 @@ class Anthropic(GraniteCase):
     def test_a_streamed_tool_round_trip(self):
         tool = {key.replace("parameters", "input_schema"): value for key, value in WEATHER.items()}
         request = self.usual | {"tools": [tool], "max_tokens": 60}
-        with self.client.messages.stream(**request, messages=ASK_WEATHER) as stream:
+        question = ASK_WEATHER[1:]
+        with self.client.messages.stream(**request, messages=question) as stream:
             message = stream.get_final_message()
         (call,) = message.content
         self.assertEqual((message.stop_reason, call.input), ("tool_use", {"city": "Paris"}))
         result = {"type": "tool_result", "tool_use_id": call.id, "content": REPORT}
         turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
-        with self.client.messages.stream(**request, messages=[*ASK_WEATHER, *turns]) as stream:
+        with self.client.messages.stream(**request, messages=question + turns) as stream:
             self.assertIn("17", stream.get_final_text())
 
 
-@unittest.skipUnless(shutil.which("nginx"), "nginx is not installed")
+@unittest.skipUnless(NGINX, "nginx is not installed")
 class BehindNginx(serving.TestCase):
     def start_nginx(self, servers):
         """Runs the configuration that docs/server.md gives, on other ports."""
@@ -143,7 +147,7 @@ class BehindNginx(serving.TestCase):
         paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
         process = "daemon off; master_process off; pid pid; events {}"
         (self.scratch / "conf").write_text(f"{process} http {{ access_log off; {paths} {site} }}")
-        nginx = subprocess.Popen(["nginx", "-p", self.scratch, "-c", "conf", "-e", "errors"])
+        nginx = subprocess.Popen([NGINX, "-p", self.scratch, "-c", "conf", "-e", "errors"])
         self.addCleanup(nginx.wait)
         self.addCleanup(nginx.terminate)
         wait_for((self.scratch / "pid").exists)

@@ -24,7 +24,8 @@ SCRIPT = (
 class Page(serving.TestCase):
     def open(self, server, width=1200):
         """The page, which must raise no error, open no dialog and ask no other server."""
-        playwright = self.enterContext(sync_playwright())
+        playwright = sync_playwright().start()
+        self.addCleanup(playwright.stop)
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
         self.addCleanup(browser.close)
         page = browser.new_page(viewport={"width": width, "height": 760})
