@@ -74,35 +74,38 @@ KERNEL(plain_attention, AttentionArgs, 128, 4) {
 
 // Grid: rows by runs of 128 output channels. Each warp sums every eighth split.
 KERNEL(merge_attention, AttentionArgs, 256, 1) {
-    constexpr int WARPS = 8;
+    constexpr int WARPS = 8, AT_ONCE = 4;
     __shared__ float4 warp_sums[WARPS][WARP];
     __shared__ float2 warp_weights[WARPS][WARP];
-    if (!begin(a.control)) return;
+    release_next_kernel();
+    if (a.picks.data && !await_inputs(a.control)) return;
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, channel = 4 * (blockIdx.y * WARP + lane);
     const int head = min(channel / a.value_width, a.heads - 1);
     const size_t first_part = (size_t(blockIdx.x) * a.heads + head) * a.splits;
     const Span keys = list_keys(a, blockIdx.x, head / (a.heads / a.kv_heads)).visible;
     const int splits = ceil_div(keys.end - tile_start(a, keys.first), split_keys(a, keys));
+    const float* const sums = a.partial_sums + first_part * a.value_width + channel % a.value_width;
+    if (!await_inputs(a.control)) return;
 
-    float4 sum = splat(0.0f);
-    float top = NO_SCORE, weight = 0.0f;
-    const auto absorb = [&](float4 other_sum, float2 other) {
-        const float new_top = fmaxf(top, other.x);
-        const float fade = fast_exp2(top - new_top), share = fast_exp2(other.x - new_top);
-        sum = fma4(other_sum, splat(share), times(sum, splat(fade)));
-        weight = fmaf(other.y, share, weight * fade);
-        top = new_top;
-    };
-#pragma unroll 4
-    for (int split = warp; split < splits; split += WARPS) {
-        const size_t part = first_part + split;
-        absorb(load4(a.partial_sums + part * a.value_width + channel % a.value_width),
-               reinterpret_cast<const float2*>(a.partial_weights)[part]);
+    Partial joined;
+    for (int first = warp; first < splits; first += AT_ONCE * WARPS) {
+        float4 more_sums[AT_ONCE];
+        float2 more_weights[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            const int split = min(first + i * WARPS, splits - 1);
+            more_sums[i] = load4(sums + split * a.value_width);
+            more_weights[i] = reinterpret_cast<const float2*>(a.partial_weights)[first_part + split];
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i * WARPS < splits) joined.absorb(more_sums[i], more_weights[i]);
+        }
     }
-    warp_sums[warp][lane] = sum;
-    warp_weights[warp][lane] = make_float2(top, weight);
+    warp_sums[warp][lane] = joined.sum;
+    warp_weights[warp][lane] = make_float2(joined.top, joined.weight);
     __syncthreads();
     if (warp > 0) return;
-    for (int other = 1; other < min(WARPS, splits); other++) absorb(warp_sums[other][lane], warp_weights[other][lane]);
-    store_channels(a.out, blockIdx.x, channel, times(sum, splat(normalizer(a, head, top, weight))));
+    for (int other = 1; other < min(WARPS, splits); other++) joined.absorb(warp_sums[other][lane], warp_weights[other][lane]);
+    store_channels(a.out, blockIdx.x, channel, times(joined.sum, splat(normalizer(a, head, joined.top, joined.weight))));
 }

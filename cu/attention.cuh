@@ -113,6 +113,21 @@ DEVICE float normalizer(const AttentionArgs& a, int head, float top, float weigh
     return 1.0f / (a.sinks ? weight + fast_exp2(a.sinks[head] * LOG2_E - top) : weight);
 }
 
+// Four channels of a query's weighted sum over some of its keys.
+struct Partial {
+    float4 sum = splat(0.0f);
+    float top = NO_SCORE, weight = 0.0f;
+
+    // `other` is the top and the weight of other keys.
+    DEVICE void absorb(float4 other_sum, float2 other) {
+        const float new_top = fmaxf(top, other.x);
+        const float fade = fast_exp2(top - new_top), share = fast_exp2(other.x - new_top);
+        sum = fma4(other_sum, splat(share), times(sum, splat(fade)));
+        weight = fmaf(other.y, share, weight * fade);
+        top = new_top;
+    }
+};
+
 // Where a block leaves a query's weighted sum, and what it multiplies it by first.
 struct Result {
     float* sums;

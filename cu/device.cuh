@@ -53,7 +53,7 @@ DEVICE void await_previous(const Control& control) {
 }
 
 // A kernel may start before the one ahead of it ends, and until it calls this it may read only
-// weights. False means that the step was halted, and the kernel must write nothing.
+// weights and the position. False means that the step was halted, and the kernel must write nothing.
 DEVICE bool await_inputs(const Control& control) {
     await_previous(control);
     return !is_halted(control);

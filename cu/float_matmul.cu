@@ -12,7 +12,18 @@ template <class F, int MAX_INPUTS> DEVICE void float_matvec(const MatmulArgs& a)
     const int lane = threadIdx.x % a.lanes, slot = threadIdx.x / a.lanes;
     const Tile tile = find_tile(a, blockIdx.x, THREADS / a.lanes);
     const uint8_t* row = tile.row(slot, size_t(a.cols) * F::BYTES);
-    for (int at = 128 * lane; at < a.cols * F::BYTES; at += 128 * a.lanes) prefetch(row + at);
+    // The first weights are loaded while the kernel before still runs.
+    constexpr int AHEAD = MAX_INPUTS == 1 ? 4 : 2;
+    const bool wide = a.cols % 8 == 0;
+    const int stride = 8 * a.lanes;
+    Eight weights[AHEAD] = {};
+    const auto load_weights = [&](int first) {
+#pragma unroll
+        for (int n = 0; n < AHEAD; n++) {
+            if (first + n * stride < a.cols) weights[n] = F::template eight<true>(row, first + n * stride);
+        }
+    };
+    if (wide) load_weights(8 * lane);
     if (!await_inputs(a.control)) return;
 
     float sums[MAX_INPUTS] = {};
@@ -23,11 +34,19 @@ template <class F, int MAX_INPUTS> DEVICE void float_matvec(const MatmulArgs& a)
             sums[i] = add_to(a.x.floats + inputs.source(i) * a.x.width + tile.first_col, sums[i]);
         }
     };
-    if (a.cols % 8 == 0) {
-#pragma unroll(MAX_INPUTS == 1 ? 2 : 1)
-        for (int c = 8 * lane; c < a.cols; c += 8 * a.lanes) {
-            const Eight w = F::eight(row, c);
-            each_input([&](const float* x, float sum) { return dot(w, {load4(x + c), load4(x + c + 4)}, sum); });
+    if (wide) {
+#pragma unroll 1
+        for (int first = 8 * lane; first < a.cols; first += AHEAD * stride) {
+#pragma unroll
+            for (int n = 0; n < AHEAD; n++) {
+                // Past the end, the last channels are read again and left out, so no load waits for a branch.
+                const int c = min(first + n * stride, a.cols - 8);
+                each_input([&](const float* x, float sum) {
+                    const float more = dot(weights[n], {load4(x + c), load4(x + c + 4)}, sum);
+                    return first + n * stride < a.cols ? more : sum;
+                });
+            }
+            load_weights(first + AHEAD * stride);
         }
     } else {
         for (int c = lane; c < a.cols; c += a.lanes) {
@@ -106,7 +125,7 @@ template <class F> DEVICE void float_gemm(const MatmulArgs& a) {
 }
 
 #define FLOAT_KERNELS(name)                                                                          \
-    KERNEL(matvec_##name, MatmulArgs, MATVEC_WARPS * WARP, 8) { float_matvec<format_##name, 1>(a); } \
+    KERNEL(matvec_##name, MatmulArgs, MATVEC_WARPS * WARP, 6) { float_matvec<format_##name, 1>(a); } \
     KERNEL(matvec_rows_##name, MatmulArgs, MATVEC_WARPS * WARP, 4) {                                 \
         float_matvec<format_##name, MAX_DECODE_ROWS>(a);                                             \
     }                                                                                                \

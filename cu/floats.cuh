@@ -10,12 +10,16 @@ struct Eight {
 DEVICE float low_half(uint32_t pair) { return half_to_float(uint16_t(pair)); }
 DEVICE float high_half(uint32_t pair) { return half_to_float(uint16_t(pair >> 16)); }
 
+template <bool ONCE, class T> DEVICE T load(const void* address) {
+    return ONCE ? __ldcs(static_cast<const T*>(address)) : *static_cast<const T*>(address);
+}
+
 struct format_f32 {
     static constexpr int BYTES = 4;
     static DEVICE float one(const uint8_t* row, int i) { return reinterpret_cast<const float*>(row)[i]; }
-    static DEVICE Eight eight(const uint8_t* row, int first) {
+    template <bool ONCE = false> static DEVICE Eight eight(const uint8_t* row, int first) {
         const float* values = reinterpret_cast<const float*>(row) + first;
-        return {load4(values), load4(values + 4)};
+        return {load<ONCE, float4>(values), load<ONCE, float4>(values + 4)};
     }
 };
 
@@ -26,8 +30,8 @@ template <bool BRAIN> struct Format16 {
     static DEVICE uint32_t as_halves(uint32_t pair) { return BRAIN ? pack_halves(low(pair), high(pair)) : pair; }
 
     static DEVICE float one(const uint8_t* row, int i) { return low(reinterpret_cast<const uint16_t*>(row)[i]); }
-    static DEVICE Eight eight(const uint8_t* row, int first) {
-        const uint4 v = *reinterpret_cast<const uint4*>(row + 2 * first);
+    template <bool ONCE = false> static DEVICE Eight eight(const uint8_t* row, int first) {
+        const uint4 v = load<ONCE, uint4>(row + 2 * first);
         return {make_float4(low(v.x), high(v.x), low(v.y), high(v.y)),
                 make_float4(low(v.z), high(v.z), low(v.w), high(v.w))};
     }

@@ -6,12 +6,17 @@
 
 // The angle is reduced in whole turns, with the product's rounding error put back, so it is as
 // exact at the millionth position as at the first.
-DEVICE void rotate(float* head, const Transform& t, int position, int lane) {
+DEVICE void find_angles(float2* angles, const Transform& t, int position, int lane) {
     for (int i = lane; i < t.pairs; i += WARP) {
         const float p = position, high = t.turns[2 * i], turns = p * high;
         const float fraction = (turns - rintf(turns)) + fmaf(p, t.turns[2 * i + 1], fmaf(p, high, -turns));
-        float sine, cosine;
-        sincospif(2.0f * fraction, &sine, &cosine);
+        sincospif(2.0f * fraction, &angles[i].x, &angles[i].y);
+    }
+}
+
+DEVICE void rotate(float* head, const Transform& t, const float2* angles, int lane) {
+    for (int i = lane; i < t.pairs; i += WARP) {
+        const float sine = angles[i].x, cosine = angles[i].y;
         float& x = head[t.first_channel + (t.neox ? i : 2 * i)];
         float& y = head[t.first_channel + (t.neox ? i + t.pairs : 2 * i + 1)];
         const float turned_x = x * cosine - y * sine, turned_y = x * sine + y * cosine;
@@ -27,14 +32,17 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     const bool idle = index >= a.total_heads;
     while (!idle && index >= a.items[item].heads) index -= a.items[item++].heads;
     const Transform t = a.items[item];
-    if (t.weight && 32 * lane < t.body.width) prefetch(t.weight + 32 * lane);
-    if (16 * lane < t.pairs) prefetch(t.turns + 32 * lane);
-    if (!begin(a.control) || idle) return;
-
+    // The angles need only the position, so they are ready before the input is.
+    release_next_kernel();
     const int position = *a.control.position + blockIdx.x;
-    if ((position + 1) % t.stride != 0) return;
+    float* const room = reinterpret_cast<float*>(shared_memory()) + warp * a.warp_floats;
+    float2* const angles = reinterpret_cast<float2*>(room);
+    if (t.weight && 32 * lane < t.body.width) prefetch(t.weight + 32 * lane);
+    find_angles(angles, t, position + 1 - t.stride, lane);
+    if (!await_inputs(a.control) || idle || (position + 1) % t.stride != 0) return;
+
     const size_t start = (size_t(blockIdx.x) * t.heads + index) * t.width;
-    float* head = reinterpret_cast<float*>(shared_memory()) + warp * a.widest;
+    float* head = room + 2 * t.pairs;
     const float* body = head_of(t.body, blockIdx.x, index);
     const int normed = t.body.width;
     for (int c = lane; c < t.tail.width; c += WARP) head[normed + c] = head_of(t.tail, blockIdx.x, index)[c];
@@ -54,7 +62,7 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
         for (int c = lane; c < normed; c += WARP) head[c] = fmaf(head[c], scale, t.shift ? t.shift[c] : 0.0f);
     }
     __syncwarp();
-    rotate(head, t, position + 1 - t.stride, lane);
+    rotate(head, t, angles, lane);
     __syncwarp();
     round_head(head, t.rounding, lane);
 

@@ -91,9 +91,11 @@ DEVICE bool await_weights(const MatmulArgs& a) {
 // The data then starts `misalignment(from)` bytes into `to`.
 DEVICE int misalignment(const uint8_t* address) { return reinterpret_cast<uintptr_t>(address) % 16; }
 
-DEVICE void stage(uint8_t* to, const uint8_t* from, int bytes, int lane, int lanes) {
+template <bool ONCE> DEVICE void stage(uint8_t* to, const uint8_t* from, int bytes, int lane, int lanes) {
     const int lead = misalignment(from);
-    for (int at = 16 * lane; at < lead + bytes; at += 16 * lanes) copy_async(to + at, from - lead + at);
+    for (int at = 16 * lane; at < lead + bytes; at += 16 * lanes) {
+        ONCE ? copy_async_once(to + at, from - lead + at) : copy_async(to + at, from - lead + at);
+    }
 }
 
 // The size of a run of 32-weight groups that starts on a block.

@@ -24,6 +24,14 @@ DEVICE Codes load_codes(const Rows& x, size_t group) {
             {short(scale.y), scale.y >> 16}};
 }
 
+// The block asks for all of a run of groups at once, where its loop would wait for each in turn.
+DEVICE void prefetch_codes(const Rows& x, int first, int count) {
+    for (int g = threadIdx.x; g < count; g += blockDim.x) {
+        prefetch_near(x.codes + 32 * size_t(first + g));
+        if (g % 4 == 0) prefetch_near(x.scales + first + g);
+    }
+}
+
 template <class F> DEVICE float accumulate(const Group& weights, const Codes& x, float sum) {
     return fmaf(group_dot<F>(weights, x.codes, x.sums[0], x.sums[1]), x.scale, sum);
 }
@@ -53,7 +61,11 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
     uint8_t* staged = shared_memory() + slot * a.stage_bytes;
     int sources[MAX_INPUTS];
 #pragma unroll
-    for (int i = 0; i < MAX_INPUTS; i++) sources[i] = i < inputs.count ? inputs.source(i) * (a.x.width / 32) : 0;
+    for (int i = 0; i < MAX_INPUTS; i++) {
+        // A lone row needs no look at the list of pairs.
+        const bool first_row = i >= inputs.count || (MAX_INPUTS == 1 && a.top_k);
+        sources[i] = first_row ? 0 : inputs.source(i) * (a.x.width / 32);
+    }
 
     for (int index = blockIdx.x; index < a.tiles; index += gridDim.x) {
         const Tile tile = find_tile(a, index, MATVEC_WARPS * WARP >> (__ffs(a.lanes) - 1));
@@ -62,13 +74,15 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
         for (int first = 0; first < groups; first += a.stage_groups) {
             const int count = min(a.stage_groups, groups - first);
             const uint8_t* piece = row + groups_bytes<F>(first);
-            stage(staged, piece, groups_bytes<F>(count), lane, a.lanes);
+            if (a.control.tune & 1) stage<false>(staged, piece, groups_bytes<F>(count), lane, a.lanes);
+            else stage<true>(staged, piece, groups_bytes<F>(count), lane, a.lanes);
             commit_copies();
-            const bool live = index != blockIdx.x || first > 0 || await_inputs(a.control);
+            const bool live = index != blockIdx.x || first > 0 || a.top_k || await_inputs(a.control);
             const int x_first = tile.first_col / 32 + first;
             // A single input's codes are fetched a turn ahead, the first while the weights arrive.
             Codes next;
             if (MAX_INPUTS == 1) next = load_codes(a.x, sources[0] + x_first + min(lane, count - 1));
+            if (MAX_INPUTS == 1 && index == blockIdx.x && !(a.control.tune & 2)) prefetch_codes(a.x, sources[0] + x_first, count);
             wait_for_copies<0>();
             if (!live) return;
             __syncwarp();

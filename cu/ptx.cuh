@@ -5,8 +5,16 @@
 #define HAS_TENSOR_CORES (__CUDA_ARCH__ >= 800)
 
 // A kernel takes one struct from `args/`, named `a`. `blocks` is how many should fit on an SM.
-#define KERNEL(name, Args, threads, blocks) \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const GRID_CONSTANT Args a)
+#define KERNEL(name, Args, threads, blocks) TIMED_KERNEL(name, Args, threads, blocks)
+#define TIMED_KERNEL(name, Args, threads, blocks) \
+    DEVICE void body_##name(const Args& a); \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const GRID_CONSTANT Args a) { \
+        const Control& c = reinterpret_cast<const Control&>(a); \
+        if (c.stamp && threadIdx.x + blockIdx.x + blockIdx.y + blockIdx.z == 0) c.stamp[1] = nanoseconds(); \
+        body_##name(a); \
+        if (c.stamp && (c.tune & 256) && threadIdx.x == 0) atomicMax(c.stamp + 2, (unsigned long long)nanoseconds()); \
+    } \
+    DEVICE void body_##name(const Args& a)
 #if __CUDA_ARCH__ >= 700
 #define GRID_CONSTANT __grid_constant__
 #else
@@ -22,6 +30,15 @@ DEVICE uint8_t* shared_memory() {
 template <class T> DEVICE T shuffle(T x, int lane) { return __shfl_sync(~0u, x, lane); }
 template <class T> DEVICE T shuffle_xor(T x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE uint32_t votes(bool vote) { return __ballot_sync(~0u, vote); }
+
+DEVICE int warp_max(int x) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, x);
+#else
+    for (int step = 16; step > 0; step /= 2) x = max(x, shuffle_xor(x, step));
+    return x;
+#endif
+}
 
 // Byte i of the result is the byte of high:low that nibble i of `selector` names. A nibble's top
 // bit asks for that byte's sign, repeated eight times.
@@ -87,6 +104,18 @@ DEVICE void copy_async(void* shared, const void* global) {
 #endif
 }
 
+// The same for weights that are read once. They leave the L2 cache first, so that a token's
+// gigabytes do not push out the kernels' code and the small vectors.
+DEVICE void copy_async_once(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "l"(policy));
+#else
+    *static_cast<uint4*>(shared) = __ldcs(static_cast<const uint4*>(global));
+#endif
+}
+
 DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -101,6 +130,7 @@ template <int PENDING> DEVICE void wait_for_copies() {
 }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+DEVICE void prefetch_near(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 #if HAS_TENSOR_CORES
 // ldmatrix: four 8 x 8 tiles of halves. Lane i gives the address of row i % 8 of tile i / 8.

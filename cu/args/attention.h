@@ -49,7 +49,7 @@ typedef struct {
 typedef struct {
     Control control;
     int total_heads;
-    int widest;
+    int warp_floats;  // Of shared memory: a head's sines and cosines, then the head.
     Transform items[MAX_TRANSFORMS];
 } HeadsArgs;
 

@@ -68,6 +68,7 @@ typedef struct {
     PTR(const float) bias;
     PTR(float) picks;
     int rows_per_block;
+    int picking_warps;  // Those for whose keys there is shared memory.
     int experts;
     int top_k;
     int scoring;

@@ -2,9 +2,7 @@
 //! each block, and a dense network that runs beside the experts.
 
 use super::Architecture;
-use super::builder::{
-    Alternating, Attention, Builder, GlobalLayers, Residual, Rotation, SOFTMAX,
-};
+use super::builder::{Alternating, Attention, Builder, GlobalLayers, Residual, Rotation, SOFTMAX};
 use crate::error::{Error, Result};
 use crate::plan::{Activation::GeGlu, Formula, Linear, Pairing::Neox, Value};
 

@@ -3,8 +3,8 @@
 
 mod builder;
 mod deepseek2;
-mod glm_dsa;
 mod gemma4;
+mod glm_dsa;
 mod gpt_oss;
 mod granite;
 mod hy_v3;

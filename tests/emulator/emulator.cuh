@@ -35,6 +35,11 @@ template <class T> DEVICE T shuffle_xor(T x, int mask, emulator::Site site = {})
     return shuffle(x, emulator::lane ^ mask, site);
 }
 
+DEVICE int warp_max(int x, emulator::Site site = {}) {
+    for (int step = 16; step > 0; step /= 2) x = max(x, shuffle_xor(x, step, site));
+    return x;
+}
+
 DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     const uint64_t bytes = uint64_t(high) << 32 | low;
     uint32_t result = 0;
@@ -86,10 +91,13 @@ using emulator::mma;
 using emulator::nanoseconds;
 using emulator::pause_briefly;
 
+DEVICE void copy_async_once(void* shared, const void* global) { copy_async(shared, global); }
+
 template <int PENDING> DEVICE void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 
 // A prefetch never faults, and kernels never overlap here.
 DEVICE void prefetch(const void*) {}
+DEVICE void prefetch_near(const void*) {}
 DEVICE void release_next_kernel() {}
 DEVICE void wait_for_previous_kernel() {}
 

@@ -154,11 +154,12 @@ impl Gpu {
         unsafe { self.stream.launch(&launch.function, launch.size, &launch.argument, early) }
     }
 
-    /// With `overlapped`, each kernel may start before the one ahead of it ends.
+    /// With `overlapped`, each kernel may start before the one ahead of it ends. The first, which
+    /// brings in the position, always ends before any other starts.
     pub(super) fn capture(&self, launches: &[Launch], overlapped: bool) -> Result<Graph> {
         let early = overlapped && self.traits.early_starts;
         let mut numbered = launches.iter().enumerate();
-        self.stream.capture(|| numbered.try_for_each(|(at, one)| self.queue(one, early && at > 0)))
+        self.stream.capture(|| numbered.try_for_each(|(at, one)| self.queue(one, early && at > 1)))
     }
 
     /// Runs the launches as a graph, and returns how long each kept the next one waiting.
@@ -166,15 +167,31 @@ impl Gpu {
         let end =
             self.prepare(Kernel("rows", "copy", None), blocks(1, 1, 32), &CopyArgs::default())?;
         let mut launches = [launches, &[end]].concat();
-        let mut stamps = vec![0u64; launches.len()];
+        let mut stamps = vec![0u64; 4 * launches.len()];
         let memory = DeviceBuf::new(&self.context, size_of_val(&*stamps))?;
         self.stream.zero(&memory, 0..size_of_val(&*stamps))?;
         for (index, launch) in launches.iter_mut().enumerate() {
-            launch.argument[offset_of!(Control, stamp) / 8] = memory.at(8 * index, 8);
+            launch.argument[offset_of!(Control, stamp) / 8] = memory.at(32 * index, 8);
         }
         let graph = self.capture(&launches, overlapped)?;
         self.stream.replay(&graph)?;
         self.stream.download(memory.address(), &mut stamps)?;
+        let dump = tune("DUMP", 0);
+        static CALLS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+        if dump > 0 && overlapped && launches.len() > 40 {
+            let call = CALLS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+            for (launch, s) in launches.iter().zip(stamps.chunks(4)).filter(|_| call >= dump) {
+                let [x, y, z] = launch.size.grid;
+                eprintln!(
+                    "TL {call} {}:{x}x{y}x{z} {} {} {}",
+                    launch.stage.0.replace(' ', "_"),
+                    s[1],
+                    s[0],
+                    s[2]
+                );
+            }
+        }
+        let stamps: Vec<u64> = stamps.chunks(4).map(|s| s[0]).collect();
         let between = |pair: &[u64]| Duration::from_nanos(pair[1].saturating_sub(pair[0]));
         Ok(stamps.windows(2).map(between).collect())
     }

@@ -10,11 +10,15 @@ use crate::sys::cuda::Dimensions;
 
 const MAX_HEAD_WIDTH: usize = 1024;
 
+fn warp_floats(item: &HeadTransform) -> usize {
+    item.spec.width.next_multiple_of(2) + item.spec.rope.map_or(0, |rope| 2 * rope.pairs)
+}
+
 pub fn heads_obstacle(plan: &Plan, items: &[HeadTransform], path: &Path) -> Option<String> {
     let scaled =
         |id| !matches!(plan.state(id).format(path.shape.kv), KvFormat::F32 | KvFormat::F16);
     items.iter().find_map(|item| match (item.spec.width, item.to) {
-        (width, _) if width > 2 * MAX_HEAD_WIDTH => {
+        (width, _) if warp_floats(item) > 3 * MAX_HEAD_WIDTH => {
             Some(format!("a head of {width} channels is too wide"))
         }
         (width, Destination::Cache(id)) if scaled(id) && !width.is_multiple_of(32) => Some(
@@ -47,7 +51,11 @@ struct Tiling {
 
 impl Tiling {
     fn new(plan: &Plan, op: &Attention, path: &Path) -> Self {
-        let on_tensor_cores = || Self::latent(op, path).or_else(|| Self::flash(op, path));
+        let on_tensor_cores = || {
+            Self::latent(op, path)
+                .or_else(|| Self::spread(op, path))
+                .or_else(|| Self::flash(op, path))
+        };
         let halves = path.traits.tensor_cores && path.shape.kv != KvFormat::F32;
         let mut tiling = halves.then(on_tensor_cores).flatten().unwrap_or_else(|| {
             let queries = PLAIN_ATTENTION_HEADS as usize;
@@ -99,6 +107,32 @@ impl Tiling {
             per_row: Self::per_row(op, path, queries),
             splits: 1,
             shared_bytes,
+        })
+    }
+
+    /// For decode where a key head's queries fit one warp: then the warps share out the keys.
+    fn spread(op: &Attention, path: &Path) -> Option<Self> {
+        let (spec, key_width) = (op.spec, op.q.width / op.spec.heads);
+        let (queries, keys) = (16, 64);
+        let name = match key_width {
+            _ if path.bulk || spec.heads / spec.kv_heads > queries || tune("SPREAD", 1) == 0 => {
+                None
+            }
+            _ if spec.value_width != key_width => None,
+            64 => Some("spread_attention_64"),
+            128 => Some("spread_attention_128"),
+            256 => Some("spread_attention_256"),
+            _ => None,
+        };
+        Some(Self {
+            kernel: Kernel("spread_attention", name?, None),
+            threads: 128,
+            queries,
+            keys,
+            slices: 1,
+            per_row: 1,
+            splits: 1,
+            shared_bytes: (2 * keys + queries) * row_bytes(key_width),
         })
     }
 
@@ -210,11 +244,11 @@ impl Encoder<'_> {
         for (index, item) in items.iter().enumerate() {
             argument.items[index] = self.transform(item);
             argument.total_heads += argument.items[index].heads;
-            argument.widest = argument.widest.max(item.spec.width as i32);
+            argument.warp_floats = argument.warp_floats.max(warp_floats(item) as i32);
         }
         let warps = HEADS_WARPS as usize;
         let size = blocks(self.rows, (argument.total_heads as usize).div_ceil(warps), 32 * warps);
-        let size = Dimensions { shared_bytes: warps * argument.widest as usize * 4, ..size };
+        let size = Dimensions { shared_bytes: warps * argument.warp_floats as usize * 4, ..size };
         self.launch(Kernel("heads", "transform_heads", None), size, &argument)
     }
 

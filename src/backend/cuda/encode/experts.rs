@@ -13,6 +13,8 @@ use crate::sys::cuda::{Address, Dimensions};
 
 /// Bounds the gate and up outputs that exist at once in prefill.
 const INNER_BYTES: usize = 256 << 20;
+/// The shared memory in which a router ranks experts.
+const ROUTE_KEYS_BYTES: usize = 40 << 10;
 /// Far below a desktop's watchdog, and above all but a stalled disk's reads.
 const PATIENCE_NS: u32 = 250_000_000;
 
@@ -123,13 +125,13 @@ impl Encoder<'_> {
             self.post(posting, op, &mut argument);
         }
         let rows_per_block = argument.rows_per_block as usize;
-        let sends_x = if argument.host_x == 0 { 0 } else { 512 };
-        let threads =
-            bank.experts.max(rows_per_block * bank.top_k).max(sends_x).next_multiple_of(32);
-        let size = blocks(self.rows / rows_per_block, 1, threads.min(1024));
-        let floats = 2 * bank.experts.next_multiple_of(4) + argument.groups as usize;
-        let size = Dimensions { shared_bytes: 4 * floats, ..size };
-        self.launch(Kernel("experts", "route", None), size, &argument)
+        let keys_bytes = 4 * (bank.experts + argument.groups as usize);
+        let warps = rows_per_block.min(ROUTE_KEYS_BYTES / keys_bytes);
+        argument.picking_warps = warps as i32;
+        let threads = if argument.host_x == 0 { 32 * rows_per_block } else { MAX_PAIRS as usize };
+        let size = blocks(self.rows / rows_per_block, 1, threads);
+        let size = Dimensions { shared_bytes: warps * keys_bytes, ..size };
+        self.launch(Kernel("route", "route", None), size, &argument)
     }
 
     fn post(&self, posting: &Posting, op: &Route, argument: &mut RouteArgs) {
@@ -201,10 +203,10 @@ impl Encoder<'_> {
         };
         // Few enough blocks to be resident together, as they wait for the first.
         let count = (self.path().traits.multiprocessors / 2).clamp(2, tune("FETCH", 33));
-        self.launch(Kernel("experts", "fetch_experts", None), blocks(count, 1, 256), &argument)?;
+        self.launch(Kernel("mailbox", "fetch_experts", None), blocks(count, 1, 256), &argument)?;
         self.expert_products(index, op, list)?;
         if lane.is_some() {
-            self.launch(Kernel("experts", "collect_lane", None), blocks(1, 1, 1024), &argument)?;
+            self.launch(Kernel("mailbox", "collect_lane", None), blocks(1, 1, 1024), &argument)?;
         }
         self.combine(index, op, norm)
     }

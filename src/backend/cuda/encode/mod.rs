@@ -119,6 +119,7 @@ impl Encoder<'_> {
             position: self.inputs.position(),
             halt: if halts { self.inputs.halt() } else { 0 },
             stamp: 0,
+            tune: super::gpu::tune("BITS", 0) as u64,
         }
     }
 

@@ -1,4 +1,4 @@
-//! The host's side of the mailboxes. `cu/experts.cu` has the GPU's.
+//! The host's side of the mailboxes. `cu/mailbox.cu` has the GPU's.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
