@@ -1,11 +1,9 @@
 // Chains of norms, gates, scales and sums. A thread takes the same runs of four channels in every
 // stage, so it reads back only what it wrote itself.
 
-#include "activation.cuh"
+#include "curve.cuh"
 #include "rows.cuh"
 #include "slice.cuh"
-
-#include "args/pointwise.h"
 
 // Zeros past the end of the row. Widths that are no multiple of four leave rows unaligned.
 DEVICE float4 load_channels(const float* row, int c, int width) {
@@ -16,13 +14,7 @@ DEVICE float4 load_channels(const float* row, int c, int width) {
 
 DEVICE float gate_at(const PointwiseStage& s, size_t row, int c) {
     const int index = min(c, s.out.width - 1) / s.gate_span;
-    const float x = head_of(s.gate, row, index / s.gate.width)[index % s.gate.width];
-    switch (s.curve) {
-    case CURVE_SIGMOID: return sigmoid(x);
-    case CURVE_SILU: return x * sigmoid(x);
-    case CURVE_SOFTPLUS: return softplus(x);
-    default: return x;
-    }
+    return apply_curve(s.curve, head_of(s.gate, row, index / s.gate.width)[index % s.gate.width]);
 }
 
 DEVICE float4 gates_at(const PointwiseStage& s, size_t row, int c) {

@@ -97,6 +97,8 @@ DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
     const float* picks = a.picks + row * 2 * a.top_k;
     const float* outputs = a.outputs + row * a.top_k * width + c;
     const float4 add = a.add ? load4(a.add + row * width + c) : splat(0.0f);
+    const float4 shared = a.shared ? load4(a.shared + row * width + c) : splat(0.0f);
+    const float shared_logit = a.shared ? a.shared_logits[row] : 0.0f;
     float4 sum = splat(0.0f);
     constexpr int AT_ONCE = 8;
     for (int first = 0; first < a.top_k; first += AT_ONCE) {
@@ -115,6 +117,7 @@ DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
             sum = fma4(y[i], splat(weights[i]), sum);
         }
     }
+    if (a.shared) sum = fma4(shared, splat(sigmoid(shared_logit)), sum);
     return fma4(sum, splat(a.factor), add);
 }
 

@@ -51,6 +51,8 @@ typedef struct {
     PTR(const float) picks;
     int top_k;
     ExpertAffine affine;
+    PTR(const float) shared;  // One more output, weighted by the sigmoid of its row's logit, or null.
+    PTR(const float) shared_logits;
     float factor;
     PTR(const float) add;
     Rows out;

@@ -11,6 +11,7 @@ mod hy_v3;
 mod laguna;
 mod llama;
 mod minimax_m3;
+mod qwen35;
 mod qwen3moe;
 
 use builder::Builder;
@@ -37,6 +38,7 @@ const ARCHITECTURES: &[&Architecture] = &[
     &laguna::ARCHITECTURE,
     &llama::ARCHITECTURE,
     &minimax_m3::ARCHITECTURE,
+    &qwen35::ARCHITECTURE,
     &qwen3moe::ARCHITECTURE,
 ];
 

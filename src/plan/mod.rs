@@ -5,6 +5,7 @@
 
 mod activation;
 mod convolution;
+mod delta;
 mod look_ahead;
 mod ops;
 mod pointwise;
@@ -18,6 +19,7 @@ mod weights;
 
 pub use activation::{Activation, exp, sigmoid, soft_bound};
 pub use convolution::{Convolution, Convolve};
+pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
 pub use ops::*;
 pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
 pub use rounding::Rounding;

@@ -1,8 +1,8 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
 use super::{
-    Activation, BankId, Concat, Convolve, Linear, Plan, Rounding, Select, Slice, Sparsity, Stage,
-    StateId, Value, Weight,
+    Activation, BankId, Concat, Convolve, DeltaRule, Linear, Plan, Rounding, Select, Slice,
+    Sparsity, Stage, StateId, Value, Weight,
 };
 
 #[derive(Clone, Debug)]
@@ -17,6 +17,7 @@ pub enum Op {
     Select(Select),
     Attention(Attention),
     Convolve(Convolve),
+    DeltaRule(Box<DeltaRule>),
     Glu(Glu),
     Route(Route),
     Experts(Experts),
@@ -190,12 +191,20 @@ pub struct Route {
     pub picks: Value,
 }
 
-/// `out = add + factor * sum of weight * expert(x)`, summed in pick order.
+/// A shared expert's output, whose weight is the sigmoid of a row's one `logit`.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedExpert {
+    pub out: Value,
+    pub logit: Value,
+}
+
+/// `out = add + factor * sum of weight * expert(x)`, summed in pick order, then `shared`.
 #[derive(Clone, Copy, Debug)]
 pub struct Experts {
     pub x: Value,
     pub picks: Value,
     pub bank: BankId,
+    pub shared: Option<GatedExpert>,
     pub factor: f32,
     pub add: Option<Value>,
     pub out: Value,
@@ -219,6 +228,7 @@ impl Op {
             Self::Select(_) => "select",
             Self::Attention(_) => "attention",
             Self::Convolve(_) => "convolution",
+            Self::DeltaRule(_) => "delta rule",
             Self::Glu(_) => "glu",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
@@ -236,9 +246,13 @@ impl Op {
             Self::Select(op) => operands!([op.q], op.ranking.weights()),
             Self::Attention(op) => operands!([op.q], op.sparsity.selection.map(|s| s.picks)),
             Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
+            Self::DeltaRule(op) => op.spec.values(),
             Self::Glu(op) => vec![op.gate, op.up],
             Self::Route(op) => operands!(op.logits, op.given, op.x),
-            Self::Experts(op) => operands!([op.x, op.picks], op.add),
+            Self::Experts(op) => {
+                let shared = op.shared.iter().flat_map(|shared| [shared.out, shared.logit]);
+                operands!([op.x, op.picks], shared, op.add)
+            }
         }
     }
 
@@ -253,6 +267,7 @@ impl Op {
             Self::Select(op) => vec![op.out.picks],
             Self::Attention(op) => vec![op.out],
             Self::Convolve(op) => vec![op.out],
+            Self::DeltaRule(op) => operands!(op.work, [op.out]),
             Self::Glu(op) => vec![op.out],
             Self::Route(op) => vec![op.picks],
             Self::Experts(op) => vec![op.out],
@@ -272,6 +287,7 @@ impl Op {
             Self::Heads(items) => items.iter().flat_map(|item| item.spec.weights()).collect(),
             Self::Attention(op) => operands!(op.spec.sinks),
             Self::Convolve(op) => vec![op.convolution.taps],
+            Self::DeltaRule(op) => op.spec.weights(),
             Self::Route(op) => operands!(op.routing.bias),
             Self::Experts(op) => {
                 let matrices = plan.bank(op.bank).matrices.iter();

@@ -176,10 +176,21 @@ impl Plan {
 
     /// `add + factor *` the weighted sum of the picked experts.
     pub fn experts(&mut self, route: Route, factor: f32, add: impl Into<Option<Value>>) -> Value {
+        self.experts_beside(route, None, factor, add.into())
+    }
+
+    /// [`Self::experts`] with a shared expert in the sum.
+    pub fn experts_beside(
+        &mut self,
+        route: Route,
+        shared: Option<GatedExpert>,
+        factor: f32,
+        add: Option<Value>,
+    ) -> Value {
         let Route { picks, bank, x, .. } = route;
-        let (x, add) = (x.expect("models record no guesses"), add.into());
+        let x = x.expect("models record no guesses");
         let width = self.bank(bank).matrices[2].rows;
-        self.push(width, |out| Op::Experts(Experts { x, picks, bank, factor, add, out }))
+        self.push(width, |out| Op::Experts(Experts { x, picks, bank, shared, factor, add, out }))
     }
 
     /// Ends the trunk. The head may read no other value than `hidden`, and no state.

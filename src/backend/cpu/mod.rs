@@ -6,6 +6,7 @@
 
 mod attention;
 mod convolution;
+mod delta;
 mod experts;
 mod heads;
 mod kv;
@@ -210,6 +211,7 @@ impl Cpu {
             Op::Select(op) => select::run(cx, op, &mut scratch.select),
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
+            Op::DeltaRule(op) => delta::run(cx, op),
             Op::Glu(op) => rows::glu(cx, op),
             Op::Route(op) => {
                 let (picks, top_k) = (route::run(cx, op, &mut scratch.threads), op.picks.width / 2);

@@ -42,7 +42,7 @@ fn gate_row(gate: &Gate, inputs: &[f32], row: usize, out: &mut [f32]) {
 }
 
 vectorized! {
-    fn multiply(curve: Curve, gates: &[f32], out: &mut [f32]) {
+    pub fn multiply(curve: Curve, gates: &[f32], out: &mut [f32]) {
         // A loop vectorizes only if it knows its curve.
         match (curve, out.len() / gates.len()) {
             (Curve::Sigmoid, 1) => by_channel(Curve::Sigmoid, gates, out),

@@ -90,3 +90,10 @@ vectorized! {
         values.iter_mut().zip(addends).for_each(|(x, &add)| *x = x.mul_add(scale, add));
     }
 }
+
+vectorized! {
+    /// `sums += weight * terms`, rounded once.
+    pub fn add_scaled(sums: &mut [f32], terms: &[f32], weight: f32) {
+        sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = term.mul_add(weight, *sum));
+    }
+}

@@ -2,7 +2,7 @@
 
 use super::{Builder, Residual, Rotation};
 use crate::error::{Result, ensure};
-use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Selection, Sparsity, Value};
+use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Selection, Slice, Sparsity, Value};
 
 const MAX_HEAD_WIDTH: usize = 1024;
 
@@ -94,7 +94,7 @@ impl Builder<'_> {
     }
 
     /// Normalizes and rotates the heads, caches keys and values, and attends.
-    pub fn attend(&mut self, [q, k, v]: [Value; 3], attention: &Attention) -> Result<Value> {
+    pub fn attend(&mut self, qkv: [impl Into<Slice>; 3], attention: &Attention) -> Result<Value> {
         let Attention { head_width: width, rope, qk_norm, value_norm, scale, window, selection } =
             *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
@@ -103,7 +103,8 @@ impl Builder<'_> {
         };
         let (q_spec, k_spec) = (head_spec("attn_q_norm")?, head_spec("attn_k_norm")?);
         let rms = value_norm.then_some(Rms { weight: None, eps: self.eps });
-        let (heads, kv_heads) = (q.width / width, k.width / width);
+        let [q, k, v] = qkv.map(|x| x.into().in_heads(width));
+        let (heads, kv_heads) = (q.heads, k.heads);
         let q = self.heads(q, q_spec);
         let spec = AttentionSpec {
             heads,

@@ -4,6 +4,7 @@
 //! inside [`Builder::layers`] without `blk.N.`; there, a key may also be an array over layers.
 
 mod attention;
+mod delta;
 mod feed_forward;
 mod keys;
 mod latent;

@@ -168,6 +168,23 @@ impl Builder {
         self.norm("attn_k_norm", head_width);
     }
 
+    /// The f32 taps of a convolution before the delta rule, over channels of this shape.
+    pub fn delta_taps(&mut self, name: &str, channels: &[usize]) {
+        const LENGTH: usize = 4;
+        self.count("ssm.conv_kernel", LENGTH);
+        let rms = vec![(LENGTH as f32).sqrt().recip(); channels.iter().product()];
+        let shape = [&[LENGTH], channels].concat();
+        self.tensor(&format!("{name}.weight"), &shape, Fill::RandomRows(rms));
+    }
+
+    /// The delta rule's rates, `decays` decays that remember for tens of tokens, and its norm.
+    pub fn delta_rule(&mut self, heads: usize, head_width: usize, decays: usize) {
+        self.matrix("ssm_beta", &[self.width, heads]);
+        self.tensor("ssm_a", &[heads], Fill::Constant(-1.0));
+        self.tensor("ssm_dt.bias", &[decays], Fill::Constant(-4.0));
+        self.norm("ssm_norm", head_width);
+    }
+
     pub fn dense_ffn(&mut self, hidden: usize) {
         self.gated_unit("", hidden, &[], 1.0);
     }

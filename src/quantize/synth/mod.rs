@@ -68,6 +68,9 @@ impl Model {
             let Shape { name, top_k, .. } = shape;
             return Err(Error::usage(format!("--experts must be at least {top_k} for {name}")));
         }
+        if experts > 0 && shape.experts == 0 {
+            return Err(Error::usage(format!("{} has no experts; leave out --experts", shape.name)));
+        }
         let own = shape.formats.iter();
         rules.extend(own.map(|&(pattern, format)| Rule { pattern: pattern.into(), format }));
         let recipe = Recipe { rules, default: default.unwrap_or(Format::Q8_0) };

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 pub use runner::{Affine, ExpertPass, ExpertRunner, Job};
 pub use supply::Supply;
 
-use super::rows::{each_row, row, scale_and_add};
+use super::rows::{add_scaled, each_row, row, scale_and_add};
 use super::simd::vectorized;
 use super::{Context, Observer, Sample};
 use crate::error::Result;
 use crate::gguf::Gguf;
-use crate::plan::{Bank, BankMatrix, Experts, Plan};
+use crate::plan::{Bank, BankMatrix, Experts, Plan, sigmoid};
 use crate::sys::buffer::Buffer;
 
 /// The most experts computed together.
@@ -82,10 +82,14 @@ pub fn run(
     }
 
     let (picks, add) = (cx.values.read(op.picks), op.add.map(|add| cx.values.read(add)));
+    let shared = op.shared.map(|shared| [shared.out, shared.logit].map(|x| cx.values.read(x)));
     let width = op.out.width;
     each_row(cx.workers, cx.values.write(op.out), width, |index, out| {
         let slots = row(slots, index, bank.top_k * width);
         weighted_sum(row(picks, index, op.picks.width), slots, down, out);
+        if let Some([shared, logits]) = shared {
+            add_scaled(out, row(shared, index, width), sigmoid(logits[index]));
+        }
         scale_and_add(out, op.factor, add.map(|add| row(add, index, width)));
     });
     Ok((bytes, waited))

@@ -277,6 +277,8 @@ impl Encoder<'_> {
             picks: self.floats(op.picks),
             top_k: bank.top_k as i32,
             affine: self.affine(&bank.matrices[2]),
+            shared: self.floats(op.shared.map(|shared| shared.out)),
+            shared_logits: self.floats(op.shared.map(|shared| shared.logit)),
             factor: op.factor,
             add: self.floats(op.add),
             out: self.scratch.output(op.out),

@@ -2,6 +2,7 @@
 
 mod attention;
 mod convolution;
+mod delta;
 mod experts;
 mod matmul;
 mod pointwise;
@@ -27,7 +28,7 @@ use crate::sys::cuda::{Address, Dimensions};
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
-        Op::Convolve(_) | Op::Pointwise(_) => true,
+        Op::Convolve(_) | Op::DeltaRule(_) | Op::Pointwise(_) => true,
         Op::Attention(_) => !path.bulk,
         _ => false,
     }
@@ -38,6 +39,7 @@ pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
     match op {
         Op::Select(op) => select::temporaries(plan, op, path).to_vec(),
         Op::Attention(op) => attention::temporaries(plan, op, path).to_vec(),
+        Op::DeltaRule(op) => delta::temporaries(&op.spec, path).to_vec(),
         Op::Experts(op) => experts::temporaries(plan.bank(op.bank), path).to_vec(),
         _ => Vec::new(),
     }
@@ -49,6 +51,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
         Op::Norm(op) => rows::obstacle(op.out.width),
         Op::Glu(op) => rows::obstacle(op.out.width),
         Op::Convolve(op) => rows::obstacle(op.out.width),
+        Op::DeltaRule(op) => delta::obstacle(&op.spec),
         Op::Heads(items) => attention::heads_obstacle(plan, items, path),
         Op::Select(op) => select::obstacle(plan, op),
         Op::Attention(op) => attention::obstacle(op),
@@ -90,6 +93,7 @@ impl Encoder<'_> {
                 Op::Select(op) => self.select(index, op)?,
                 Op::Attention(op) => self.attention(index, op)?,
                 Op::Convolve(op) => self.convolve(op)?,
+                Op::DeltaRule(op) => self.delta_rule(index, op)?,
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
                 Op::Experts(op) => {

@@ -9,6 +9,16 @@ use crate::plan::{Curve, Formula, MAX_STAGES, Norm, Stage};
 
 const _: () = assert!(MAX_STAGES < MAX_POINTWISE_STAGES as usize);
 
+pub fn curve_code(curve: Curve) -> i32 {
+    let code = match curve {
+        Curve::Identity => CURVE_IDENTITY,
+        Curve::Sigmoid => CURVE_SIGMOID,
+        Curve::Silu => CURVE_SILU,
+        Curve::Softplus => CURVE_SOFTPLUS,
+    };
+    code as i32
+}
+
 impl Encoder<'_> {
     /// `norm` is the next op, if it is to run in the same launch.
     pub(super) fn pointwise(&mut self, stages: &[Stage], norm: Option<&Norm>) -> Result<()> {
@@ -25,12 +35,6 @@ impl Encoder<'_> {
     }
 
     fn pointwise_stage(&self, &Stage { formula, out }: &Stage) -> PointwiseStage {
-        let curve = match formula.gate.map_or(Curve::Identity, |gate| gate.curve) {
-            Curve::Identity => CURVE_IDENTITY,
-            Curve::Sigmoid => CURVE_SIGMOID,
-            Curve::Silu => CURVE_SILU,
-            Curve::Softplus => CURVE_SOFTPLUS,
-        };
         PointwiseStage {
             x: self.floats(formula.x),
             gains: self.resident.weight(formula.gains()),
@@ -38,7 +42,7 @@ impl Encoder<'_> {
             eps: formula.rms.map_or(0.0, |rms| rms.eps),
             gate: formula.gate.map(|gate| self.strided(gate.input)).unwrap_or_default(),
             gate_span: formula.gate.map_or(0, |gate| (out.width / gate.count()) as i32),
-            curve: curve as i32,
+            curve: curve_code(formula.gate.map_or(Curve::Identity, |gate| gate.curve)),
             factor: formula.factor,
             cap: formula.cap.unwrap_or(0.0),
             add: self.floats(formula.add),

@@ -4,7 +4,7 @@ use super::products::limits;
 use super::rows::ACTIVATIONS;
 use crate::cli::selftest::lab::Case;
 use crate::formats::{Format, weight_formats};
-use crate::plan::{Activation, Routing, Scoring};
+use crate::plan::{Activation, GatedExpert, Routing, Scoring};
 
 #[derive(Clone, Copy)]
 struct Layer {
@@ -13,7 +13,8 @@ struct Layer {
     activation: Activation,
     scoring: Scoring,
     normalize: bool,
-    /// Whether the router and every matrix have their optional biases and scales.
+    /// Whether the router and every matrix have their optional biases and scales, and
+    /// there is a gated shared expert.
     biased: bool,
 }
 
@@ -25,7 +26,7 @@ const fn layer(format: Format, sizes: [usize; 4]) -> Layer {
 fn experts(name: &str, layer: Layer) -> Case {
     let Layer { formats, sizes: sizes @ [width, _, experts, _], scoring, normalize, .. } = layer;
     Case::new(format!("experts {name}"), limits(formats[2]), move |lab| {
-        let (x, logits) = (lab.input(width), lab.input(experts));
+        let (x, logits, logit) = (lab.input(width), lab.input(experts), lab.input(1));
         let bank = lab.bank(formats, sizes, layer.activation);
         for role in (0..3).filter(|_| layer.biased) {
             let rows = lab.plan.bank(bank).matrices[role].rows;
@@ -41,7 +42,8 @@ fn experts(name: &str, layer: Layer) -> Case {
             bank,
             x,
         );
-        let sum = lab.plan.experts(route, 0.9, layer.biased.then_some(x));
+        let shared = layer.biased.then(|| GatedExpert { out: x, logit });
+        let sum = lab.plan.experts_beside(route, shared, 0.9, layer.biased.then_some(x));
         if layer.biased { lab.plan.rms_norm(sum, None, 1e-6) } else { sum }
     })
 }

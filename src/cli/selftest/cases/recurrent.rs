@@ -1,7 +1,8 @@
 //! Short convolutions and the delta rule.
 
-use crate::cli::selftest::lab::Case;
+use crate::cli::selftest::lab::{Case, Lab};
 use crate::formats::Format;
+use crate::plan::{Curve, Decay, DeltaSpec, Rms, Weight};
 
 /// Steps of both paths after each other, some of them shorter than a convolution.
 const STEPS: &[usize] = &[1, 2, 37, 1, 16, 18, 5];
@@ -14,10 +15,52 @@ fn convolution(width: usize, length: usize, adds: bool) -> Case {
     })
 }
 
+/// How a model's heads forget.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Forgetting {
+    ByHead,
+    ByChannel,
+    Floored,
+}
+
+fn delta_rule(heads: usize, key_heads: usize, head_width: usize, kind: Forgetting) -> Case {
+    let name = format!("delta rule {heads} to {key_heads} of {head_width} {kind:?}");
+    Case::new(name, [Case::EXACT; 2], move |lab| {
+        let by_head = kind == Forgetting::ByHead;
+        let inputs = [key_heads, key_heads, heads].map(|count| {
+            let (width, margin) = (count * head_width, 8);
+            let (x, taps) = (lab.input(margin + width), lab.matrix(Format::F32, 4, width));
+            lab.plan.convolution(x.part(margin..x.width), taps)
+        });
+        let decays = if by_head { heads } else { heads * head_width };
+        let decay = Decay {
+            x: lab.input(decays),
+            bias: ramp(lab, decays, -6.0, 0.0),
+            scale: ramp(lab, heads, -1.5, -0.5),
+            floor: (kind == Forgetting::Floored).then_some(-5.0),
+        };
+        let (rate, gate) = (lab.input(heads), lab.input(heads * head_width));
+        let rms = Rms { weight: Some(lab.vector(head_width)), eps: 1e-3 };
+        let curve = if by_head { Curve::Silu } else { Curve::Sigmoid };
+        lab.plan.delta_rule(DeltaSpec { head_width, inputs, rate, decay, rms, gate, curve })
+    })
+}
+
+fn ramp(lab: &mut Lab, count: usize, from: f32, to: f32) -> Weight {
+    let values = (0..count).map(|at| from + (to - from) * at as f32 / count as f32);
+    lab.plan.constant("ramp", &values.collect::<Vec<_>>())
+}
+
 pub fn cases() -> Vec<Case> {
     vec![
         Case { steps: STEPS, ..convolution(300, 4, false) },
         Case { steps: STEPS, ..convolution(64, 7, true) },
         convolution(6144, 4, true).large(),
+        Case { steps: STEPS, ..delta_rule(4, 2, 128, Forgetting::ByHead) },
+        Case { steps: STEPS, ..delta_rule(3, 3, 96, Forgetting::Floored) },
+        delta_rule(3, 1, 32, Forgetting::ByChannel),
+        Case { steps: &[4096, 1, 16], ..delta_rule(32, 16, 128, Forgetting::ByHead).large() },
+        delta_rule(48, 16, 128, Forgetting::ByHead).large(),
+        delta_rule(96, 96, 128, Forgetting::Floored).large(),
     ]
 }

@@ -5,6 +5,7 @@ mod gemma4;
 mod gpt_oss;
 mod hy3;
 mod laguna;
+mod qwen35;
 
 use super::Shape;
 
@@ -15,4 +16,6 @@ pub const SHAPES: &[&Shape] = &[
     &gpt_oss::SHAPE,
     &hy3::SHAPE,
     &laguna::SHAPE,
+    &qwen35::MOE,
+    &qwen35::DENSE,
 ];

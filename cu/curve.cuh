@@ -1,0 +1,15 @@
+// What a gate does to its input.
+#pragma once
+
+#include "activation.cuh"
+
+#include "args/pointwise.h"
+
+DEVICE float apply_curve(int curve, float x) {
+    switch (curve) {
+    case CURVE_SIGMOID: return sigmoid(x);
+    case CURVE_SILU: return x * sigmoid(x);
+    case CURVE_SOFTPLUS: return softplus(x);
+    default: return x;
+    }
+}

@@ -1,0 +1,119 @@
+// The gated delta rule: one kernel for a decode step, and three for a bulk step.
+
+#include "delta.cuh"
+
+#include "args/matmul.h"
+
+// A block for each value head.
+template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
+    __shared__ Token tokens[MAX_DECODE_ROWS];
+    const int head = blockIdx.x, warp = threadIdx.x / WARP, warps = blockDim.x / WARP, c = lane_channel();
+    const auto head_for = [&](int role) { return role == VALUE ? head : head % a.key_heads; };
+    release_next_kernel();
+    // Only this kernel writes the matrix, and its last run was in another step, so it can come early.
+    Share share(a, head, 0);
+    if (c < a.width && warp < RATES) prefetch_filter(a.inputs[warp], a.control, head_for(warp) * a.width + c);
+    if (c < a.width && warp == RATES) {
+        prefetch(a.decay_scales + head);
+        prefetch(a.decay_biases + (BY_CHANNEL ? head * a.width + c : head));
+        if (a.gains) prefetch(a.gains + c);
+    }
+    wait_for_previous_kernel();
+    const int position = *a.control.position;
+    if (!await_inputs(a.control)) return;
+
+    for (int task = warp; task < ROLES * a.rows; task += warps) {
+        const int row = task / ROLES, role = task % ROLES, own = head_for(role);
+        Token& token = tokens[row];
+        if (role == RATES) {
+            if (c >= a.width) store4(token.decays + c, splat(0.0f));
+            find_rates(a, row, head, &token.rates, token.decays);
+            continue;
+        }
+        store4(token.inputs[role] + c, head_input(a, role, position, row, own));
+        if (own == head && c < a.width) remember_input(a.inputs[role], position, row, head * a.width + c);
+    }
+    __syncthreads();
+    // An output replaces the value that only its own lanes have read.
+    for (int row = 0; row < a.rows; row++) share.emit(share.advance<BY_CHANNEL>(tokens[row]), tokens[row].inputs[VALUE]);
+    __syncthreads();
+    for (int row = warp; row < a.rows; row += warps) finish_head(a, row, head, tokens[row].inputs[VALUE]);
+    share.store();
+}
+
+KERNEL(delta_step, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { step<false>(a); }
+KERNEL(delta_step_by_channel, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { step<true>(a); }
+
+// Where a bulk step keeps one head of one row.
+DEVICE float* prepared(const DeltaArgs& a, int role, size_t row, int head) {
+    if (role == VALUE) return a.out.floats + (row * a.heads + head) * a.width;
+    return (role == QUERY ? a.queries : a.keys) + (row * a.key_heads + head) * a.width;
+}
+
+// Grid: rows by runs of heads, those of the queries, the keys and the values in turn.
+KERNEL(delta_prepare, DeltaArgs, DELTA_WARPS * WARP, 4) {
+    const int row = blockIdx.x, index = blockIdx.y * DELTA_WARPS + threadIdx.x / WARP;
+    const int role = min(index / a.key_heads, int(VALUE)), head = index - role * a.key_heads;
+    if (!begin(a.control) || head >= a.heads) return;
+    const float4 x = head_input(a, role, *a.control.position, row, head);
+    if (lane_channel() < a.width) store4(prepared(a, role, row, head) + lane_channel(), x);
+    const size_t at = size_t(row) * a.heads + head;
+    if (role == VALUE) find_rates(a, row, head, a.rates + at, a.decays + at * a.width);
+}
+
+constexpr int SCAN_THREADS = DELTA_THREADS * DELTA_SCAN_CHANNELS, CHUNK = Share::LANES;
+
+// Grid: runs of value channels by heads. A chunk of tokens arrives while the one before it is used.
+template <bool BY_CHANNEL> DEVICE void scan(const DeltaArgs& a) {
+    __shared__ Token chunks[2][CHUNK];
+    if (!begin(a.control)) return;
+    const int head = blockIdx.y, key_head = head % a.key_heads, c = lane_channel();
+    const auto copy = [&](float* to, const float* from) {
+        if (c < a.width) copy_async(to + c, from + c);
+        if (c >= a.width) store4(to + c, splat(0.0f));
+    };
+    const auto fetch = [&](int first) {
+#pragma unroll
+        for (int turn = 0; turn < CHUNK; turn += SCAN_THREADS / WARP) {
+            const int i = turn + threadIdx.x / WARP, row = first + i;
+            if (row >= a.rows) break;
+            const size_t at = size_t(row) * a.heads + head;
+            Token& token = chunks[first / CHUNK % 2][i];
+            copy(token.inputs[QUERY], prepared(a, QUERY, row, key_head));
+            copy(token.inputs[KEY], prepared(a, KEY, row, key_head));
+            if (BY_CHANNEL) copy(token.decays, a.decays + at * a.width);
+            if (c / DELTA_SCAN_CHANNELS == blockIdx.x) copy(token.inputs[VALUE], prepared(a, VALUE, row, head));
+            if (c == 0) copy_async(&token.rates, a.rates + at);
+        }
+        commit_copies();
+    };
+
+    fetch(0);
+    Share share(a, head, blockIdx.x * DELTA_SCAN_CHANNELS);
+    for (int first = 0; first < a.rows; first += CHUNK) {
+        wait_for_copies<0>();
+        __syncthreads();
+        fetch(first + CHUNK);
+        const Token* tokens = chunks[first / CHUNK % 2];
+        float* raw = prepared(a, VALUE, first, head);
+        if (first + CHUNK <= a.rows) {
+            float2 partials[CHUNK];
+#pragma unroll
+            for (int i = 0; i < CHUNK; i++) partials[i] = share.advance<BY_CHANNEL>(tokens[i]);
+            share.emit_all(partials, raw, a.out.width);
+        } else {
+#pragma unroll 1
+            for (int i = 0; first + i < a.rows; i++) share.emit(share.advance<BY_CHANNEL>(tokens[i]), raw + i * a.out.width);
+        }
+    }
+    share.store();
+}
+
+KERNEL(delta_scan, DeltaArgs, SCAN_THREADS, 2) { scan<false>(a); }
+KERNEL(delta_scan_by_channel, DeltaArgs, SCAN_THREADS, 3) { scan<true>(a); }
+
+// Grid: rows by runs of heads.
+KERNEL(delta_finish, DeltaArgs, DELTA_WARPS * WARP, 4) {
+    const int row = blockIdx.x, head = blockIdx.y * DELTA_WARPS + threadIdx.x / WARP;
+    if (begin(a.control) && head < a.heads) finish_head(a, row, head, prepared(a, VALUE, row, head));
+}

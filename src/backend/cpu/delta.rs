@@ -1,0 +1,96 @@
+//! The gated delta rule. A task takes one value head through all of a step's rows.
+
+use super::simd::{self, vectorized};
+use super::{Context, convolution, pointwise, rows};
+use crate::plan::{Curve, DeltaRule, MAX_DELTA_HEAD, exp, sigmoid};
+use crate::sys::workers::Disjoint;
+
+/// What one token brings to one head.
+struct Token<'a> {
+    q: &'a [f32],
+    k: &'a [f32],
+    v: &'a [f32],
+    decays: &'a [f32],
+    rate: f32,
+}
+
+pub fn run(cx: &mut Context, op: &DeltaRule) {
+    let (spec, width, count) = (&op.spec, op.spec.head_width, cx.rows);
+    let (heads, key_heads, eps) = (spec.heads(), spec.key_heads(), spec.rms.eps);
+    // Each value waits where its output will go.
+    let [q, k, out] = [op.work[0], op.work[1], op.out].map(|value| cx.values.write(value));
+    for (input, to, length) in [(0, &mut *q, (width as f32).sqrt().recip()), (1, &mut *k, 1.0)] {
+        convolution::run(cx, &spec.inputs[input], to, |_, row| {
+            silu(row);
+            row.chunks_exact_mut(width).for_each(|head| set_length(head, length, eps));
+        });
+    }
+    convolution::run(cx, &spec.inputs[2], out, |_, row| silu(row));
+
+    let [rates, logits, gates] = [spec.rate, spec.decay.x, spec.gate].map(|x| cx.values.read(x));
+    let [biases, scales] = [spec.decay.bias, spec.decay.scale].map(|w| cx.weights.floats(w));
+    let gains = spec.rms.weight.map(|weight| cx.weights.floats(weight));
+    let (out, decay_count) = (Disjoint::new(out), spec.decay.x.width / heads);
+    cx.workers.run_chunks(cx.states.floats_mut(op.matrices), width * width, |head, matrix| {
+        let mut buffers = [[0.0; MAX_DELTA_HEAD]; 2];
+        let [decays, raw] = buffers.each_mut().map(|buffer| &mut buffer[..width]);
+        let biases = rows::row(biases, head, decay_count);
+        for row in 0..count {
+            let (at, key_at) = (row * heads + head, row * key_heads + head % key_heads);
+            let logits = rows::row(logits, at, decay_count);
+            find_decays(logits, biases, scales[head], spec.decay.floor, decays);
+            // SAFETY: these are one head's channels, and each head has one task.
+            let out = unsafe { out.part(at * width..(at + 1) * width) };
+            let (q, k) = (rows::row(q, key_at, width), rows::row(k, key_at, width));
+            advance(matrix, Token { q, k, v: out, decays, rate: sigmoid(rates[at]) }, raw);
+            rows::rms_norm(raw, gains, eps, out);
+            pointwise::multiply(spec.curve, rows::row(gates, at, width), out);
+        }
+    });
+}
+
+fn set_length(head: &mut [f32], length: f32, eps: f32) {
+    rows::scale_and_add(head, length / (squares(head) + eps).sqrt(), None);
+}
+
+vectorized! {
+    fn squares(x: &[f32]) -> f32 {
+        simd::dot(x, x)
+    }
+}
+
+vectorized! {
+    fn silu(row: &mut [f32]) {
+        row.iter_mut().for_each(|x| *x *= sigmoid(*x));
+    }
+}
+
+vectorized! {
+    /// A single logit stands for every channel.
+    fn find_decays(x: &[f32], biases: &[f32], scale: f32, floor: Option<f32>, decays: &mut [f32]) {
+        for ((decay, x), bias) in decays.iter_mut().zip(x).zip(biases) {
+            *decay = exp(match floor {
+                Some(floor) => floor * sigmoid(-scale * (x + bias)),
+                None => scale * Curve::Softplus.apply(x + bias),
+            });
+        }
+        let first = decays[0];
+        decays[x.len()..].fill(first);
+    }
+}
+
+vectorized! {
+    fn advance(matrix: &mut [f32], token: Token, out: &mut [f32]) {
+        let Token { q, k, v, decays, rate } = token;
+        // Two passes, so that the sums of neighbouring rows overlap in the processor.
+        for ((row, change), v) in matrix.chunks_exact_mut(k.len()).zip(&mut *out).zip(v) {
+            row.iter_mut().zip(decays).for_each(|(m, decay)| *m *= decay);
+            *change = rate * (v - simd::dot(row, k));
+        }
+        for (row, out) in matrix.chunks_exact_mut(k.len()).zip(out) {
+            let change = *out;
+            row.iter_mut().zip(k).for_each(|(m, k)| *m = k.mul_add(change, *m));
+            *out = simd::dot(row, q);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The gated delta rule.
+
+use super::pointwise::curve_code;
+use super::{Encoder, blocks};
+use crate::backend::cuda::args::*;
+use crate::backend::cuda::gpu::Kernel;
+use crate::backend::cuda::scratch::Path;
+use crate::error::Result;
+use crate::plan::{DeltaRule, DeltaSpec};
+
+const THREADS: usize = DELTA_THREADS as usize;
+const SCAN_CHANNELS: usize = DELTA_SCAN_CHANNELS as usize;
+const WARPS: usize = DELTA_WARPS as usize;
+
+pub fn obstacle(spec: &DeltaSpec) -> Option<String> {
+    let width = spec.head_width;
+    (width > DELTA_WIDTH as usize || !width.is_multiple_of(SCAN_CHANNELS)).then(|| {
+        format!("recurrent heads are {width} wide, not a multiple of {SCAN_CHANNELS} up to {DELTA_WIDTH}")
+    })
+}
+
+/// A bulk step's decays by channel, and its rates.
+pub fn temporaries(spec: &DeltaSpec, path: &Path) -> [usize; 2] {
+    let heads = if path.bulk { path.max_rows() * spec.heads() } else { 0 };
+    let decays = if spec.decays_by_channel() { spec.head_width } else { 0 };
+    [heads * decays * size_of::<f32>(), heads * size_of::<DeltaRates>()]
+}
+
+impl Encoder<'_> {
+    pub(super) fn delta_rule(&mut self, index: usize, op: &DeltaRule) -> Result<()> {
+        let (argument, spec) = (self.delta_args(index, op), &op.spec);
+        let (rows, heads, width) = (self.rows, spec.heads(), spec.head_width);
+        let [step, scan] = if spec.decays_by_channel() {
+            ["delta_step_by_channel", "delta_scan_by_channel"]
+        } else {
+            ["delta_step", "delta_scan"]
+        };
+        let kernel = |name| Kernel("delta", name, None);
+        if !self.path().bulk {
+            return self.launch(kernel(step), blocks(heads, 1, THREADS * width), &argument);
+        }
+        let by_heads = |heads: usize| blocks(rows, heads.div_ceil(WARPS), 32 * WARPS);
+        self.launch(kernel("delta_prepare"), by_heads(2 * spec.key_heads() + heads), &argument)?;
+        argument.inputs.into_iter().try_for_each(|filter| self.remember(filter))?;
+        let size = blocks(width / SCAN_CHANNELS, heads, THREADS * SCAN_CHANNELS);
+        self.launch(kernel(scan), size, &argument)?;
+        self.launch(kernel("delta_finish"), by_heads(heads), &argument)
+    }
+
+    fn delta_args(&self, index: usize, op: &DeltaRule) -> DeltaArgs {
+        let (spec, [decays, rates]) = (&op.spec, self.scratch.temporaries(index));
+        DeltaArgs {
+            control: self.control(),
+            inputs: spec.inputs.map(|input| self.filter(&input)),
+            rows: self.rows as i32,
+            heads: spec.heads() as i32,
+            key_heads: spec.key_heads() as i32,
+            width: spec.head_width as i32,
+            rate_logits: self.floats(spec.rate),
+            decay_logits: self.floats(spec.decay.x),
+            decay_biases: self.resident.weight(spec.decay.bias),
+            decay_scales: self.resident.weight(spec.decay.scale),
+            decay_floor: spec.decay.floor.unwrap_or(0.0),
+            by_channel: spec.decays_by_channel().into(),
+            matrices: self.resident.state(op.matrices),
+            gains: self.resident.weight(spec.rms.weight),
+            eps: spec.rms.eps,
+            gates: self.floats(spec.gate),
+            curve: curve_code(spec.curve),
+            out: self.scratch.output(op.out),
+            queries: self.floats(op.work[0]),
+            keys: self.floats(op.work[1]),
+            decays,
+            rates,
+        }
+    }
+}

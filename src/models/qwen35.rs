@@ -1,0 +1,82 @@
+//! Qwen3.5 and 3.6: Gated DeltaNet layers, with gated attention at an interval. The feed-forward
+//! is dense, or has experts and a gated shared one.
+
+use super::Architecture;
+use super::builder::{Attention, Builder, Residual, SOFTMAX};
+use crate::error::{Result, ensure};
+use crate::plan::Activation::SwiGlu;
+use crate::plan::{Curve, DeltaSpec, Formula, GatedExpert, Pairing, Value};
+
+pub const ARCHITECTURE: Architecture = Architecture { names: &["qwen35", "qwen35moe"], record };
+
+fn record(m: &mut Builder) -> Result<()> {
+    // For text, every section of the rotation reads the same position, which makes it plain NeoX.
+    let attention = Attention { qk_norm: true, ..Attention::read(m, Pairing::Neox)? };
+    let interval = m.count_or("full_attention_interval", 4)?;
+    let x = m.embedding(1.0)?;
+    let x = m.layers(x, |m, x| {
+        let between = !(m.layer() + 1).is_multiple_of(interval);
+        let recurrent = m.get("attention.recurrent_layers")?.unwrap_or(between);
+        let h = m.norm(x, "attn_norm")?;
+        let x = if recurrent { delta_net(m, h, x) } else { gated_attention(m, &attention, h, x) }?;
+        let h = m.norm(x, "post_attention_norm")?;
+        if m.is_moe() { moe(m, h, x) } else { m.ffn(h, "", SwiGlu, x) }
+    })?;
+    m.head(x, 1.0)
+}
+
+/// The query projection gives each head its query, then its gate.
+fn gated_attention(m: &mut Builder, attention: &Attention, h: Value, x: Value) -> Result<Value> {
+    let width = attention.head_width;
+    let [q_rows, kv_rows] = m.head_counts()?.map(|heads| heads * width);
+    let [both, k, v] = m.qkv(h, [2 * q_rows, kv_rows, kv_rows])?;
+    let [q, gate] = [0, width].map(|first| both.in_heads(2 * width).part(first..first + width));
+    let heads = m.attend([q, k.into(), v.into()], attention)?;
+    let gated = m.pointwise(Formula::of(heads).gated(gate, Curve::Sigmoid));
+    m.project_onto(gated, "attn_output", m.width, x)
+}
+
+fn delta_net(m: &mut Builder, h: Value, x: Value) -> Result<Value> {
+    let head_width = m.delta_head_width("ssm.state_size")?;
+    let (key_heads, heads) = (m.count("ssm.group_count")?, m.count("ssm.time_step_rank")?);
+    ensure!(heads.is_multiple_of(key_heads), "{heads} heads cannot share {key_heads} key heads");
+    let widths = [key_heads, key_heads, heads].map(|count| count * head_width);
+    let parts = [("attn_qkv", widths.iter().sum()), ("attn_gate", widths[2])];
+    let [qkv, gate] = project_pair(m, h, "attn_qkv_gate", parts)?;
+    let parts = [("ssm_beta", heads), ("ssm_alpha", heads)];
+    let [rate, decay] = project_pair(m, h, "ssm_beta_alpha", parts)?;
+    let spec = DeltaSpec {
+        head_width,
+        inputs: m.stacked_convolutions(qkv, "ssm_conv1d", widths)?,
+        rate,
+        decay: m.decay(decay, heads)?,
+        rms: m.rms("ssm_norm", head_width)?,
+        gate,
+        curve: Curve::Silu,
+    };
+    let mixed = m.delta_rule(spec);
+    m.project_onto(mixed, "ssm_out", m.width, x)
+}
+
+/// Two projections, each with its name and rows, which newer converters stack in one matrix.
+fn project_pair(
+    m: &mut Builder,
+    h: Value,
+    stacked: &str,
+    [a, b]: [(&str, usize); 2],
+) -> Result<[Value; 2]> {
+    if m.has(stacked) {
+        return Ok(m.stacked(stacked, h.width, [a.1, b.1])?.map(|linear| m.matmul(h, linear)));
+    }
+    Ok([m.project(h, a.0, a.1)?, m.project(h, b.0, b.1)?])
+}
+
+fn moe(m: &mut Builder, h: Value, x: Value) -> Result<Value> {
+    let logits = m.router_logits(h)?;
+    let shared_gate = m.floats("ffn_gate_inp_shexp", &[h.width])?;
+    let logit = m.matmul(h, shared_gate);
+    let bank = m.expert_bank(h.width, SwiGlu)?;
+    let route = m.route(logits, SOFTMAX, bank, h);
+    let out = m.ffn(h, "_shexp", SwiGlu, Residual::NONE)?;
+    Ok(m.experts_beside(route, Some(GatedExpert { out, logit }), 1.0, Some(x)))
+}
