@@ -1,10 +1,13 @@
 //! Reads a plan's weights from the model's files, for any back end.
 
+use std::time::Duration;
+
 use crate::error::Result;
-use crate::formats::{decode, encode};
+use crate::formats::{Format, decode, encode};
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Source, Tensor, Weight};
 use crate::sys::buffer::Buffer;
+use crate::sys::workers::Workers;
 
 /// About how much of a tensor is in transit at once.
 const PIECE_BYTES: usize = 8 << 20;
@@ -57,13 +60,39 @@ fn read_rows(gguf: &Gguf, tensor: &Tensor, first: usize, out: &mut [u8]) -> Resu
             }
             let mut bytes = vec![0; out.len() / row_bytes * stored_row];
             shard.read_once(offset, &mut bytes)?;
-            let mut values = vec![0.0; tensor.cols];
-            for (from, to) in bytes.chunks_exact(stored_row).zip(out.chunks_exact_mut(row_bytes)) {
-                decode(stored, from, &mut values);
+            convert(stored, &bytes, tensor, out)?;
+        }
+        Source::Blocks { shard, offset, stored, stride, rows, transposed } => {
+            let (cols, mut block) = (tensor.cols, vec![0.0; rows * tensor.cols]);
+            let (mut bytes, mut values) = (vec![0; stored.bytes(block.len())], vec![0.0; cols]);
+            for (row, to) in (first..).zip(out.chunks_exact_mut(row_bytes)) {
+                if row == first || row.is_multiple_of(rows) {
+                    gguf.read_at(shard, offset + (row / rows) as u64 * stride, &mut bytes)?;
+                    decode(stored, &bytes, &mut block);
+                }
+                let (start, step) = if transposed { (1, rows) } else { (cols, 1) };
+                let own = block[row % rows * start..].iter().step_by(step);
+                values.iter_mut().zip(own).for_each(|(value, own)| *value = *own);
                 encode(tensor.format, &values, None, to);
             }
         }
     }
+    Ok(())
+}
+
+/// Turns whole rows into the tensor's format. Quantizing is slow enough to need every core.
+fn convert(stored: Format, bytes: &[u8], tensor: &Tensor, out: &mut [u8]) -> Result<()> {
+    const TASK_ROWS: usize = 16;
+    let threads = if tensor.format.is_quantized() { Workers::default_count() } else { 1 };
+    let (stored_row, row_bytes) = (stored.bytes(tensor.cols), tensor.row_bytes());
+    Workers::new(threads, Duration::ZERO)?.run_chunks(out, TASK_ROWS * row_bytes, |task, out| {
+        let mut values = vec![0.0; tensor.cols];
+        let rows = bytes[task * TASK_ROWS * stored_row..].chunks_exact(stored_row);
+        for (from, to) in rows.zip(out.chunks_exact_mut(row_bytes)) {
+            decode(stored, from, &mut values);
+            encode(tensor.format, &values, None, to);
+        }
+    });
     Ok(())
 }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use super::args::FromArg;
 use super::common::{self, MODEL, THREADS};
-use super::{Args, Group, Setting};
+use super::{Args, Group, Setting, quant};
 use crate::engine::{ContextSize, Gpu, MAX_CONTEXT, Model, Options};
 use crate::error::Result;
 use crate::experts::{Hotlist, Io};
-use crate::formats::Simd;
+use crate::formats::{Format, Simd};
 use crate::plan::KvFormat;
 use crate::util::Size;
 
@@ -29,6 +29,12 @@ const KV: Setting = Setting::value(
 const NO_QAT: Setting =
     Setting::switch("--no-qat", "Skip the fp8 and fp4 rounding that DeepSeek-V4 was trained with")
         .variable("PULSAR_NO_QAT");
+const DENSE_TYPE: Setting = Setting::value(
+    "--dense-type",
+    "TYPE",
+    "Requantize the weights other than routed experts while loading, such as to q4_K",
+)
+.variable("PULSAR_DENSE_TYPE");
 const BATCH: Setting = Setting::value(
     "--batch",
     "N",
@@ -107,6 +113,7 @@ pub const ENGINE: Group = Group {
         CONTEXT,
         KV,
         NO_QAT,
+        DENSE_TYPE,
         BATCH,
         NO_DEEP_BATCH,
         GPU,
@@ -146,6 +153,10 @@ const KV_FORMATS: &[(&str, KvFormat)] = &[
     ("q4_0", KvFormat::Q4),
 ];
 
+/// Those that do well without an importance matrix.
+const DENSE_FORMATS: &[Format] =
+    &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q5_0, Format::Q4K, Format::Q4_0, Format::Q3K];
+
 /// The context to chat or serve with, unless `--ctx` is given.
 pub const CONVERSATION_CONTEXT: ContextSize = ContextSize::AtMost(32_768);
 
@@ -175,6 +186,7 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         batch: args.within(BATCH, 1..=1 << 16)?.or(args.has(NO_DEEP_BATCH).then_some(1)),
         kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
         qat: !args.has(NO_QAT),
+        dense_format: args.get_with(DENSE_TYPE, |text| quant::format(text, DENSE_FORMATS))?,
         threads: common::threads(args)?,
         profile: args.has(PROFILE),
         gpu: gpu(args)?,

@@ -28,9 +28,10 @@ fn run(args: &Args) -> Result<()> {
         0 => note!("note: the file is not complete yet; this plan needs only its header"),
         count => note!("note: {count} shards are missing, and taken to be like the layers here"),
     }
-    let plan = model.plan()?;
+    let plan = model.plan(&options)?;
     let mut gpu = open_gpu(options.gpu)?;
     let placement = Placement::new(&model, &plan, gpu.as_ref(), &options)?;
+    placement.note_overflow(&options);
     let forecast = Forecast::new(&model, &plan, &placement, gpu.as_mut(), &options)?;
     let expert_bytes: usize =
         plan.banks.iter().map(|bank| bank.experts * bank.expert_bytes()).sum();

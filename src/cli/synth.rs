@@ -18,6 +18,9 @@ const SHAPE: Setting =
 const LIST: Setting = Setting::switch("--list", "List the shapes");
 const LAYERS: Setting = Setting::value("--layers", "N", "Another number of layers");
 const EXPERTS: Setting = Setting::value("--experts", "N", "Another number of experts in a layer");
+const SHARDS: Setting = Setting::value("--shards", "N", "Split the model into this many files");
+const SPARSE: Setting =
+    Setting::switch("--sparse", "Leave the weights as holes, which take no disk, to try `plan` on");
 const SEED: Setting =
     Setting::value("--seed", "N", "The same seed gives the same file (default 0)");
 const DEFAULT: Setting = Setting::value(
@@ -31,7 +34,10 @@ pub const COMMAND: Command = Command {
     usage: "SHAPE -o FILE [options]",
     summary: "Write a benchmark model: random weights at published widths",
     groups: &[
-        Group { title: "Options", settings: &[SHAPE, OUTPUT, LIST, DRY_RUN, THREADS] },
+        Group {
+            title: "Options",
+            settings: &[SHAPE, OUTPUT, SHARDS, SPARSE, LIST, DRY_RUN, THREADS],
+        },
         Group { title: "Changes to the shape", settings: &[LAYERS, EXPERTS, SEED, MAP, DEFAULT] },
     ],
     operand: Some(SHAPE),
@@ -49,6 +55,7 @@ fn run(args: &Args) -> Result<()> {
     let variation = Variation {
         layers: args.within(LAYERS, 1..=256)?,
         experts: args.within(EXPERTS, 1..=4096)?,
+        shards: args.within(SHARDS, 1..=999)?,
         seed: args.get(SEED)?.unwrap_or(0),
         rules: quant::rules(args, &formats)?,
         default: args.get_with(DEFAULT, |text| quant::format(text, &formats))?,
@@ -56,17 +63,20 @@ fn run(args: &Args) -> Result<()> {
     let started = Instant::now();
     let model = Model::new(shape, variation)?;
     if args.has(DRY_RUN) {
-        return Ok(write_dry_run(&model.layout.tensors, model.layout.file_bytes)?);
+        return Ok(write_dry_run(&model.tensors(), model.file_bytes())?);
     }
     let path: PathBuf = args.required(OUTPUT)?;
-    model.write(&path, quant::threads(args)?)?;
-    quant::note_written(&path, model.layout.file_bytes, started);
+    match args.has(SPARSE) {
+        true => model.write_sparse(&path)?,
+        false => model.write(&path, quant::threads(args)?)?,
+    }
+    quant::note_written(&model.first_path(&path), model.file_bytes(), started);
     Ok(())
 }
 
 fn list() -> Result<()> {
     for shape in SHAPES {
-        let size = Size(Model::new(shape, Variation::default())?.layout.file_bytes).to_string();
+        let size = Size(Model::new(shape, Variation::default())?.file_bytes()).to_string();
         writeln!(stdout(), "{:12} {size:>10}  {}", shape.name, shape.summary)?;
     }
     Ok(())

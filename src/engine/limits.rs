@@ -53,7 +53,16 @@ impl Traffic {
             State::Recent { depth, .. } => position.min(depth),
             State::Recurrent { .. } => 1,
         };
-        plan.states.iter().map(|state| rows(state) * state.row_bytes(shape)).sum()
+        let mut read: Vec<usize> = plan.states.iter().map(rows).collect();
+        for op in &plan.ops {
+            let Op::Attention(op) = op else { continue };
+            let [keys, pooled] = plan.rows_seen(op, position);
+            (read[op.spec.keys.0], read[op.spec.values.0]) = (keys, keys);
+            if let Some(state) = op.sparsity.pooled {
+                read[state.0] = pooled;
+            }
+        }
+        plan.states.iter().zip(read).map(|(state, rows)| rows * state.row_bytes(shape)).sum()
     }
 
     pub fn total_bytes(&self) -> f64 {

@@ -18,6 +18,7 @@ use crate::models::Caveat;
 use crate::plan::{Plan, StateShape};
 use crate::sys::memory;
 use crate::sys::workers::Workers;
+use crate::util::Size;
 
 /// With every expert in VRAM, the host cache only carries them there.
 const STAGING_BYTES: usize = 256 << 20;
@@ -145,6 +146,17 @@ impl Placement {
         Ok(Self { processor, threads, budget })
     }
 
+    pub fn note_overflow(&self, options: &Options) {
+        let bytes = self.processor.vram().map_or(0, VramBudget::overflow_bytes);
+        if bytes > 0 {
+            let size = Size::from(bytes);
+            note!("note: {size} of dense weights stay in RAM, and cross PCIe for every token");
+            if options.dense_format.is_none() {
+                note!("  --dense-type q4_K can make them smaller, at some cost in accuracy");
+            }
+        }
+    }
+
     /// Whether some experts have to stay on disk.
     pub fn streams(&self) -> bool {
         let (resident, vram_bytes) =
@@ -196,13 +208,14 @@ impl Engine {
 
     /// For a caller that has the card open already.
     pub fn load_on(gpu: Option<cuda::Gpu>, model: Arc<Model>, options: &Options) -> Result<Self> {
-        let mut plan = model.plan()?;
+        let mut plan = model.plan(options)?;
         if !options.qat {
             plan.skip_roundings();
         }
         // Taken before look-ahead is added, which changes no state.
-        let computation = format!("{:?}", plan.ops);
+        let computation = format!("{:?} {:?}", plan.ops, options.dense_format);
         let placement = Placement::new(&model, &plan, gpu.as_ref(), options)?;
+        placement.note_overflow(options);
         let budget = placement.budget;
         let (context, trained) = (budget.shape.context, model.trained_context);
         if context > trained.max(Options::USUAL_CONTEXT) {

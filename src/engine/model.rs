@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::Options;
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::models::{self, Caveat, Contents, Recorded};
@@ -42,8 +43,12 @@ impl Model {
     }
 
     /// Records the plan afresh, for a back end to own.
-    pub fn plan(&self) -> Result<Plan> {
-        Ok(models::record(&self.gguf, self.contents)?.plan)
+    pub fn plan(&self, options: &Options) -> Result<Plan> {
+        let mut plan = models::record(&self.gguf, self.contents)?.plan;
+        if let Some(format) = options.dense_format {
+            plan.requantize(format);
+        }
+        Ok(plan)
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {

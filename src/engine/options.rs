@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::experts::{Faults, Hotlist, Io};
+use crate::formats::Format;
 use crate::plan::KvFormat;
 use crate::util::{GIB, Size};
 
@@ -31,6 +32,8 @@ pub struct Options {
     pub kv: KvFormat,
     /// Whether the roundings that a model was trained with are applied.
     pub qat: bool,
+    /// What dense matrices become at load. `None` leaves them as they are stored.
+    pub dense_format: Option<Format>,
     pub threads: Option<usize>,
     pub profile: bool,
 
@@ -65,6 +68,7 @@ impl Options {
             batch: None,
             kv: KvFormat::F16,
             qat: true,
+            dense_format: None,
             threads: None,
             profile: false,
             gpu: Gpu::Any,

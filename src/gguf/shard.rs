@@ -148,6 +148,25 @@ impl Split {
         Ok((0..self.count).map(|index| OsStr::from_bytes(&sibling(index)).into()).collect())
     }
 
+    /// What this shard of a model is called, if the whole would be called `path`.
+    pub fn name(self, path: &Path) -> PathBuf {
+        if self.count == 1 {
+            return path.into();
+        }
+        let bytes = path.as_os_str().as_bytes();
+        let stem = bytes.strip_suffix(b".gguf").unwrap_or(bytes);
+        OsStr::from_bytes(&[stem, self.suffix().as_bytes()].concat()).into()
+    }
+
+    /// Adds what [`Self::from_metadata`] reads, given the tensors of all shards.
+    pub fn describe(self, tensors: usize, metadata: &mut Metadata) {
+        if self.count > 1 {
+            metadata.set("split.no", self.index as u16);
+            metadata.set("split.count", self.count as u16);
+            metadata.set("split.tensors.count", tensors as i32);
+        }
+    }
+
     fn suffix(self) -> String {
         format!("-{:05}-of-{:05}.gguf", self.index + 1, self.count)
     }

@@ -10,6 +10,7 @@ mod look_ahead;
 mod ops;
 mod pointwise;
 mod record;
+mod requantize;
 mod rounding;
 mod scratch;
 mod slice;

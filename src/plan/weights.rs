@@ -23,6 +23,17 @@ pub enum Source {
         offset: u64,
         stored: Format,
     },
+    /// Equal blocks of rows, cut from matrices that start `stride` bytes apart.
+    Blocks {
+        shard: usize,
+        offset: u64,
+        stored: Format,
+        stride: u64,
+        /// The tensor's rows in each block.
+        rows: usize,
+        /// Whether a block's rows are stored as columns.
+        transposed: bool,
+    },
     /// Computed while recording, already in the tensor's format.
     Bytes(Vec<u8>),
 }

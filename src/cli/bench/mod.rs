@@ -95,7 +95,7 @@ fn run(args: &Args) -> Result<()> {
     }
 
     let model = loading::open_model(args)?;
-    let plan = model.plan()?;
+    let plan = model.plan(&options)?;
     let mut gpu = open_gpu(options.gpu)?;
     let placement = Placement::new(&model, &plan, gpu.as_ref(), &options)?;
     let limits = Limits::measure(&model, &placement, gpu.as_mut())?;

@@ -2,12 +2,22 @@
 
 use super::{Builder, Residual, Rotation};
 use crate::error::{Result, ensure};
+use crate::formats::Format;
 use crate::plan::{
-    AttentionSpec, HeadInput, HeadSpec, Linear, Pairing, Rms, Rope, Selection, Sparsity, StateId,
-    Value,
+    AttentionSpec, HeadInput, HeadSpec, Linear, Pairing, Rms, Rope, Selection, Source, Sparsity,
+    StateId, Tensor, Value, Weight,
 };
 
 const MAX_KEY_WIDTH: usize = 1024;
+/// Older files have both maps in this one: for each head the key's, transposed, then the value's.
+const JOINED_MAPS: &str = "attn_kv_b";
+
+/// Which of a head's two maps: from a query to the cached channels, or from those to a value.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Key,
+    Value,
+}
 
 /// What a model's latent layers have in common.
 #[derive(Clone, Copy)]
@@ -127,7 +137,7 @@ impl Builder<'_> {
         let name = if self.has_query_bottleneck() { "attn_q_b" } else { "attn_q" };
         let q = self.project(source, name, heads * head_width)?.in_heads(head_width);
         let plain = self.plan.take(q.part(0..plain_width));
-        let key_maps = self.head_maps("attn_k_b", [plain_width, rank, heads])?;
+        let key_maps = self.head_maps(Role::Key, latent, heads)?;
         let absorbed = self.matmul(plain, key_maps).in_heads(rank);
 
         let rope = latent.rope.map(|rope| Rope { first: rank, ..rope });
@@ -157,14 +167,45 @@ impl Builder<'_> {
             sinks: None,
         };
         let mixed = self.sparse_attention(q, spec, Sparsity { pooled: None, selection });
-        let value_maps = self.head_maps("attn_v_b", [latent.rank, latent.value_width, heads])?;
+        let value_maps = self.head_maps(Role::Value, latent, heads)?;
         Ok(self.matmul(mixed, value_maps))
     }
 
     /// A matrix for each head, as one block-diagonal product.
-    fn head_maps(&mut self, name: &str, shape: [usize; 3]) -> Result<Linear> {
-        let info = self.take(name, &shape)?;
-        let weight = self.bind_rows(info, info.format, 0, info.rows());
+    fn head_maps(&mut self, role: Role, latent: &Latent, heads: usize) -> Result<Linear> {
+        let Latent { rank, plain_width, value_width, .. } = *latent;
+        let (name, cols, rows, first_row) = match role {
+            Role::Key => ("attn_k_b", plain_width, rank, 0),
+            Role::Value => ("attn_v_b", rank, value_width, plain_width),
+        };
+        if self.has(name) || !self.has(JOINED_MAPS) {
+            self.ignore(JOINED_MAPS);
+            let info = self.take(name, &[cols, rows, heads])?;
+            let weight = self.bind_rows(info, info.format, 0, info.rows());
+            return self.scaled(weight, name);
+        }
+        let head_rows = plain_width + value_width;
+        let info = self.take(JOINED_MAPS, &[rank, heads * head_rows])?;
+        let source = Source::Blocks {
+            shard: info.shard,
+            offset: info.offset + (first_row * info.row_bytes()) as u64,
+            stored: info.format,
+            stride: (head_rows * info.row_bytes()) as u64,
+            rows,
+            transposed: role == Role::Key,
+        };
+        // The blocks are encoded afresh, so in a format that loses next to nothing.
+        let format = match info.format.is_quantized() {
+            true if cols.is_multiple_of(Format::Q8_0.block_weights()) => Format::Q8_0,
+            true => Format::F16,
+            false => info.format,
+        };
+        let name = info.name.replace(JOINED_MAPS, name);
+        let weight = self.add_tensor(Tensor { name, format, cols, rows: heads * rows, source });
+        self.scaled(weight, JOINED_MAPS)
+    }
+
+    fn scaled(&mut self, weight: Weight, name: &str) -> Result<Linear> {
         Ok(Linear { scale: self.scalar_or(&format!("{name}.scale"), 1.0)?, ..weight.into() })
     }
 }

@@ -21,7 +21,7 @@ pub struct Builder {
     pub width: usize,
     pub experts: usize,
     pub top_k: usize,
-    layers: usize,
+    pub layers: usize,
     architecture: &'static str,
     metadata: Metadata,
     tensors: Vec<Described>,
@@ -110,6 +110,19 @@ impl Builder {
             self.prefix = format!("blk.{index}.");
             layer(self, index);
             self.residual_rms *= FEED_FORWARD_UPDATE.hypot(1.0);
+        }
+        self.prefix.clear();
+    }
+
+    /// Adds a draft block after the layers, around what `layer` adds.
+    pub fn draft_block(&mut self, layer: impl Fn(&mut Self, usize)) {
+        self.count("block_count", self.layers + 1);
+        self.count("nextn_predict_layers", 1);
+        self.prefix = format!("blk.{}.", self.layers);
+        layer(self, self.layers);
+        self.matrix("nextn.eh_proj", &[2 * self.width, self.width]);
+        for norm in ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"] {
+            self.norm(norm, self.width);
         }
         self.prefix.clear();
     }

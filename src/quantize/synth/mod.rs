@@ -3,11 +3,12 @@
 
 mod builder;
 mod fill;
+mod latent;
 mod random_blocks;
 mod shapes;
 mod vocabulary;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use super::recipe::{Fallbacks, label};
 use super::{Recipe, Rule};
 use crate::error::{Error, Result};
 use crate::formats::Format;
-use crate::gguf::{Layout, TensorInfo};
+use crate::gguf::{Layout, Metadata, Split, TensorInfo};
 use crate::sys::files::SECTOR_BYTES;
 use crate::sys::workers::Workers;
 use crate::util::{Progress, Rng};
@@ -48,6 +49,7 @@ pub struct Shape {
 pub struct Variation {
     pub layers: Option<usize>,
     pub experts: Option<usize>,
+    pub shards: Option<usize>,
     pub seed: u64,
     /// These come before the shape's own.
     pub rules: Vec<Rule>,
@@ -55,21 +57,29 @@ pub struct Variation {
 }
 
 pub struct Model {
-    pub layout: Layout,
+    shards: Vec<Shard>,
+}
+
+struct Shard {
+    place: Split,
+    layout: Layout,
     /// One for each tensor.
     makers: Vec<RowMaker>,
 }
 
 impl Model {
     pub fn new(shape: &Shape, variation: Variation) -> Result<Self> {
-        let Variation { layers, experts, seed, mut rules, default } = variation;
+        let Variation { layers, experts, shards, seed, mut rules, default } = variation;
         let experts = experts.unwrap_or(shape.experts);
         if experts < shape.top_k {
             let Shape { name, top_k, .. } = shape;
             return Err(Error::usage(format!("--experts must be at least {top_k} for {name}")));
         }
         if experts > 0 && shape.experts == 0 {
-            return Err(Error::usage(format!("{} has no experts; leave out --experts", shape.name)));
+            return Err(Error::usage(format!(
+                "{} has no experts; leave out --experts",
+                shape.name
+            )));
         }
         let own = shape.formats.iter();
         rules.extend(own.map(|&(pattern, format)| Rule { pattern: pattern.into(), format }));
@@ -88,16 +98,64 @@ impl Model {
             tensors.push(tensor);
         }
         fallbacks.warn();
-        Ok(Self { layout: Layout::new(&metadata, tensors)?, makers })
+        Self::split(metadata, tensors, makers, shards.unwrap_or(1))
+    }
+
+    /// Each shard has about as many tensors, and the first has the metadata.
+    fn split(
+        mut metadata: Metadata,
+        mut tensors: Vec<TensorInfo>,
+        mut makers: Vec<RowMaker>,
+        count: usize,
+    ) -> Result<Self> {
+        let total = tensors.len();
+        let shard = |index| {
+            let (place, own) = (Split { index, count }, tensors.len().div_ceil(count - index));
+            let mut metadata = std::mem::take(&mut metadata);
+            place.describe(total, &mut metadata);
+            let layout = Layout::new(&metadata, tensors.drain(..own).collect())?;
+            Ok(Shard { place, layout, makers: makers.drain(..own).collect() })
+        };
+        Ok(Self { shards: (0..count).map(shard).collect::<Result<_>>()? })
+    }
+
+    pub fn tensors(&self) -> Vec<TensorInfo> {
+        self.shards.iter().flat_map(|shard| shard.layout.tensors.clone()).collect()
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.layout.file_bytes).sum()
+    }
+
+    /// The file to open, once the model has been written to `path`.
+    pub fn first_path(&self, path: &Path) -> PathBuf {
+        self.shards[0].place.name(path)
     }
 
     /// The same seed gives the same file, whatever the number of threads.
     pub fn write(&self, path: &Path, threads: usize) -> Result<()> {
-        let output = Output::open(path)?;
-        let written = self.write_chunks(&output, threads).and_then(|()| output.finish());
-        written.inspect_err(|_| output.discard())
+        self.write_each(path, |shard, output| shard.write_chunks(output, threads))
     }
 
+    /// Writes only the headers. The weights are holes, which read as zeros and take no disk.
+    pub fn write_sparse(&self, path: &Path) -> Result<()> {
+        self.write_each(path, |Shard { layout, .. }, output| {
+            // An earlier run may have left data in the partial file.
+            output.resize(0)?;
+            output.write_at(0, &layout.header)?;
+            output.resize(layout.file_bytes)
+        })
+    }
+
+    fn write_each(&self, path: &Path, fill: impl Fn(&Shard, &Output) -> Result<()>) -> Result<()> {
+        self.shards.iter().try_for_each(|shard| {
+            let output = Output::open(&shard.place.name(path))?;
+            fill(shard, &output).and_then(|()| output.finish()).inspect_err(|_| output.discard())
+        })
+    }
+}
+
+impl Shard {
     fn write_chunks(&self, output: &Output, threads: usize) -> Result<()> {
         let file_bytes = self.layout.file_bytes as usize;
         let padded_bytes = file_bytes.next_multiple_of(SECTOR_BYTES);

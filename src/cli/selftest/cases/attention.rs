@@ -1,7 +1,7 @@
 //! Head transforms, caches and attention.
 
 use crate::cli::selftest::lab::{Case, Lab};
-use crate::plan::{AttentionSpec, HeadSpec, KvFormat, Pairing, Rms, Rope};
+use crate::plan::{AttentionSpec, HeadInput, HeadSpec, KvFormat, Pairing, Rms, Rope};
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -39,6 +39,33 @@ fn heads(name: &str, width: usize, first: usize, pairs: usize, pairing: Pairing)
     })
 }
 
+/// Each head is a normalized part of one value, then a rotated part of another.
+fn joined_heads() -> Case {
+    Case::new("heads joined from slices", [Case::EXACT; 2], |lab| {
+        let (body, tail) = (lab.input(3 * 72).in_heads(72), lab.input(3 * 40).in_heads(40));
+        let rms = Some(Rms { weight: Some(lab.vector(64)), eps: 0.1 });
+        let rope = Some(Rope { first: 64, ..rope(lab, 8, Pairing::Adjacent) });
+        let x = HeadInput::joined(body.part(4..68), tail.part(24..40));
+        lab.plan.heads(x, HeadSpec { rms, rope, ..HeadSpec::plain(80) })
+    })
+}
+
+fn layer_norm() -> Case {
+    Case::new("heads with a layer norm", [Case::EXACT; 2], |lab| {
+        let (x, weight, shift) = (lab.input(2 * 40), Some(lab.vector(40)), Some(lab.vector(40)));
+        let rms = Some(Rms { weight, eps: 0.1 });
+        lab.plan.heads(x, HeadSpec { rms, shift, ..HeadSpec::plain(40) })
+    })
+}
+
+/// More parts than one launch takes.
+fn concat() -> Case {
+    Case::new("concat of slices", [0.0; 2], |lab| {
+        let [a, b] = [48, 20].map(|width| lab.input(3 * width).in_heads(width));
+        lab.plan.concat(&[a.part(8..40), b, a.part(0..4), b.part(4..12), a])
+    })
+}
+
 fn attention(name: &str, shape: Shape) -> Case {
     let Shape { heads, kv_heads, width, latent_width, window, sinks } = shape;
     Case::new(format!("attention {name}"), [Case::HALVES; 2], move |lab| {
@@ -63,6 +90,9 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         heads("neox", 128, 0, 64, Pairing::Neox),
         heads("partial", 80, 16, 12, Pairing::Adjacent),
+        joined_heads(),
+        layer_norm(),
+        concat(),
         Case { depth: 200_000, ..heads("far", 64, 0, 32, Pairing::Neox).large() },
         Case { depth: 100, ..attention("3 to 1 of 64", grouped(6, 2, 64)) },
         attention("8 to 1 of 128", grouped(8, 1, 128)),
@@ -73,6 +103,7 @@ pub fn cases() -> Vec<Case> {
         Case { steps: &[37, 37, 37, 1, 37, 5, 16], ..attention("window and sinks", windowed) },
         attention("64 to 8 of 128", grouped(64, 8, 128)).large(),
         attention("latent, 64 heads", latent(64)).large(),
+        Case { depth: 5000, ..attention("latent, 96 heads", latent(96)).large() },
         Case { depth: 45_000, ..attention("at 45,000 rows", grouped(16, 2, 256)).large() },
         Case {
             depth: 3000,

@@ -4,7 +4,7 @@ use super::products::limits;
 use super::rows::ACTIVATIONS;
 use crate::cli::selftest::lab::Case;
 use crate::formats::{Format, weight_formats};
-use crate::plan::{Activation, GatedExpert, Routing, Scoring};
+use crate::plan::{Activation, GatedExpert, Groups, Routing, Scoring};
 
 #[derive(Clone, Copy)]
 struct Layer {
@@ -13,6 +13,7 @@ struct Layer {
     activation: Activation,
     scoring: Scoring,
     normalize: bool,
+    groups: Option<Groups>,
     /// Whether the router and every matrix have their optional biases and scales, and
     /// there is a gated shared expert.
     biased: bool,
@@ -20,7 +21,15 @@ struct Layer {
 
 const fn layer(format: Format, sizes: [usize; 4]) -> Layer {
     let (activation, scoring) = (Activation::SwiGlu, Scoring::Softmax);
-    Layer { formats: [format; 3], sizes, activation, scoring, normalize: true, biased: false }
+    Layer {
+        formats: [format; 3],
+        sizes,
+        activation,
+        scoring,
+        normalize: true,
+        groups: None,
+        biased: false,
+    }
 }
 
 fn experts(name: &str, layer: Layer) -> Case {
@@ -38,7 +47,7 @@ fn experts(name: &str, layer: Layer) -> Case {
         let bias = layer.biased.then(|| lab.tensor(Format::F32, experts, 1, 0.05));
         let route = lab.plan.route(
             logits,
-            Routing { scoring, bias, normalize, scale: 2.5, groups: None },
+            Routing { scoring, bias, normalize, scale: 2.5, groups: layer.groups },
             bank,
             x,
         );
@@ -59,6 +68,16 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         experts("of mixed formats", mixed),
         experts("by a plain softmax", Layer { normalize: false, biased: true, ..small }),
+        experts("in groups", Layer { groups: Some(Groups { count: 5, used: 2 }), ..sigmoid }),
+        experts(
+            "in DeepSeek-V3's groups",
+            Layer {
+                sizes: [64, 32, 256, 8],
+                groups: Some(Groups { count: 8, used: 4 }),
+                ..sigmoid
+            },
+        )
+        .large(),
         experts("16 of 896", Layer { sizes: [64, 32, 896, 16], ..sigmoid }).large(),
         experts("at Qwen3-30B's widths", layer(Format::Q4K, [2048, 768, 32, 8])).large(),
         experts("at Hy3's widths", layer(Format::Iq2Xxs, [4096, 1536, 16, 8])).large(),

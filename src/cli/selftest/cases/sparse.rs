@@ -1,7 +1,7 @@
 //! Indexers, and attention to the rows that they pick.
 
 use crate::cli::selftest::lab::{Case, Lab, TOKENS};
-use crate::plan::{AttentionSpec, HeadSpec, KvFormat, Ranking, Selection, Sparsity, Value};
+use crate::plan::{AttentionSpec, HeadSpec, KvFormat, Ranking, Selection, Sparsity, State, Value};
 use crate::util::Rng;
 
 #[derive(Clone, Copy)]
@@ -31,23 +31,23 @@ fn integers(lab: &mut Lab, width: usize) -> Value {
     lab.plan.embed(table, 1.0)
 }
 
-fn select(lab: &mut Lab, Indexer { heads, width, top, runs }: Indexer) -> Selection {
+fn select(lab: &mut Lab, Indexer { heads, width, top, runs }: Indexer, stride: usize) -> Selection {
     let [q, key, weights] = [heads * width, width, heads].map(|width| integers(lab, width));
-    let keys = lab.plan.index_cache(key, HeadSpec::plain(width));
+    let keys = lab.plan.store(key, HeadSpec::plain(width), State::Index { width, stride });
     let ranking =
         runs.map_or(Ranking::Summed { weights }, |[run, recent]| Ranking::Runs { run, recent });
     lab.plan.select(q, keys, ranking, top)
 }
 
 fn picks(name: &str, indexer: Indexer) -> Case {
-    Case::new(format!("select {name}"), [0.0; 2], move |lab| select(lab, indexer).picks)
+    Case::new(format!("select {name}"), [0.0; 2], move |lab| select(lab, indexer, 1).picks)
 }
 
 /// Heads of 576 channels are latent.
 fn attention(name: &str, [heads, kv_heads, width]: [usize; 3], indexer: Indexer) -> Case {
     Case::new(format!("sparse attention {name}"), [Case::HALVES; 2], move |lab| {
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|count| lab.input(count * width));
-        let selection = Some(select(lab, indexer));
+        let selection = Some(select(lab, indexer, 1));
         let mut cache = |x| lab.plan.cache(x, HeadSpec::plain(width), None);
         let keys = cache(k);
         let (values, value_width) = if width == 576 { (keys, 512) } else { (cache(v), width) };
@@ -55,6 +55,33 @@ fn attention(name: &str, [heads, kv_heads, width]: [usize; 3], indexer: Indexer)
         let spec =
             AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks };
         lab.plan.sparse_attention(q, spec, Sparsity { pooled: None, selection })
+    })
+}
+
+/// A window, sinks, and a row for each `stride` positions, with keys that are their own values.
+fn pooled(
+    name: &str,
+    [heads, width, window, stride]: [usize; 4],
+    indexer: Option<Indexer>,
+) -> Case {
+    Case::new(format!("pooled attention {name}"), [Case::HALVES; 2], move |lab| {
+        let [q, near, far] = [heads * width, width, width].map(|width| lab.input(width));
+        let selection = indexer.map(|indexer| select(lab, indexer, stride));
+        let (plain, window) = (HeadSpec::plain(width), Some(window));
+        let keys = lab.plan.cache(near, plain, window);
+        let pooled = Some(lab.plan.store(far, plain, State::Pooled { width, stride }));
+        let (scale, sinks) = (2.0 / (width as f32).sqrt(), Some(lab.vector(heads)));
+        let spec = AttentionSpec {
+            heads,
+            kv_heads: 1,
+            keys,
+            values: keys,
+            value_width: width,
+            scale,
+            window,
+            sinks,
+        };
+        lab.plan.sparse_attention(q, spec, Sparsity { pooled, selection })
     })
 }
 
@@ -72,6 +99,9 @@ pub fn cases() -> Vec<Case> {
         deep(90, attention("by runs", [6, 2, 128], by_runs(2, 5, 16, 0))),
         Case { kv: KvFormat::Q8, ..attention("Q8 cache", [2, 1, 576], summed(4, 20)) },
         Case { kv: KvFormat::F32, ..attention("F32 cache", [4, 2, 64], by_runs(2, 3, 4, 1)) },
+        pooled("to every row", [2, 64, 10, 3], None),
+        deep(60, pooled("to picked rows", [2, 512, 20, 4], Some(summed(4, 18)))),
+        deep(3000, pooled("as DeepSeek-V4", [64, 512, 128, 4], Some(summed(64, 512))).large()),
         deep(1900, picks("as GLM-5.2", glm).large()),
         deep(20_000, picks("as MiniMax M3, at 20,000 rows", minimax).large()),
         deep(140_000, picks("in passes, at 140,000 rows", summed(1, 2048)).large()),

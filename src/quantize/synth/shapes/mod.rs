@@ -2,9 +2,12 @@
 
 mod a3b;
 mod gemma4;
+mod glm;
 mod gpt_oss;
 mod hy3;
+mod kimi_k2;
 mod laguna;
+mod minimax_m3;
 mod qwen35;
 
 use super::Shape;
@@ -13,9 +16,12 @@ use super::Shape;
 pub const SHAPES: &[&Shape] = &[
     &a3b::SHAPE,
     &gemma4::SHAPE,
+    &glm::SHAPE,
     &gpt_oss::SHAPE,
     &hy3::SHAPE,
+    &kimi_k2::SHAPE,
     &laguna::SHAPE,
+    &minimax_m3::SHAPE,
     &qwen35::MOE,
     &qwen35::DENSE,
 ];

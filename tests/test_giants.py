@@ -1,0 +1,70 @@
+"""Models at their true size, as sparse files, and dense weights that are narrowed to fit."""
+
+import os
+import re
+import struct
+import subprocess
+
+import numpy as np
+
+import harness
+
+TOKENS = range(3, 27)
+
+
+class TrueSize(harness.TestCase):
+    def sparse(self, shape, shards=1):
+        self.pulsar("synth", shape, "--sparse", "--shards", shards, "-o", self.scratch / "m.gguf")
+        paths = sorted(self.scratch.glob("m*.gguf"))
+        self.assertEqual(len(paths), shards)
+        self.assertLess(sum(path.stat().st_blocks for path in paths) * 512, 50e6)
+        return paths
+
+    def says_what_it_needs(self, path, weight_gib):
+        """No machine has room for this context, so the run ends with its bookkeeping done."""
+        for command in (["plan"], ["--tokens", "1"]):
+            arguments = [harness.BINARY, *command, "-m", path, "--ctx", str(2**24), "--kv", "f32"]
+            with subprocess.Popen(arguments, env=self.environment(), stderr=subprocess.PIPE) as run:
+                said = run.stderr.read().decode()
+                _, status, usage = os.wait4(run.pid, 0)
+            self.assertEqual(os.waitstatus_to_exitcode(status), 1, said)
+            needed = re.search(r"not enough RAM: weights ([\d.]+) GiB", said)
+            self.assertAlmostEqual(float(needed[1]), weight_gib, delta=0.03 * weight_gib)
+            self.assertLess(usage.ru_maxrss * 1024, 100e6)
+
+    def test_glm_in_one_file(self):
+        (path,) = self.sparse("glm-5.2")
+        # The published file, give or take its tokenizer.
+        self.assertAlmostEqual(path.stat().st_size, 211_075_856_448, delta=10e6)
+        self.says_what_it_needs(path, 18.6e9 * 34 / 32 / 2**30)
+
+    def test_kimi_in_fourteen_shards(self):
+        self.says_what_it_needs(self.sparse("kimi-k2.7", 14)[-1], 11.7e9 * 34 / 32 / 2**30)
+
+
+@harness.on_each_backend
+class Loading(harness.TestCase):
+    def test_tensors_past_four_gib_are_read_from_there(self):
+        model, gap = self.model("deepseek2"), 5 << 30
+        want, data = self.logits(model, TOKENS, "--no-warm"), bytearray(model.read_bytes())
+        tensors = self.json("inspect", model)["tensors"]
+        start = min(tensor["offset"] for tensor in tensors)
+        for name in (tensor["name"].encode() for tensor in tensors):
+            at = data.index(struct.pack("<Q", len(name)) + name) + 8 + len(name)
+            at += 4 + 8 * data[at] + 4  # The rank, the dimensions and the type.
+            struct.pack_into("<Q", data, at, struct.unpack_from("<Q", data, at)[0] + gap)
+        with model.open("wb") as file:
+            file.write(data[:start])
+            file.seek(start + gap)
+            file.write(data[start:])
+        np.testing.assert_array_equal(self.logits(model, TOKENS, "--cache-gb", 0), want)
+
+    def test_requantizing_at_load_is_like_quantizing_the_file(self):
+        model, converted = self.model("deepseek2"), self.scratch / "converted.gguf"
+        # The key maps' rows are too short for q4_K.
+        kept = "token_embd=f16,_exps.=f16,attn_k_b=f16"
+        self.pulsar("quant", "-i", model, "-o", converted, "--default", "q4_K", "--map", kept)
+        got = self.logits(model, TOKENS, "--dense-type", "q4_K")
+        np.testing.assert_array_equal(got, self.logits(converted, TOKENS))
+        # A wider type would gain nothing.
+        np.testing.assert_array_equal(got, self.logits(converted, TOKENS, "--dense-type", "q6_K"))
