@@ -34,7 +34,8 @@ KERNEL(plain_attention, AttentionArgs, 128, 4) {
         }
 #pragma unroll
         for (int h = 0; h < HEADS; h++) {
-            const float score = lanes_sum(dots[h], 4);
+            float score = lanes_sum(dots[h], 4);
+            if (a.by_distance) score = fmaf(distance_bias(a, w, w.query(h), key), LOG2_E, score);
             if (threadIdx.x % 4 == 0) scores[h][threadIdx.x / 4] = key == w.clamped(key) ? score : NO_SCORE;
         }
         __syncthreads();

@@ -108,6 +108,11 @@ DEVICE const float* query_values(const AttentionArgs& a, Query q) {
     return a.q + (size_t(q.row) * a.heads + q.head) * a.key_width;
 }
 
+DEVICE float distance_bias(const AttentionArgs& a, const Work& w, Query q, int key) {
+    const unsigned distance = w.position + q.row - key;
+    return distance < a.extent ? a.by_distance[(size_t(q.row) * a.heads + q.head) * a.extent + distance] : 0.0f;
+}
+
 // What the weighted sum is multiplied by, given the top score and the sum of weights.
 DEVICE float normalizer(const AttentionArgs& a, int head, float top, float weight) {
     return 1.0f / (a.sinks ? weight + fast_exp2(a.sinks[head] * LOG2_E - top) : weight);

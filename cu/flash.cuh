@@ -38,6 +38,24 @@ template <int SLICE, int KEYS> struct Softmax {
     DEVICE Softmax(const AttentionArgs& a, const Work& w, int warp_query)
         : first_query(warp_query + threadIdx.x % WARP / 4), seen{w.seen_by(a, first_query), w.seen_by(a, first_query + 8)} {}
 
+    // Adds to the scores of the keys from `first` on, which are yet to be scaled.
+    DEVICE void add_distance_bias(const AttentionArgs& a, const Work& w, float (&scores)[KEYS / 8][4], int first) const {
+        if (!a.by_distance || first + KEYS + a.extent <= seen[0].end) return;
+        const float unscale = 1.0f / a.scale;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const Query query = w.query(first_query + 8 * r);
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * r + i % 2];
+                score = fmaf(distance_bias(a, w, query, key_of(first, i)), unscale, score);
+            }
+        }
+    }
+
+    // The key of this thread's i-th score for a query.
+    static DEVICE int key_of(int first, int i) { return first + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
     // Turns the scores of the keys from `first` on into weights.
     DEVICE void weigh(float (&scores)[KEYS / 8][4], int first, float scale) {
 #pragma unroll
@@ -49,7 +67,7 @@ template <int SLICE, int KEYS> struct Softmax {
             if (!whole) {
 #pragma unroll
                 for (int i = 0; i < KEYS / 4; i++) {
-                    const int key = first + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+                    const int key = key_of(first, i);
                     // Lower than any top, so that a tile with no visible key adds nothing.
                     if (key < seen[r].first || key >= seen[r].end) scores[i / 2][2 * r + i % 2] = 2 * NO_SCORE;
                 }

@@ -63,6 +63,7 @@ template <int SLICE, int KEYS> DEVICE void flash_attention(const AttentionArgs& 
         if (more) stage_tile<KEYS>(a, w, keys, key_stride, a.keys, first + KEYS, key_start, a.key_width);
 
         if (active) {
+            softmax.add_distance_bias(a, w, scores, first);
             softmax.weigh(scores, first, a.scale * LOG2_E);
             softmax.add_values(scores, values, VALUE_STRIDE);
         }

@@ -86,6 +86,18 @@ DEVICE int choose(const RouteArgs& a, const Scores& scores, int* keys) {
     return chosen;
 }
 
+// A softmax of the logarithms of sigmoid scores, with a lane for each pick and then each shared
+// expert. Stores the latter's weights, and returns the former's before their scale.
+DEVICE float weigh_beside_shared(const RouteArgs& a, size_t row, float pick_logit) {
+    const int shared = int(threadIdx.x % WARP) - a.top_k;
+    const bool is_shared = shared >= 0 && shared < a.shared;
+    const float logit = is_shared ? a.shared_logits[row * a.shared + shared] : pick_logit;
+    const float logarithm = shared < a.shared ? -softplus(-logit) : NO_SCORE;
+    const float score = portable_exp(logarithm - lanes_max(logarithm)), weight = score / lanes_sum(score);
+    if (is_shared) a.shared_weights[row * a.shared + shared] = weight * a.scale;
+    return weight;
+}
+
 // Leaves a row's picks in `chosen` and in the output.
 DEVICE void pick(const RouteArgs& a, size_t row, int* keys, int* chosen) {
     const int lane = threadIdx.x % WARP;
@@ -96,7 +108,8 @@ DEVICE void pick(const RouteArgs& a, size_t row, int* keys, int* chosen) {
     float weight = scores.of(scores.logit(expert));
     if (a.given) weight *= a.given[at + a.top_k];
     if (scores.raw) weight = portable_exp(weight - shuffle(weight, 0));
-    if (a.normalize) weight /= fmaxf(lanes_sum(mine ? weight : 0.0f), 0x1p-14f);
+    if (a.shared) weight = weigh_beside_shared(a, row, scores.logit(expert));
+    else if (a.normalize) weight /= fmaxf(lanes_sum(mine ? weight : 0.0f), 0x1p-14f);
     if (!mine) return;
     chosen[lane] = expert;
     a.picks[at] = expert;

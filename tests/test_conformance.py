@@ -24,6 +24,7 @@ SUPPORTED = [
     "gemma4",
     "gpt-oss",
     "laguna",
+    "inkling",
     "split",
     *(f"quant-{name}" for name in FORMATS),
 ]

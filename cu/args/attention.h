@@ -83,6 +83,8 @@ typedef struct {
     int value_width;
     int window;  // 0 for none.
     float scale;
+    PTR(const float) by_distance;  // For each query, a bias for `extent` distances. May be null.
+    int extent;
     // Sparse attention has either or both, and its tiles never run across rows.
     PTR(unsigned char) pooled;  // Rows like the keys', one for each `stride` positions.
     int stride;

@@ -67,6 +67,9 @@ typedef struct {
     PTR(const float) given;   // Picks that the router only weighs.
     PTR(const float) bias;
     PTR(float) picks;
+    PTR(const float) shared_logits;
+    PTR(float) shared_weights;
+    int shared;  // Experts that compete with the picks for weight. A warp holds them all.
     int rows_per_block;
     int picking_warps;  // Those for whose keys there is shared memory.
     int experts;

@@ -8,6 +8,7 @@ mod glm_dsa;
 mod gpt_oss;
 mod granite;
 mod hy_v3;
+mod inkling;
 mod laguna;
 mod llama;
 mod minimax_m3;
@@ -35,6 +36,7 @@ const ARCHITECTURES: &[&Architecture] = &[
     &gpt_oss::ARCHITECTURE,
     &granite::ARCHITECTURE,
     &hy_v3::ARCHITECTURE,
+    &inkling::ARCHITECTURE,
     &laguna::ARCHITECTURE,
     &llama::ARCHITECTURE,
     &minimax_m3::ARCHITECTURE,

@@ -50,7 +50,13 @@ impl Plan {
             let guess = [
                 Op::Norm(Norm { x: now.norm.x, rms: later.norm.rms, out: x }),
                 Op::Matmul(Matmul { x, products: vec![product] }),
-                Op::Route(Route { logits: Some(logits), x: None, picks, ..later.route }),
+                Op::Route(Route {
+                    logits: Some(logits),
+                    x: None,
+                    picks,
+                    shared: None,
+                    ..later.route
+                }),
             ];
             self.head_start += guess.len();
             self.ops.splice(now.index + 1..now.index + 1, guess);

@@ -6,6 +6,7 @@
 mod activation;
 mod convolution;
 mod delta;
+mod distance;
 mod look_ahead;
 mod ops;
 mod pointwise;
@@ -21,6 +22,7 @@ mod weights;
 pub use activation::{Activation, exp, sigmoid, soft_bound};
 pub use convolution::{Convolution, Convolve};
 pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
+pub use distance::{DistanceBias, Distances, Sharpening};
 pub use ops::*;
 pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
 pub use rounding::Rounding;

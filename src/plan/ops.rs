@@ -1,8 +1,8 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
 use super::{
-    Activation, BankId, Concat, Convolve, DeltaRule, Linear, Plan, Rounding, Select, Slice,
-    Sparsity, Stage, StateId, Value, Weight,
+    Activation, BankId, Concat, Convolve, DeltaRule, Distances, Linear, Plan, Rounding, Select,
+    Slice, Sparsity, Stage, StateId, Value, Weight,
 };
 
 #[derive(Clone, Debug)]
@@ -15,6 +15,7 @@ pub enum Op {
     /// Independent transforms that can run side by side.
     Heads(Vec<HeadTransform>),
     Select(Select),
+    Distances(Distances),
     Attention(Attention),
     Convolve(Convolve),
     DeltaRule(Box<DeltaRule>),
@@ -137,6 +138,8 @@ pub struct Attention {
     pub q: Value,
     pub spec: AttentionSpec,
     pub sparsity: Sparsity,
+    /// A [`Distances`] table, which is added to the scaled scores.
+    pub by_distance: Option<Value>,
     pub out: Value,
 }
 
@@ -189,6 +192,15 @@ pub struct Route {
     pub x: Option<Value>,
     /// `top_k` expert indices as floats, best first, then their `top_k` weights.
     pub picks: Value,
+    pub shared: Option<SharedWeights>,
+}
+
+/// Experts that every token uses, but that compete with the picks for weight. The weights of both
+/// are then their sigmoid scores over the sum of all those, however small, times the scale.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedWeights {
+    pub logits: Value,
+    pub weights: Value,
 }
 
 /// A shared expert's output, whose weight is the sigmoid of a row's one `logit`.
@@ -226,6 +238,7 @@ impl Op {
             Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
             Self::Select(_) => "select",
+            Self::Distances(_) => "distances",
             Self::Attention(_) => "attention",
             Self::Convolve(_) => "convolution",
             Self::DeltaRule(_) => "delta rule",
@@ -244,11 +257,14 @@ impl Op {
             Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
             Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
             Self::Select(op) => operands!([op.q], op.ranking.weights()),
-            Self::Attention(op) => operands!([op.q], op.sparsity.selection.map(|s| s.picks)),
+            Self::Distances(op) => vec![op.q, op.bias.mix],
+            Self::Attention(op) => {
+                operands!([op.q], op.sparsity.selection.map(|s| s.picks), op.by_distance)
+            }
             Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
             Self::DeltaRule(op) => op.spec.values(),
             Self::Glu(op) => vec![op.gate, op.up],
-            Self::Route(op) => operands!(op.logits, op.given, op.x),
+            Self::Route(op) => operands!(op.logits, op.given, op.x, op.shared.map(|s| s.logits)),
             Self::Experts(op) => {
                 let shared = op.shared.iter().flat_map(|shared| [shared.out, shared.logit]);
                 operands!([op.x, op.picks], shared, op.add)
@@ -265,11 +281,12 @@ impl Op {
             Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
             Self::Select(op) => vec![op.out.picks],
+            Self::Distances(op) => vec![op.sharpened_q, op.table],
             Self::Attention(op) => vec![op.out],
             Self::Convolve(op) => vec![op.out],
             Self::DeltaRule(op) => operands!(op.work, [op.out]),
             Self::Glu(op) => vec![op.out],
-            Self::Route(op) => vec![op.picks],
+            Self::Route(op) => operands!([op.picks], op.shared.map(|shared| shared.weights)),
             Self::Experts(op) => vec![op.out],
         }
     }
@@ -285,6 +302,7 @@ impl Op {
                 linears.flat_map(|linear| [Some(linear.weight), linear.bias]).flatten().collect()
             }
             Self::Heads(items) => items.iter().flat_map(|item| item.spec.weights()).collect(),
+            Self::Distances(op) => vec![op.bias.profiles],
             Self::Attention(op) => operands!(op.spec.sinks),
             Self::Convolve(op) => vec![op.convolution.taps],
             Self::DeltaRule(op) => op.spec.weights(),

@@ -168,10 +168,30 @@ impl Plan {
         bank: BankId,
         x: Value,
     ) -> Route {
-        let picks = self.value(2 * self.bank(bank).top_k);
-        let route = Route { logits: Some(logits), given, routing, bank, x: Some(x), picks };
+        let route = Route { given, ..self.plain_route(logits, routing, bank, x) };
         self.ops.push(Op::Route(route));
         route
+    }
+
+    /// Like [`Self::route`], and also returns the [`SharedWeights`] for the second `logits`.
+    pub fn route_sharing(
+        &mut self,
+        [routed, logits]: [Value; 2],
+        routing: Routing,
+        bank: BankId,
+        x: Value,
+    ) -> (Route, Value) {
+        assert_eq!(routing.scoring, Scoring::Sigmoid);
+        let weights = self.value(logits.width);
+        let shared = Some(SharedWeights { logits, weights });
+        let route = Route { shared, ..self.plain_route(routed, routing, bank, x) };
+        self.ops.push(Op::Route(route));
+        (route, weights)
+    }
+
+    fn plain_route(&mut self, logits: Value, routing: Routing, bank: BankId, x: Value) -> Route {
+        let picks = self.value(2 * self.bank(bank).top_k);
+        Route { logits: Some(logits), given: None, routing, bank, x: Some(x), picks, shared: None }
     }
 
     /// `add + factor *` the weighted sum of the picked experts.

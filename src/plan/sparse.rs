@@ -108,6 +108,7 @@ impl Plan {
             assert!(spec.window.is_none() || sparsity.pooled.is_some());
         }
         let width = spec.heads * spec.value_width;
-        self.push(width, |out| Op::Attention(Attention { q, spec, sparsity, out }))
+        let by_distance = None;
+        self.push(width, |out| Op::Attention(Attention { q, spec, sparsity, by_distance, out }))
     }
 }

@@ -7,6 +7,7 @@
 mod attention;
 mod convolution;
 mod delta;
+mod distance;
 mod experts;
 mod heads;
 mod kv;
@@ -209,6 +210,7 @@ impl Cpu {
                 items.iter().for_each(|item| heads::run(cx, item, &mut scratch.threads));
             }
             Op::Select(op) => select::run(cx, op, &mut scratch.select),
+            Op::Distances(op) => distance::run(cx, op),
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
             Op::DeltaRule(op) => delta::run(cx, op),

@@ -34,7 +34,34 @@ pub fn run<'a>(cx: &mut Context<'a>, op: &Route, scratch: &mut [Vec<f32>]) -> &'
             }
         }
     });
+    if let Some(shared) = op.shared {
+        let (count, shared_logits) = (shared.logits.width, cx.values.read(shared.logits));
+        let weights = cx.values.write(shared.weights).chunks_exact_mut(count);
+        for (index, (picks, weights)) in
+            out.chunks_exact_mut(op.picks.width).zip(weights).enumerate()
+        {
+            weights.copy_from_slice(row(shared_logits, index, count));
+            share(op.routing.scale, row(logits, index, experts), picks, weights);
+        }
+    }
     out
+}
+
+/// Weighs the picks anew, and turns the `shared` experts' logits into weights. This is a softmax
+/// of the scores' logarithms, which survives scores that would all round to zero.
+fn share(scale: f32, logits: &[f32], picks: &mut [f32], shared: &mut [f32]) {
+    let (indices, weights) = picks.split_at_mut(picks.len() / 2);
+    weights.iter_mut().zip(indices).for_each(|(weight, index)| *weight = logits[*index as usize]);
+    let (mut peak, mut sum) = (f32::MIN, 0.0);
+    for x in weights.iter_mut().chain(&mut *shared) {
+        *x = -Curve::Softplus.apply(-*x);
+        peak = peak.max(*x);
+    }
+    for x in weights.iter_mut().chain(&mut *shared) {
+        *x = exp(*x - peak);
+        sum += *x;
+    }
+    weights.iter_mut().chain(shared).for_each(|x| *x = *x / sum * scale);
 }
 
 vectorized! {
@@ -142,6 +169,13 @@ mod tests {
         let mut ranks = [0.9, 0.1, 0.2, 0.6, 0.0, 0.6, 0.6, 0.6, 0.5];
         drop_groups(Groups { count: 3, used: 1 }, &mut ranks, &mut [0.0; 3]);
         assert_eq!(ranks.map(|rank| rank > f32::MIN), [0, 0, 0, 1, 1, 1, 0, 0, 0].map(|n| n == 1));
+    }
+
+    #[test]
+    fn shared_experts_keep_their_share_when_every_score_underflows() {
+        let (mut picks, mut shared) = ([1.0, 0.0], [-200.0; 2]);
+        share(6.0, &[0.0, -200.0], &mut picks, &mut shared);
+        assert_eq!((picks, shared), ([1.0, 2.0], [2.0; 2]));
     }
 
     #[test]

@@ -45,6 +45,7 @@ fn is_pure(op: &Op) -> bool {
             | Matmul(_)
             | Concat(_)
             | Select(_)
+            | Distances(_)
             | Attention(_)
             | Glu(_)
             | Route(_)

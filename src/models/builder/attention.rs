@@ -93,9 +93,19 @@ impl Builder<'_> {
         Ok(linears.map(|linear| self.matmul(h, linear)))
     }
 
-    /// Normalizes and rotates the heads, caches keys and values, and attends.
     pub fn attend(&mut self, qkv: [impl Into<Slice>; 3], attention: &Attention) -> Result<Value> {
-        let Attention { head_width: width, rope, qk_norm, value_norm, scale, window, selection } =
+        let (q, spec) = self.prepare_heads(qkv, attention)?;
+        let sparsity = Sparsity { pooled: None, selection: attention.selection };
+        Ok(self.sparse_attention(q, spec, sparsity))
+    }
+
+    /// Normalizes and rotates the heads, and caches keys and values. Returns the queries.
+    pub fn prepare_heads(
+        &mut self,
+        qkv: [impl Into<Slice>; 3],
+        attention: &Attention,
+    ) -> Result<(Value, AttentionSpec)> {
+        let Attention { head_width: width, rope, qk_norm, value_norm, scale, window, .. } =
             *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
             let rms = qk_norm.then(|| self.rms(norm, width)).transpose()?;
@@ -116,6 +126,6 @@ impl Builder<'_> {
             window,
             sinks: self.optional_vector("attn_sinks", heads)?,
         };
-        Ok(self.sparse_attention(q, spec, Sparsity { pooled: None, selection }))
+        Ok((q, spec))
     }
 }

@@ -2,7 +2,10 @@
 
 use super::{Builder, Residual};
 use crate::error::{Result, ensure, fail};
-use crate::plan::{Activation, Bank, BankId, BankMatrix, Groups, Linear, Routing, Scoring, Value};
+use crate::formats::Format;
+use crate::plan::{
+    Activation, Bank, BankId, BankMatrix, Groups, Linear, Route, Routing, Scoring, Value, Weight,
+};
 
 const MAX_EXPERTS: usize = 4096;
 const MAX_PICKS: usize = 32;
@@ -65,11 +68,35 @@ impl Builder<'_> {
         Ok(self.matmul(h, linear))
     }
 
+    /// For a sigmoid router whose last rows score the shared experts. Also returns their weights,
+    /// which together with the picks' sum to `scale`.
+    pub fn route_beside_shared(
+        &mut self,
+        h: Value,
+        scale: f32,
+        activation: Activation,
+    ) -> Result<(Route, Value)> {
+        let bank = self.expert_bank(h.width, activation)?;
+        let Bank { experts, top_k, .. } = *self.bank(bank);
+        let shared = self.count_up_to("expert_shared_count", MAX_PICKS - top_k)?;
+        let router = self.take("ffn_gate_inp", &[h.width, experts + shared])?;
+        let logits = [(0, experts), (experts, shared)].map(|(first, rows)| {
+            let part = self.bind_rows(router, Format::F32, first, rows);
+            self.matmul(h, part)
+        });
+        let bias = Some(self.selection_bias()?);
+        let routing = Routing { scoring: Scoring::Sigmoid, bias, scale, ..SOFTMAX };
+        Ok(self.route_sharing(logits, routing, bank, h))
+    }
+
+    fn selection_bias(&mut self) -> Result<Weight> {
+        let name = if self.has("exp_probs_b.bias") { "exp_probs_b.bias" } else { "exp_probs_b" };
+        self.vector(name, self.expert_count()?)
+    }
+
     /// Routing whose choice is biased by `exp_probs_b`. `usual` holds if the file names no scoring.
     pub fn biased_routing(&mut self, usual: Scoring) -> Result<Routing> {
-        let bias = if self.has("exp_probs_b.bias") { "exp_probs_b.bias" } else { "exp_probs_b" };
-        let bias = Some(self.vector(bias, self.expert_count()?)?);
-        Ok(Routing { bias, ..self.unbiased_routing(usual)? })
+        Ok(Routing { bias: Some(self.selection_bias()?), ..self.unbiased_routing(usual)? })
     }
 
     pub fn unbiased_routing(&self, usual: Scoring) -> Result<Routing> {

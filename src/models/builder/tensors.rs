@@ -146,6 +146,18 @@ impl<'a> Builder<'a> {
         })
     }
 
+    /// The matrices of a bank that stays resident, each with its entry of the `.scale` beside it.
+    pub fn linears(&mut self, name: &str, shape: [usize; 3]) -> Result<Vec<Linear>> {
+        let ([_, rows, count], info) = (shape, self.take(name, &shape)?);
+        let name = format!("{name}.scale");
+        let scales = if self.has(&name) { self.read(&name, &[count])? } else { vec![1.0; count] };
+        let linear = |(index, scale)| {
+            let weight = self.bind_rows(info, info.format, index * rows, rows);
+            Linear { weight, scale, bias: None }
+        };
+        Ok(scales.into_iter().enumerate().map(linear).collect())
+    }
+
     /// Cuts a matrix that stacks several, such as a fused query, key and value, into its parts.
     pub fn stacked<const N: usize>(
         &mut self,

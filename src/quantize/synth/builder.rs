@@ -22,6 +22,8 @@ pub struct Builder {
     pub experts: usize,
     pub top_k: usize,
     pub layers: usize,
+    /// Makes up for what the model divides its logits by.
+    pub head_gain: f32,
     architecture: &'static str,
     metadata: Metadata,
     tensors: Vec<Described>,
@@ -51,6 +53,7 @@ impl Builder {
             tensors: Vec::new(),
             prefix: String::new(),
             residual_rms: 1.0,
+            head_gain: 1.0,
             tied: false,
             rng: Rng::new(seed),
         };
@@ -64,7 +67,7 @@ impl Builder {
         (shape.describe)(&mut m);
         m.norm("output_norm", width);
         if !m.tied {
-            m.matrix("output", &[width, vocabulary]);
+            m.scaled_matrix("output", &[width, vocabulary], m.head_gain);
         }
         vocabulary::describe(vocabulary, &mut m.metadata);
         (m.metadata, m.tensors)
@@ -223,9 +226,13 @@ impl Builder {
         self.scaled_matrix(&format!("ffn_down{suffix}"), &shape(hidden, self.width), gain);
     }
 
-    /// A longer row passes the threshold more often. These lengths give the hottest 4% of experts
-    /// about 30% of the picks, and the hottest 22% about 68%.
     pub fn router(&mut self) {
+        self.router_beside(0);
+    }
+
+    /// A longer row passes the threshold more often. These lengths give the hottest 4% of experts
+    /// about 30% of the picks, and the hottest 22% about 68%. Rows for `shared` experts follow.
+    pub fn router_beside(&mut self, shared: usize) {
         let last = (self.experts - 1).max(1) as f32;
         let share = |rank: usize| (rank as f32 / last + 0.02).powf(-1.15);
         let total: f32 = (0..self.experts).map(share).sum();
@@ -237,7 +244,8 @@ impl Builder {
         for index in 1..rows.len() {
             rows.swap(index, self.rng.below(index + 1));
         }
-        self.tensor("ffn_gate_inp.weight", &[self.width, self.experts], Fill::RandomRows(rows));
+        rows.resize(self.experts + shared, rows[0]);
+        self.tensor("ffn_gate_inp.weight", &[self.width, rows.len()], Fill::RandomRows(rows));
     }
 }
 

@@ -23,6 +23,8 @@ pub struct Layer<'a> {
     pub keys: Cache<'a>,
     pub values: Cache<'a>,
     pub sinks: Option<&'a [f32]>,
+    /// Each query's bias by distance, and how many distances that has.
+    pub by_distance: Option<(&'a [f32], usize)>,
     pub sparse: Option<Sparse<'a>>,
     pub position: usize,
     pub rows: usize,
@@ -303,6 +305,18 @@ impl Block<'_> {
         }
     }
 
+    /// Adds to a query's scores of the keys from `start` on.
+    #[inline(always)]
+    fn add_distance_bias(&self, kv_head: usize, query: usize, start: usize, scores: &mut [f32]) {
+        let Some((table, extent)) = self.layer.by_distance else { return };
+        let (row, group) = (self.row(query), self.layer.group());
+        let place = row * self.layer.spec.heads + kv_head * group + (self.first + query) % group;
+        let Some(farthest) = (self.layer.position + row).checked_sub(start) else { return };
+        let biases = &table[place * extent..][..extent.min(farthest + 1)];
+        let scores = scores.iter_mut().skip(farthest + 1 - biases.len());
+        scores.zip(biases.iter().rev()).for_each(|(score, bias)| *score += bias);
+    }
+
     /// Takes the queries of one key head through the tile of keys that begins at `start`.
     #[inline(always)]
     fn attend_tile<V: Vector>(
@@ -333,6 +347,7 @@ impl Block<'_> {
 
         for (query, output) in outputs.chunks_exact_mut(value_strips).take(self.len).enumerate() {
             let visible = slots(self.visible_to(query));
+            self.add_distance_bias(kv_head, query, start, &mut scores[query]);
             let (peak, sum) = (&mut result.peaks[first + query], &mut result.sums[first + query]);
             soften(&mut scores[query], visible, peak, sum, floats_mut(output));
         }

@@ -72,6 +72,7 @@ pub fn run(cx: &mut Context, op: &Attention, buffers: &mut Buffers) {
         keys: cx.states.cache(spec.keys),
         values: cx.states.cache(spec.values),
         sinks: spec.sinks.map(|sinks| cx.weights.floats(sinks)),
+        by_distance: op.by_distance.map(|table| (cx.values.read(table), table.width / spec.heads)),
         sparse: (!op.sparsity.is_dense()).then_some(sparse),
         position: cx.position,
         rows: cx.rows,

@@ -80,6 +80,7 @@ impl Case {
                 keys: self.cache(spec.keys),
                 values: self.cache(spec.values),
                 sinks: self.sinks.as_deref(),
+                by_distance: None,
                 sparse: None,
                 position,
                 rows: batch.min(POSITIONS.end - position),

@@ -270,6 +270,8 @@ impl Encoder<'_> {
             value_width: spec.value_width as i32,
             window: spec.window.map_or(0, |window| window.min(self.resident.shape.context)) as i32,
             scale: spec.scale,
+            by_distance: self.floats(op.by_distance),
+            extent: op.by_distance.map_or(0, |table| table.width / spec.heads) as i32,
             pooled: op.sparsity.pooled.map_or(0, |pooled| self.resident.state(pooled)),
             stride: op.sparsity.pooled.map_or(1, |pooled| self.plan.state(pooled).stride()) as i32,
             picks: op.sparsity.selection.map(|picks| self.picks(picks)).unwrap_or_default(),

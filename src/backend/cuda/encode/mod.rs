@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod delta;
+mod distance;
 mod experts;
 mod matmul;
 mod pointwise;
@@ -91,6 +92,7 @@ impl Encoder<'_> {
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
                 Op::Select(op) => self.select(index, op)?,
+                Op::Distances(op) => self.distances(op)?,
                 Op::Attention(op) => self.attention(index, op)?,
                 Op::Convolve(op) => self.convolve(op)?,
                 Op::DeltaRule(op) => self.delta_rule(index, op)?,

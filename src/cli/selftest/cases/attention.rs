@@ -1,7 +1,10 @@
 //! Head transforms, caches and attention.
 
 use crate::cli::selftest::lab::{Case, Lab};
-use crate::plan::{AttentionSpec, HeadInput, HeadSpec, KvFormat, Pairing, Rms, Rope};
+use crate::formats::Format;
+use crate::plan::{
+    AttentionSpec, DistanceBias, HeadInput, HeadSpec, KvFormat, Pairing, Rms, Rope, Sharpening,
+};
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -12,10 +15,12 @@ struct Shape {
     latent_width: Option<usize>,
     window: Option<usize>,
     sinks: bool,
+    /// How far back a bias on distance reaches, if there is one.
+    extent: Option<usize>,
 }
 
 const fn grouped(heads: usize, kv_heads: usize, width: usize) -> Shape {
-    Shape { heads, kv_heads, width, latent_width: None, window: None, sinks: false }
+    Shape { heads, kv_heads, width, latent_width: None, window: None, sinks: false, extent: None }
 }
 
 const fn latent(heads: usize) -> Shape {
@@ -67,7 +72,7 @@ fn concat() -> Case {
 }
 
 fn attention(name: &str, shape: Shape) -> Case {
-    let Shape { heads, kv_heads, width, latent_width, window, sinks } = shape;
+    let Shape { heads, kv_heads, width, latent_width, window, sinks, extent } = shape;
     Case::new(format!("attention {name}"), [Case::HALVES; 2], move |lab| {
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|count| lab.input(count * width));
         let plain = HeadSpec::plain(width);
@@ -78,15 +83,18 @@ fn attention(name: &str, shape: Shape) -> Case {
         let (sinks, value_width) =
             (sinks.then(|| lab.vector(heads)), latent_width.unwrap_or(width));
         let scale = 2.0 / (width as f32).sqrt();
-        lab.plan.attention(
-            q,
-            AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks },
-        )
+        let spec =
+            AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks };
+        let Some(extent) = extent else { return lab.plan.attention(q, spec) };
+        let (mix, profiles) = (lab.input(heads * 16), lab.tensor(Format::F32, extent, 16, 0.5));
+        let sharpening = Sharpening { floor: 40.0, rate: 0.1 };
+        lab.plan.biased_attention(q, spec, DistanceBias { mix, profiles, sharpening })
     })
 }
 
 pub fn cases() -> Vec<Case> {
     let windowed = Shape { window: Some(45), sinks: true, ..grouped(4, 2, 64) };
+    let biased = |extent, shape| Shape { extent: Some(extent), ..shape };
     let mut cases = vec![
         heads("neox", 128, 0, 64, Pairing::Neox),
         heads("partial", 80, 16, 12, Pairing::Adjacent),
@@ -101,6 +109,12 @@ pub fn cases() -> Vec<Case> {
         attention("9 to 1 of 80", grouped(9, 1, 80)),
         attention("latent", latent(2)),
         Case { steps: &[37, 37, 37, 1, 37, 5, 16], ..attention("window and sinks", windowed) },
+        Case { depth: 100, ..attention("with a distance bias", biased(70, grouped(10, 2, 64))) },
+        attention("with a distance bias, in f32", biased(30, grouped(3, 1, 40))),
+        Case {
+            depth: 1500,
+            ..attention("with Inkling's distance bias", biased(1024, grouped(64, 8, 128))).large()
+        },
         attention("64 to 8 of 128", grouped(64, 8, 128)).large(),
         attention("latent, 64 heads", latent(64)).large(),
         Case { depth: 5000, ..attention("latent, 96 heads", latent(96)).large() },

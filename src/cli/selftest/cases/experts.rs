@@ -4,7 +4,7 @@ use super::products::limits;
 use super::rows::ACTIVATIONS;
 use crate::cli::selftest::lab::Case;
 use crate::formats::{Format, weight_formats};
-use crate::plan::{Activation, GatedExpert, Groups, Routing, Scoring};
+use crate::plan::{Activation, Curve, Formula, GatedExpert, Groups, Routing, Scoring};
 
 #[derive(Clone, Copy)]
 struct Layer {
@@ -57,6 +57,19 @@ fn experts(name: &str, layer: Layer) -> Case {
     })
 }
 
+/// The shared experts' weights gate the result, so that they are compared too.
+fn beside_shared() -> Case {
+    Case::new("experts beside shared ones", limits(Format::Q8_0), |lab| {
+        let (x, logits) = (lab.input(64), [lab.input(30), lab.input(2)]);
+        let bank = lab.bank([Format::Q8_0; 3], [64, 96, 30, 6], Activation::SwiGlu);
+        let (scoring, bias) = (Scoring::Sigmoid, Some(lab.tensor(Format::F32, 30, 1, 0.05)));
+        let routing = Routing { scoring, bias, normalize: true, scale: 8.0, groups: None };
+        let (route, weights) = lab.plan.route_sharing(logits, routing, bank, x);
+        let sum = lab.plan.experts(route, 1.0, None);
+        lab.plan.pointwise(Formula::of(sum).gated(weights, Curve::Identity))
+    })
+}
+
 pub fn cases() -> Vec<Case> {
     let small = layer(Format::Q8_0, [64, 96, 30, 3]);
     let mixed = Layer {
@@ -67,6 +80,7 @@ pub fn cases() -> Vec<Case> {
     let sigmoid = Layer { scoring: Scoring::Sigmoid, biased: true, ..small };
     let mut cases = vec![
         experts("of mixed formats", mixed),
+        beside_shared(),
         experts("by a plain softmax", Layer { normalize: false, biased: true, ..small }),
         experts("in groups", Layer { groups: Some(Groups { count: 5, used: 2 }), ..sigmoid }),
         experts(

@@ -5,6 +5,7 @@ mod gemma4;
 mod glm;
 mod gpt_oss;
 mod hy3;
+mod inkling;
 mod kimi_k2;
 mod laguna;
 mod minimax_m3;
@@ -20,6 +21,7 @@ pub const SHAPES: &[&Shape] = &[
     &gpt_oss::SHAPE,
     &hy3::SHAPE,
     &kimi_k2::SHAPE,
+    &inkling::SHAPE,
     &laguna::SHAPE,
     &minimax_m3::SHAPE,
     &qwen35::MOE,
