@@ -104,7 +104,11 @@ impl Tool {
 
     /// As templates expect it.
     pub fn to_json(&self) -> Value {
-        let function = object! {"name": &self.name, "description": &self.description, "parameters": self.schema()};
+        let function = object! {
+            "name": &self.name,
+            "description": &self.description,
+            "parameters": self.schema(),
+        };
         object! {"type": "function", "function": function}
     }
 }

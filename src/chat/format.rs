@@ -87,7 +87,8 @@ impl Format {
             (Message::new(Role::User, "#user"), Message::new(Role::System, "#system"));
         let (answer, result) =
             (Message::new(Role::Assistant, "#answer"), Message::new(Role::Tool, "#result"));
-        let parameters = object! {"type": "object", "properties": object! {"word": object! {"type": "string", "description": "-"}}};
+        let word = object! {"type": "string", "description": "-"};
+        let parameters = object! {"type": "object", "properties": object! {"word": word}};
         let tools = [Tool { name: "probe".into(), description: "#tool".into(), parameters }];
 
         let (first, second) = (call("probe0001", "#first"), call("probe0002", "#second"));

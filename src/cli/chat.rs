@@ -191,7 +191,8 @@ impl Session {
         let length = turn.prompt.len();
         if length >= context {
             note!(
-                "note: the context is full: with that message, which was not sent, it would hold {length} of {context} tokens\n  {WAYS_ON}"
+                "note: the context is full: with that message, which was not sent, it would hold \
+                 {length} of {context} tokens\n  {WAYS_ON}"
             );
             self.conversation.messages.pop();
             return Ok(());

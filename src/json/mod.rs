@@ -154,14 +154,16 @@ macro_rules! conversions {
 }
 
 conversions!(bool => |flag| Self::Bool(flag));
-conversions!(u8, u16, i32, u32, i64 => |number| Self::Int(number.into()));
+conversions!(i64 => |number| Self::Int(number));
+conversions!(u8, u16, i32, u32 => |number| Self::Int(number.into()));
 conversions!(u64, usize => |number| {
     i64::try_from(number).map_or(Self::Float(number as f64), Self::Int)
 });
 conversions!(f64 => |number| Self::Float(number));
 // By way of its shortest digits, so that 0.1f32 is written 0.1 and not 0.10000000149011612.
 conversions!(f32 => |number| Self::Float(number.to_string().parse().unwrap_or(f64::NAN)));
-conversions!(String, &String, &str => |text| Self::String(text.into()));
+conversions!(String => |text| Self::String(text));
+conversions!(&String, &str => |text| Self::String(text.into()));
 conversions!(&Value => |value| value.clone());
 
 impl<T: Into<Value>> From<Option<T>> for Value {
@@ -191,8 +193,6 @@ impl<T: Into<Value>> FromIterator<T> for Value {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
     #[test]
     fn built_objects_keep_their_order_and_missing_paths_read_as_null() {
         let value = object! {"z": 1, "a": [0.1f32, 2.0], "none": None::<bool>}.with("z", "new");

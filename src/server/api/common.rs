@@ -247,7 +247,8 @@ pub fn conversation(
 /// Log-probabilities as chat completions and responses list them.
 pub fn logprobs_json(scored: &[Scored]) -> Value {
     let entry = |candidate: &Candidate| {
-        object! {"token": candidate.text(), "logprob": candidate.logprob, "bytes": candidate.bytes.clone()}
+        let Candidate { bytes, logprob } = candidate;
+        object! {"token": candidate.text(), "logprob": *logprob, "bytes": bytes.clone()}
     };
     let with_top = |scored: &Scored| {
         entry(&scored.token)
