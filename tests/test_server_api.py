@@ -2,6 +2,7 @@
 
 import json
 
+import harness
 import serving
 from serving import CHAT, HELLO, WEATHER
 
@@ -226,6 +227,30 @@ class Reuse(serving.TestCase):
         server = serving.Server(self, self.scratch / "scripted.gguf", "--state-dir", states)
         computed, reply = self.computed(server, messages)
         self.assertEqual((computed, content(reply)), (1, ANSWER))
+
+
+@harness.for_each(["gemma4", "qwen35moe"])
+class Checkpoints(harness.TestCase):
+    """Models whose state cannot simply be cut back to an earlier position."""
+
+    def check_a_retry_a_return_and_an_edit_go_on_from_one_nearby(self, name):
+        model, batch = self.model(name), 16
+        options = "--ctx", 256, "--batch", batch, "--temp", 0, "--threads", 1
+        server = serving.Server(self, model, *options)
+
+        def complete(server, prompt):
+            request = {"prompt": prompt, "max_tokens": 24, "ignore_eos": True, "logprobs": 1}
+            reply = server.json("/v1/completions", request)
+            cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            return cached, reply["choices"][0]["logprobs"]["token_logprobs"]
+
+        first = list(range(1, 161))
+        complete(server, first)
+        for prompt, common in (first, 160), (first[:140] + [7] * 9, 140):
+            complete(server, [200, 201, 202])
+            cached, logprobs = complete(server, prompt)
+            self.assertIn(cached, range(common - batch, common + 1))
+            self.assertEqual((0, logprobs), complete(serving.Server(self, model, *options), prompt))
 
 
 class Completions(serving.TestCase):
