@@ -11,15 +11,9 @@ KERNEL(convolve, ConvolveArgs, 256, 1) {
     if (inside) {
         const int position = *a.control.position;
         const float4 one = splat(1.0f);
-        y = fma4(filtered(a.filter, position, row, c), one, filter_input(a.filter, position, row, c));
+        y = fma4(filtered(a.filter, position, row, c), one, input_at(a.filter.input, position, row, c));
         if (a.add) y = fma4(y, one, load4(a.add + size_t(row) * a.out.width + c));
-        if (a.remembers) remember_input(a.filter, position, row, c);
+        if (a.remembers) remember_input(a.filter.input, position, row, c);
     }
     store_channels(a.out, row, c, y);
-}
-
-KERNEL(remember, RememberArgs, 256, 1) {
-    if (!begin(a.control)) return;
-    const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-    if (c < a.filter.x.width) remember_input(a.filter, *a.control.position, a.first_row + blockIdx.x, c);
 }

@@ -1,23 +1,14 @@
 // Short causal convolutions. A thread takes four channels of one row of a step.
 #pragma once
 
-#include "rows.cuh"
-#include "slice.cuh"
+#include "history.cuh"
 
 #include "args/convolution.h"
-
-DEVICE float* history_row(const Filter& f, unsigned position) { return f.history + size_t(position % f.kept) * f.x.width; }
-
-// Rows before the step, which starts at `position`, are negative.
-DEVICE float4 filter_input(const Filter& f, int position, int row, int c) {
-    if (position + row < 0) return splat(0.0f);
-    return load4((row < 0 ? history_row(f, position + row) : head_of(f.x, row, 0)) + c);
-}
 
 DEVICE float4 filtered(const Filter& f, int position, int row, int c) {
     const int n = f.length;
     const float* taps = f.taps + size_t(c) * n;
-    const auto input = [&](int tap) { return filter_input(f, position, row + 1 - n + tap, c); };
+    const auto input = [&](int tap) { return input_at(f.input, position, row + 1 - n + tap, c); };
     // Every published model has four taps, which come in one load.
     if (n == 4) {
         const float4 x0 = input(0), x1 = input(1), x2 = input(2), x3 = input(3);
@@ -33,15 +24,9 @@ DEVICE float4 filtered(const Filter& f, int position, int row, int c) {
     return sum;
 }
 
-// The ring has room for a decode step beside the rows that it reads, so there this may run with
-// `filtered` in any order. A longer step must be filtered first.
-DEVICE void remember_input(const Filter& f, int position, int row, int c) {
-    store4(history_row(f, position + row) + c, filter_input(f, position, row, c));
-}
-
 // May be called before `await_inputs`. A position that is not yet this step's only wastes the hint.
 DEVICE void prefetch_filter(const Filter& f, const Control& control, int c) {
     prefetch(f.taps + size_t(c) * f.length);
     const unsigned position = load_fresh(control.position);
-    for (int back = 1; back < f.length; back++) prefetch(history_row(f, position - back) + c);
+    for (int back = 1; back < f.length; back++) prefetch(history_row(f.input, position - back) + c);
 }

@@ -31,7 +31,7 @@ template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
             continue;
         }
         store4(token.inputs[role] + c, head_input(a, role, position, row, own));
-        if (own == head && c < a.width) remember_input(a.inputs[role], position, row, head * a.width + c);
+        if (own == head && c < a.width) remember_input(a.inputs[role].input, position, row, head * a.width + c);
     }
     __syncthreads();
     // An output replaces the value that only its own lanes have read.

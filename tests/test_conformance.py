@@ -17,6 +17,7 @@ SUPPORTED = [
     "hy_v3",
     "hy-v3",
     "deepseek2",
+    "deepseek4",
     "glm-dsa",
     "glm-dsa-types",
     "minimax-m3",
@@ -35,7 +36,8 @@ SUPPORTED = [
 class Conformance(harness.TestCase):
     def conforms(self, name, model, env=None):
         _, reference = harness.conformance_case(name)
-        logits = self.logits(model, reference.tokens, env=env)
+        # The references leave out the rounding that DeepSeek-V4 was trained with.
+        logits = self.logits(model, reference.tokens, "--no-qat", env=env)
         self.assertEqual(len(logits), len(reference.tokens))
         self.assertTrue(np.isfinite(logits).all(), "some logits are not finite")
         error, limit = reference.error_of(logits), reference.strict_limit

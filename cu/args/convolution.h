@@ -1,13 +1,11 @@
 #pragma once
 
-#include "slice.h"
+#include "history.h"
 
 typedef struct {
-    Strided x;
+    History input;
     PTR(const float) taps;  // `length` for each channel, the last for the present row.
-    PTR(float) history;     // A ring: the input at position p is row p % kept.
     int length;
-    int kept;
 } Filter;
 
 // out = add + x + filter(x)
@@ -18,9 +16,3 @@ typedef struct {
     int remembers;  // Whether to extend the history too.
     Rows out;
 } ConvolveArgs;
-
-typedef struct {
-    Control control;
-    Filter filter;
-    int first_row;
-} RememberArgs;

@@ -3,6 +3,7 @@
 
 mod builder;
 mod deepseek2;
+mod deepseek4;
 mod gemma4;
 mod glm_dsa;
 mod gpt_oss;
@@ -31,6 +32,7 @@ struct Architecture {
 #[rustfmt::skip]
 const ARCHITECTURES: &[&Architecture] = &[
     &deepseek2::ARCHITECTURE,
+    &deepseek4::ARCHITECTURE,
     &glm_dsa::ARCHITECTURE,
     &gemma4::ARCHITECTURE,
     &gpt_oss::ARCHITECTURE,

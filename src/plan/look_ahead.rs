@@ -1,14 +1,40 @@
 //! Runs later routers early, so that their experts can be read while the disk is idle.
 
-use super::{Linear, Matmul, Norm, Op, Plan, Product, Route, Value};
+use super::{Linear, Matmul, Mix, Norm, Op, Plan, Product, Route, STREAMS, Value};
 
 /// How a router's logits are made: a norm of the residual, then a product.
 #[derive(Clone, Copy)]
 struct Router {
     index: usize,
-    norm: Norm,
+    input: Input,
     linear: Linear,
     route: Route,
+}
+
+#[derive(Clone, Copy)]
+enum Input {
+    Norm(Norm),
+    Mix(Mix),
+}
+
+impl Input {
+    fn residual(self) -> Value {
+        match self {
+            Self::Norm(norm) => norm.x,
+            Self::Mix(mix) => mix.current(),
+        }
+    }
+
+    /// The same op on another residual.
+    fn of(self, residual: Value, plan: &mut Plan, out: Value) -> Op {
+        match self {
+            Self::Norm(norm) => Op::Norm(Norm { x: residual, out, ..norm }),
+            Self::Mix(mix) => {
+                let gates = plan.value(STREAMS);
+                Op::Mix(Mix { streams: residual, inflow: None, gates, out, ..mix })
+            }
+        }
+    }
 }
 
 impl Plan {
@@ -40,15 +66,16 @@ impl Plan {
     fn guess_picks(&mut self, depth: usize) {
         let routers = self.routers();
         for (now, later) in routers.iter().zip(routers.iter().skip(depth)).rev() {
-            if later.route.given.is_some() || now.norm.x.width != later.norm.x.width {
+            let residual = now.input.residual();
+            if later.route.given.is_some() || residual.width != later.input.residual().width {
                 continue;
             }
-            let x = self.value(later.norm.out.width);
+            let x = self.value(self.tensor(later.linear.weight).cols);
             let logits = self.value(self.tensor(later.linear.weight).rows);
             let picks = self.value(later.route.picks.width);
             let product = Product { linear: later.linear, factor: 1.0, add: None, out: logits };
             let guess = [
-                Op::Norm(Norm { x: now.norm.x, rms: later.norm.rms, out: x }),
+                later.input.of(residual, self, x),
                 Op::Matmul(Matmul { x, products: vec![product] }),
                 Op::Route(Route {
                     logits: Some(logits),
@@ -73,9 +100,13 @@ impl Plan {
             let &Op::Route(route) = op else { return None };
             let logits = route.logits?;
             let Op::Matmul(matmul) = writer(logits) else { return None };
-            let &Op::Norm(norm) = writer(matmul.x) else { return None };
+            let input = match *writer(matmul.x) {
+                Op::Norm(norm) => Input::Norm(norm),
+                Op::Mix(mix) => Input::Mix(mix),
+                _ => return None,
+            };
             let product = matmul.products.iter().find(|product| product.out == logits)?;
-            Some(Router { index, norm, linear: product.linear, route })
+            Some(Router { index, input, linear: product.linear, route })
         };
         self.ops.iter().enumerate().filter_map(router).collect()
     }

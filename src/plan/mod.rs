@@ -10,6 +10,7 @@ mod distance;
 mod look_ahead;
 mod ops;
 mod pointwise;
+mod pooling;
 mod record;
 mod requantize;
 mod rounding;
@@ -17,6 +18,7 @@ mod scratch;
 mod slice;
 mod sparse;
 mod state;
+mod streams;
 mod weights;
 
 pub use activation::{Activation, exp, sigmoid, soft_bound};
@@ -25,11 +27,13 @@ pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
 pub use distance::{DistanceBias, Distances, Sharpening};
 pub use ops::*;
 pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
+pub use pooling::Pooling;
 pub use rounding::Rounding;
 pub use scratch::{Lifetime, pack};
 pub use slice::{Concat, Slice};
 pub use sparse::{Ranking, Select, Selection, Sparsity};
 pub use state::{KvFormat, State, StateId, StateShape};
+pub use streams::{Gating, Mix, STREAM_GATES, STREAMS, Streams};
 pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};
 
 /// The most rows that the decode path takes. Up to here, a row's arithmetic does not depend on how

@@ -1,8 +1,8 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
 use super::{
-    Activation, BankId, Concat, Convolve, DeltaRule, Distances, Linear, Plan, Rounding, Select,
-    Slice, Sparsity, Stage, StateId, Value, Weight,
+    Activation, BankId, Concat, Convolve, DeltaRule, Distances, Linear, Mix, Plan, Pooling,
+    Rounding, Select, Slice, Sparsity, Stage, StateId, Value, Weight,
 };
 
 #[derive(Clone, Debug)]
@@ -19,6 +19,9 @@ pub enum Op {
     Attention(Attention),
     Convolve(Convolve),
     DeltaRule(Box<DeltaRule>),
+    /// Independent poolings.
+    Pool(Vec<Pooling>),
+    Mix(Mix),
     Glu(Glu),
     Route(Route),
     Experts(Experts),
@@ -242,6 +245,8 @@ impl Op {
             Self::Attention(_) => "attention",
             Self::Convolve(_) => "convolution",
             Self::DeltaRule(_) => "delta rule",
+            Self::Pool(_) => "pool",
+            Self::Mix(_) => "streams",
             Self::Glu(_) => "glu",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
@@ -263,6 +268,8 @@ impl Op {
             }
             Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
             Self::DeltaRule(op) => op.spec.values(),
+            Self::Pool(items) => items.iter().flat_map(|item| [item.values, item.scores]).collect(),
+            Self::Mix(op) => op.reads(),
             Self::Glu(op) => vec![op.gate, op.up],
             Self::Route(op) => operands!(op.logits, op.given, op.x, op.shared.map(|s| s.logits)),
             Self::Experts(op) => {
@@ -285,6 +292,8 @@ impl Op {
             Self::Attention(op) => vec![op.out],
             Self::Convolve(op) => vec![op.out],
             Self::DeltaRule(op) => operands!(op.work, [op.out]),
+            Self::Pool(items) => items.iter().map(|item| item.out).collect(),
+            Self::Mix(op) => op.writes(),
             Self::Glu(op) => vec![op.out],
             Self::Route(op) => operands!([op.picks], op.shared.map(|shared| shared.weights)),
             Self::Experts(op) => vec![op.out],
@@ -306,6 +315,8 @@ impl Op {
             Self::Attention(op) => operands!(op.spec.sinks),
             Self::Convolve(op) => vec![op.convolution.taps],
             Self::DeltaRule(op) => op.spec.weights(),
+            Self::Pool(items) => items.iter().map(|item| item.biases).collect(),
+            Self::Mix(op) => op.weights(),
             Self::Route(op) => operands!(op.routing.bias),
             Self::Experts(op) => {
                 let matrices = plan.bank(op.bank).matrices.iter();

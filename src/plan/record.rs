@@ -18,9 +18,14 @@ impl Plan {
 
     /// A vector that is computed rather than read from the file.
     pub fn constant(&mut self, name: &str, values: &[f32]) -> Weight {
+        self.table(name, values.len(), values)
+    }
+
+    /// Like [`Self::constant`], in rows of `cols` values.
+    pub fn table(&mut self, name: &str, cols: usize, values: &[f32]) -> Weight {
         let source = Source::Bytes(values.iter().flat_map(|value| value.to_le_bytes()).collect());
-        let (name, cols) = (name.to_owned(), values.len());
-        self.add_tensor(Tensor { name, format: Format::F32, cols, rows: 1, source })
+        let (name, rows) = (name.to_owned(), values.len() / cols);
+        self.add_tensor(Tensor { name, format: Format::F32, cols, rows, source })
     }
 
     /// A rotation of a head's first channels, given each pair's radians per position.

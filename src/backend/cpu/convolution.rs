@@ -1,6 +1,7 @@
 //! Short causal convolutions.
 
 use super::Context;
+use super::history::{self, Past};
 use super::rows::{self, each_row, scale_and_add};
 use super::simd::vectorized;
 use crate::plan::{Convolution, Convolve};
@@ -23,24 +24,17 @@ pub fn run(
 ) {
     let &Convolution { x: slice, length, .. } = convolution;
     let (x, taps) = (cx.values.read(slice.x), cx.weights.floats(convolution.taps));
-    let (history, width, first) =
-        (cx.states.floats_mut(convolution.history), slice.width, cx.position);
-    let kept = history.len() / width;
-    each_row(cx.workers, out, width, |row, out| {
+    let past = Past::new(slice, x, cx.position, cx.states.floats(convolution.history));
+    let first = cx.position;
+    each_row(cx.workers, out, slice.width, |row, out| {
         out.fill(0.0);
         for tap in 0..length {
             let Some(position) = (first + row + 1 + tap).checked_sub(length) else { continue };
-            let input = match position.checked_sub(first) {
-                Some(row) => &x[slice.floats(row, 0)],
-                None => rows::row(history, position % kept, width),
-            };
-            add_tap(out, input, &taps[tap..], length);
+            add_tap(out, past.at(position), &taps[tap..], length);
         }
         finish(row, out);
     });
-    for row in cx.rows.saturating_sub(kept)..cx.rows {
-        history[(first + row) % kept * width..][..width].copy_from_slice(&x[slice.floats(row, 0)]);
-    }
+    history::extend(cx, convolution.history, slice, x);
 }
 
 vectorized! {

@@ -10,9 +10,11 @@ mod delta;
 mod distance;
 mod experts;
 mod heads;
+mod history;
 mod kv;
 mod matmul;
 mod pointwise;
+mod pooling;
 mod products;
 mod rounding;
 mod route;
@@ -21,6 +23,7 @@ mod schedule;
 mod simd;
 mod slice;
 mod states;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -214,6 +217,8 @@ impl Cpu {
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
             Op::DeltaRule(op) => delta::run(cx, op),
+            Op::Pool(items) => items.iter().for_each(|item| pooling::pool(cx, item)),
+            Op::Mix(op) => bytes = streams::mix(cx, op),
             Op::Glu(op) => rows::glu(cx, op),
             Op::Route(op) => {
                 let (picks, top_k) = (route::run(cx, op, &mut scratch.threads), op.picks.width / 2);

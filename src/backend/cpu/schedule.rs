@@ -47,6 +47,7 @@ fn is_pure(op: &Op) -> bool {
             | Select(_)
             | Distances(_)
             | Attention(_)
+            | Mix(_)
             | Glu(_)
             | Route(_)
             | Experts(_)

@@ -37,6 +37,11 @@ impl States {
         &mut self.buffer[self.places[state.0].clone()]
     }
 
+    pub fn floats(&self, state: StateId) -> &[f32] {
+        let Range { start, end } = self.places[state.0];
+        &self.buffer.floats()[start / size_of::<f32>()..end / size_of::<f32>()]
+    }
+
     pub fn floats_mut(&mut self, state: StateId) -> &mut [f32] {
         let Range { start, end } = self.places[state.0];
         &mut self.buffer.floats_mut()[start / size_of::<f32>()..end / size_of::<f32>()]

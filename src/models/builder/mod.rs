@@ -6,6 +6,7 @@
 mod attention;
 mod delta;
 mod feed_forward;
+mod hashing;
 mod keys;
 mod latent;
 mod rotation;
@@ -18,7 +19,7 @@ use std::ops::{Deref, DerefMut};
 pub use attention::Attention;
 pub use feed_forward::SOFTMAX;
 pub use latent::Latent;
-pub use rotation::Rotation;
+pub use rotation::{Rotation, Yarn};
 pub use window::{Alternating, GlobalLayers};
 
 use super::Caveat;

@@ -71,6 +71,12 @@ impl Rotation {
         m.rope(&self.frequencies(), pairing, self.magnitude)
     }
 
+    /// The rotation that undoes this one.
+    pub fn record_inverse(&self, m: &mut Builder, pairing: Pairing) -> Rope {
+        let backwards: Vec<f64> = self.frequencies().iter().map(|radians| -radians).collect();
+        m.rope(&backwards, pairing, 1.0 / self.magnitude)
+    }
+
     /// Radians per position, for each pair.
     fn frequencies(&self) -> Vec<f64> {
         let frequency = |pair: usize| {
@@ -90,7 +96,7 @@ fn fitting(channels: usize, head_width: usize) -> Result<usize> {
 }
 
 impl Yarn {
-    fn read(m: &Builder) -> Result<Self> {
+    pub fn read(m: &Builder) -> Result<Self> {
         let trained = m.require("context_length")?;
         Ok(Self {
             original_context: m.factor_or("rope.scaling.original_context_length", trained)?.into(),

@@ -63,13 +63,19 @@ impl<'a> Builder<'a> {
         Ok(self.info(name)?.dims[1])
     }
 
-    /// Checks a tensor's shape and counts it as used. Dimensions of 1 at the end do not matter.
+    /// Like [`Self::take_any`], for weights.
     pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<&'a TensorInfo> {
+        let info = self.take_any(name, shape)?;
+        ensure!(info.format != Format::I32, "tensor {} holds integers, not weights", info.name);
+        Ok(info)
+    }
+
+    /// Checks a tensor's shape and counts it as used. Dimensions of 1 at the end do not matter.
+    pub(super) fn take_any(&mut self, name: &str, shape: &[usize]) -> Result<&'a TensorInfo> {
         let info = self.info(name)?;
         let (name, found) = (&info.name, info.shape());
         let fits = info.dims.iter().enumerate().all(|(i, dim)| dim == shape.get(i).unwrap_or(&1));
         ensure!(fits, "tensor {name} has the shape {found:?}, but the model needs {shape:?}");
-        ensure!(info.format != Format::I32, "tensor {name} holds integers, not weights");
         self.consumed.insert(name);
         Ok(info)
     }
@@ -122,10 +128,15 @@ impl<'a> Builder<'a> {
 
     /// Reads a small tensor now, to compute constants from it.
     pub fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
-        const MAX_VALUES: usize = 1 << 24;
         let info = self.take(name, shape)?;
+        self.values_of(info, 1.0)
+    }
+
+    /// They are all `stand_in` if only the header may be read.
+    pub(super) fn values_of(&self, info: &TensorInfo, stand_in: f32) -> Result<Vec<f32>> {
+        const MAX_VALUES: usize = 1 << 24;
         ensure!(info.weights() <= MAX_VALUES, "tensor {} is implausibly large", info.name);
-        let mut values = vec![1.0; info.weights()];
+        let mut values = vec![stand_in; info.weights()];
         if self.contents == Contents::Whole {
             decode(info.format, &self.gguf.read_tensor(info)?, &mut values);
         }

@@ -10,6 +10,8 @@ pub enum Fill {
     /// Random f32 with a root mean square for each row.
     RandomRows(Vec<f32>),
     Constant(f32),
+    /// Random i32 from 0 up to this, no two in a row the same.
+    DistinctBelow(usize),
 }
 
 impl Fill {
@@ -18,6 +20,7 @@ impl Fill {
         match self {
             Self::Random(_) => None,
             Self::RandomRows(_) | Self::Constant(_) => Some(Format::F32),
+            Self::DistinctBelow(_) => Some(Format::I32),
         }
     }
 }
@@ -43,12 +46,22 @@ impl RowMaker {
         if let Some(blocks) = &self.blocks {
             return blocks.fill(&mut rng, out);
         }
-        let mut uniform = |rms: f32| (2.0 * rng.unit() - 1.0) * 3f32.sqrt() * rms;
-        let values = (0..out.len() / self.format.block_bytes()).map(|_| match &self.fill {
-            Fill::Random(rms) => uniform(*rms),
-            Fill::RandomRows(rms) => uniform(rms[row]),
-            Fill::Constant(value) => *value,
-        });
-        encode(self.format, &values.collect::<Vec<_>>(), None, out);
+        let count = out.len() / self.format.block_bytes();
+        let mut uniform =
+            |rms: f32| (0..count).map(|_| (2.0 * rng.unit() - 1.0) * 3f32.sqrt() * rms).collect();
+        let values: Vec<f32> = match self.fill {
+            Fill::Random(rms) => uniform(rms),
+            Fill::RandomRows(ref rms) => uniform(rms[row]),
+            Fill::Constant(value) => vec![value; count],
+            Fill::DistinctBelow(limit) => return distinct(limit, &mut rng, out.as_chunks_mut().0),
+        };
+        encode(self.format, &values, None, out);
+    }
+}
+
+fn distinct(limit: usize, rng: &mut Rng, out: &mut [[u8; 4]]) {
+    for at in 0..out.len() {
+        let mut draws = std::iter::repeat_with(|| (rng.below(limit) as i32).to_le_bytes());
+        out[at] = draws.find(|draw| !out[..at].contains(draw)).expect("draws never end");
     }
 }

@@ -41,7 +41,7 @@ impl Encoder<'_> {
         }
         let by_heads = |heads: usize| blocks(rows, heads.div_ceil(WARPS), 32 * WARPS);
         self.launch(kernel("delta_prepare"), by_heads(2 * spec.key_heads() + heads), &argument)?;
-        argument.inputs.into_iter().try_for_each(|filter| self.remember(filter))?;
+        argument.inputs.into_iter().try_for_each(|filter| self.remember(filter.input))?;
         let size = blocks(width / SCAN_CHANNELS, heads, THREADS * SCAN_CHANNELS);
         self.launch(kernel(scan), size, &argument)?;
         self.launch(kernel("delta_finish"), by_heads(heads), &argument)

@@ -5,11 +5,14 @@ mod convolution;
 mod delta;
 mod distance;
 mod experts;
+mod history;
 mod matmul;
 mod pointwise;
+mod pooling;
 mod rows;
 mod select;
 mod slice;
+mod streams;
 
 pub use experts::{JobList, Posting, PostingRoute, log_entries, max_entries};
 
@@ -29,7 +32,7 @@ use crate::sys::cuda::{Address, Dimensions};
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
-        Op::Convolve(_) | Op::DeltaRule(_) | Op::Pointwise(_) => true,
+        Op::Convolve(_) | Op::DeltaRule(_) | Op::Mix(_) | Op::Pointwise(_) => true,
         Op::Attention(_) => !path.bulk,
         _ => false,
     }
@@ -41,6 +44,7 @@ pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
         Op::Select(op) => select::temporaries(plan, op, path).to_vec(),
         Op::Attention(op) => attention::temporaries(plan, op, path).to_vec(),
         Op::DeltaRule(op) => delta::temporaries(&op.spec, path).to_vec(),
+        Op::Mix(op) => streams::temporaries(op, path).to_vec(),
         Op::Experts(op) => experts::temporaries(plan.bank(op.bank), path).to_vec(),
         _ => Vec::new(),
     }
@@ -50,6 +54,8 @@ pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
 pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
     match op {
         Op::Norm(op) => rows::obstacle(op.out.width),
+        Op::Mix(op) => rows::obstacle(op.out.width),
+        Op::Pool(items) => items.iter().find_map(|item| rows::obstacle(item.out.width)),
         Op::Glu(op) => rows::obstacle(op.out.width),
         Op::Convolve(op) => rows::obstacle(op.out.width),
         Op::DeltaRule(op) => delta::obstacle(&op.spec),
@@ -96,6 +102,8 @@ impl Encoder<'_> {
                 Op::Attention(op) => self.attention(index, op)?,
                 Op::Convolve(op) => self.convolve(op)?,
                 Op::DeltaRule(op) => self.delta_rule(index, op)?,
+                Op::Pool(items) => self.pool(items)?,
+                Op::Mix(op) => self.mix(index, op)?,
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
                 Op::Experts(op) => {

@@ -2,9 +2,9 @@
 
 use super::products::limits;
 use super::rows::ACTIVATIONS;
-use crate::cli::selftest::lab::Case;
+use crate::cli::selftest::lab::{Case, Lab, TOKENS};
 use crate::formats::{Format, weight_formats};
-use crate::plan::{Activation, Curve, Formula, GatedExpert, Groups, Routing, Scoring};
+use crate::plan::{Activation, Curve, Formula, GatedExpert, Groups, Routing, Scoring, Value};
 
 #[derive(Clone, Copy)]
 struct Layer {
@@ -17,6 +17,8 @@ struct Layer {
     /// Whether the router and every matrix have their optional biases and scales, and
     /// there is a gated shared expert.
     biased: bool,
+    /// Whether the token decides the picks, which the router then only weighs.
+    given: bool,
 }
 
 const fn layer(format: Format, sizes: [usize; 4]) -> Layer {
@@ -29,7 +31,18 @@ const fn layer(format: Format, sizes: [usize; 4]) -> Layer {
         normalize: true,
         groups: None,
         biased: false,
+        given: false,
     }
+}
+
+fn picks_by_token(lab: &mut Lab, experts: usize, top_k: usize) -> Value {
+    let picks = (0..TOKENS).flat_map(|token| {
+        let indices = (0..top_k).map(move |pick| (7 * token + top_k - pick) % experts);
+        indices.chain((0..top_k).map(move |pick| (token + pick) % 3))
+    });
+    let picks: Vec<f32> = picks.map(|number| number as f32).collect();
+    let table = lab.plan.table("picks", 2 * top_k, &picks);
+    lab.plan.embed(table, 1.0)
 }
 
 fn experts(name: &str, layer: Layer) -> Case {
@@ -45,7 +58,9 @@ fn experts(name: &str, layer: Layer) -> Case {
             (matrix.scales, matrix.biases) = (Some(scales), Some(biases));
         }
         let bias = layer.biased.then(|| lab.tensor(Format::F32, experts, 1, 0.05));
-        let route = lab.plan.route(
+        let given = layer.given.then(|| picks_by_token(lab, experts, sizes[3]));
+        let route = lab.plan.route_given(
+            given,
             logits,
             Routing { scoring, bias, normalize, scale: 2.5, groups: layer.groups },
             bank,
@@ -92,6 +107,11 @@ pub fn cases() -> Vec<Case> {
             },
         )
         .large(),
+        experts("by the root of a softplus", Layer { scoring: Scoring::SqrtSoftplus, ..sigmoid }),
+        experts(
+            "given by the token",
+            Layer { scoring: Scoring::SqrtSoftplus, given: true, ..small },
+        ),
         experts("16 of 896", Layer { sizes: [64, 32, 896, 16], ..sigmoid }).large(),
         experts("at Qwen3-30B's widths", layer(Format::Q4K, [2048, 768, 32, 8])).large(),
         experts("at Hy3's widths", layer(Format::Iq2Xxs, [4096, 1536, 16, 8])).large(),

@@ -3,10 +3,12 @@
 mod attention;
 mod experts;
 mod pointwise;
+mod pooling;
 mod products;
 mod recurrent;
 mod rows;
 mod sparse;
+mod streams;
 
 use super::lab::Case;
 
@@ -19,6 +21,8 @@ pub fn all() -> Vec<Case> {
         attention::cases(),
         sparse::cases(),
         recurrent::cases(),
+        pooling::cases(),
+        streams::cases(),
         experts::cases(),
     ];
     families.into_iter().flatten().collect()

@@ -10,6 +10,7 @@ mod kimi_k2;
 mod laguna;
 mod minimax_m3;
 mod qwen35;
+mod v4;
 
 use super::Shape;
 
@@ -26,4 +27,5 @@ pub const SHAPES: &[&Shape] = &[
     &minimax_m3::SHAPE,
     &qwen35::MOE,
     &qwen35::DENSE,
+    &v4::SHAPE,
 ];

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "slice.h"
+
+// An input that is read at earlier positions too.
+typedef struct {
+    Strided x;
+    PTR(float) ring;  // The input at position p is row p % kept.
+    int kept;
+} History;
+
+typedef struct {
+    Control control;
+    History history;
+    int first_row;
+} RememberArgs;

@@ -1,0 +1,36 @@
+//! Hyper-connections.
+
+use crate::cli::selftest::lab::{Case, Lab};
+use crate::formats::Format;
+use crate::plan::{Gating, Rms, STREAM_GATES, STREAMS};
+
+fn gating(lab: &mut Lab, width: usize, gates: usize, iterations: usize) -> Gating {
+    Gating {
+        matrix: lab.matrix(Format::F32, STREAMS * width, gates),
+        scales: lab.vector(3),
+        bases: lab.vector(gates),
+        eps: 0.1,
+        floor: 0.01,
+        iterations,
+    }
+}
+
+/// Three blocks, since the streams are all alike before the first, and then the last reading.
+fn streams(width: usize, iterations: usize) -> Case {
+    Case::new(format!("streams of {width}"), [Case::EXACT; 2], move |lab| {
+        let x = lab.input(width);
+        let mut streams = lab.plan.streams(x);
+        for _ in 0..3 {
+            let gating = gating(lab, width, STREAM_GATES, iterations);
+            let rms = Rms { weight: Some(lab.vector(width)), eps: 0.1 };
+            let entry = lab.plan.mix(streams, gating, Some(rms));
+            streams = entry.followed_by(entry.out);
+        }
+        let gating = gating(lab, width, STREAMS, iterations);
+        lab.plan.mix(streams, gating, None).out
+    })
+}
+
+pub fn cases() -> Vec<Case> {
+    vec![streams(36, 20), streams(288, 2), streams(4096, 20).large(), streams(7168, 20).large()]
+}

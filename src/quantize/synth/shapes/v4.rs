@@ -1,0 +1,130 @@
+//! DeepSeek-V4-Flash, in the formats of its 2-bit file.
+
+use crate::formats::Format;
+use crate::quantize::synth::{Builder, Fill, Shape};
+
+pub const SHAPE: Shape = Shape {
+    name: "v4",
+    summary: "DeepSeek-V4-Flash 284B",
+    architecture: "deepseek4",
+    layers: 43,
+    width: 4096,
+    vocabulary: 129_280,
+    experts: 256,
+    top_k: 6,
+    formats: &[
+        ("down_exps.", Format::Q2K),
+        ("_exps.", Format::Iq2Xxs),
+        ("token_embd", Format::F16),
+        ("_fn.", Format::F16),
+        ("compressor", Format::F16),
+        ("indexer", Format::F16),
+    ],
+    describe,
+};
+
+const STREAMS: usize = 4;
+const HASH_LAYERS: usize = 3;
+const HEADS: usize = 64;
+const HEAD_WIDTH: usize = 512;
+const INDEX_WIDTH: usize = 128;
+/// Of the queries' source, and of each group's output.
+const RANK: usize = 1024;
+const OUTPUT_GROUPS: usize = 8;
+
+fn describe(m: &mut Builder) {
+    let (expert_hidden, routed_weight) = (2048, 1.5f32);
+    for (key, count) in [
+        ("context_length", 1 << 20),
+        ("attention.head_count", HEADS),
+        ("attention.head_count_kv", 1),
+        ("attention.key_length", HEAD_WIDTH),
+        ("attention.value_length", HEAD_WIDTH),
+        ("attention.q_lora_rank", RANK),
+        ("attention.output_group_count", OUTPUT_GROUPS),
+        ("attention.output_lora_rank", RANK),
+        ("attention.sliding_window", 128),
+        ("attention.indexer.head_count", HEADS),
+        ("attention.indexer.key_length", INDEX_WIDTH),
+        ("attention.indexer.top_k", 512),
+        ("rope.dimension_count", 64),
+        ("rope.scaling.original_context_length", 65_536),
+        ("hyper_connection.count", STREAMS),
+        ("hyper_connection.sinkhorn_iterations", 20),
+        ("hash_layer_count", HASH_LAYERS),
+        ("expert_shared_count", 1),
+        ("expert_gating_func", 4),
+    ] {
+        m.count(key, count);
+    }
+    for (key, number) in [
+        ("attention.layer_norm_rms_epsilon", 1e-6),
+        ("attention.compress_rope_freq_base", 160_000.0),
+        ("rope.freq_base", 10_000.0),
+        ("rope.scaling.factor", 16.0),
+        ("hyper_connection.epsilon", 1e-6),
+        ("expert_weights_scale", routed_weight),
+        ("swiglu_clamp_exp", 10.0),
+    ] {
+        m.key(key, number);
+    }
+    m.key("rope.scaling.type", "yarn");
+    m.key("expert_weights_norm", true);
+    m.per_layer("attention.compress_ratios", |layer| stride(layer) as u32);
+    m.each_layer(|m, layer| {
+        gates(m, "hc_attn", STREAMS * (2 + STREAMS), 3);
+        attention(m, stride(layer));
+        gates(m, "hc_ffn", STREAMS * (2 + STREAMS), 3);
+        m.norm("ffn_norm", m.width);
+        if layer < HASH_LAYERS {
+            let shape = [m.top_k, SHAPE.vocabulary];
+            m.tensor("ffn_gate_tid2eid.weight", &shape, Fill::DistinctBelow(m.experts));
+        } else {
+            m.tensor("exp_probs_b.bias", &[m.experts], Fill::Constant(0.0));
+        }
+        m.moe(expert_hidden, routed_weight, Some(expert_hidden));
+    });
+    gates(m, "output_hc", STREAMS, 1);
+}
+
+fn stride(layer: usize) -> usize {
+    match layer {
+        0 | 1 => 0,
+        _ => [4, 128][layer % 2],
+    }
+}
+
+/// With logits near zero, the streams grow as a plain residual does.
+fn gates(m: &mut Builder, name: &str, count: usize, kinds: usize) {
+    m.matrix(&format!("{name}_fn"), &[STREAMS * m.width, count]);
+    m.tensor(&format!("{name}_base.weight"), &[count], Fill::Constant(0.0));
+    m.tensor(&format!("{name}_scale.weight"), &[kinds], Fill::Constant(0.2));
+}
+
+fn attention(m: &mut Builder, stride: usize) {
+    m.norm("attn_norm", m.width);
+    m.matrix("attn_q_a", &[m.width, RANK]);
+    m.norm("attn_q_a_norm", RANK);
+    m.matrix("attn_q_b", &[RANK, HEADS * HEAD_WIDTH]);
+    m.matrix("attn_kv", &[m.width, HEAD_WIDTH]);
+    m.norm("attn_kv_a_norm", HEAD_WIDTH);
+    m.tensor("attn_sinks.weight", &[HEADS], Fill::Constant(0.0));
+    m.matrix("attn_output_a", &[HEADS * HEAD_WIDTH / OUTPUT_GROUPS, OUTPUT_GROUPS * RANK]);
+    m.attention_output("attn_output_b", OUTPUT_GROUPS * RANK);
+    if stride > 0 {
+        compressor(m, "attn_compressor", HEAD_WIDTH, stride);
+    }
+    if stride == 4 {
+        compressor(m, "indexer_compressor", INDEX_WIDTH, stride);
+        m.matrix("indexer.attn_q_b", &[RANK, HEADS * INDEX_WIDTH]);
+        m.matrix("indexer.proj", &[m.width, HEADS]);
+    }
+}
+
+fn compressor(m: &mut Builder, name: &str, width: usize, stride: usize) {
+    let channels = if stride == 4 { 2 * width } else { width };
+    m.matrix(&format!("{name}_kv"), &[m.width, channels]);
+    m.matrix(&format!("{name}_gate"), &[m.width, channels]);
+    m.matrix(&format!("{name}_ape"), &[channels, stride]);
+    m.norm(&format!("{name}_norm"), width);
+}
