@@ -5,11 +5,12 @@
 KERNEL(convolve, ConvolveArgs, 256, 1) {
     const int row = blockIdx.x, c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
     const bool inside = c < a.out.width;
-    if (inside && row == 0) prefetch_filter(a.filter, a.control, c);
-    if (!begin(a.control)) return;
+    release_next_kernel();
+    const int position = *a.control.position;
+    if (inside && row == 0) prefetch_filter(a.filter, position, c);
+    if (!await_inputs(a.control)) return;
     float4 y = splat(0.0f);
     if (inside) {
-        const int position = *a.control.position;
         const float4 one = splat(1.0f);
         y = fma4(filtered(a.filter, position, row, c), one, input_at(a.filter.input, position, row, c));
         if (a.add) y = fma4(y, one, load4(a.add + size_t(row) * a.out.width + c));

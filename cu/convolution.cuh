@@ -24,9 +24,8 @@ DEVICE float4 filtered(const Filter& f, int position, int row, int c) {
     return sum;
 }
 
-// May be called before `await_inputs`. A position that is not yet this step's only wastes the hint.
-DEVICE void prefetch_filter(const Filter& f, const Control& control, int c) {
+// What a step's first row will need besides its input.
+DEVICE void prefetch_filter(const Filter& f, int position, int c) {
     prefetch(f.taps + size_t(c) * f.length);
-    const unsigned position = load_fresh(control.position);
-    for (int back = 1; back < f.length; back++) prefetch(history_row(f.input, position - back) + c);
+    for (int back = 1; back < f.length && back <= position; back++) prefetch(history_row(f.input, position - back) + c);
 }

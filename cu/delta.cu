@@ -4,40 +4,46 @@
 
 #include "args/matmul.h"
 
-// A block for each value head.
+// A block for each value head. Everything that the step reads is loaded before the recurrence, a
+// warp for each role, so that a single row waits for memory once.
 template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
     __shared__ Token tokens[MAX_DECODE_ROWS];
+    __shared__ float4 factors[MAX_DECODE_ROWS][WARP];
     const int head = blockIdx.x, warp = threadIdx.x / WARP, warps = blockDim.x / WARP, c = lane_channel();
-    const auto head_for = [&](int role) { return role == VALUE ? head : head % a.key_heads; };
+    const int key_head = head % a.key_heads;
+    const auto head_for = [&](int role) { return role == VALUE ? head : key_head; };
     release_next_kernel();
+    const int position = *a.control.position;
     // Only this kernel writes the matrix, and its last run was in another step, so it can come early.
     Share share(a, head, 0);
-    if (c < a.width && warp < RATES) prefetch_filter(a.inputs[warp], a.control, head_for(warp) * a.width + c);
+    if (c < a.width && warp < RATES) prefetch_filter(a.inputs[warp], position, head_for(warp) * a.width + c);
     if (c < a.width && warp == RATES) {
         prefetch(a.decay_scales + head);
         prefetch(a.decay_biases + (BY_CHANNEL ? head * a.width + c : head));
         if (a.gains) prefetch(a.gains + c);
     }
-    wait_for_previous_kernel();
-    const int position = *a.control.position;
     if (!await_inputs(a.control)) return;
 
     for (int task = warp; task < ROLES * a.rows; task += warps) {
         const int row = task / ROLES, role = task % ROLES, own = head_for(role);
         Token& token = tokens[row];
-        if (role == RATES) {
+        if (role == GATES) {
+            factors[row][c / 4] = output_factors(a, row, head);
+        } else if (role == RATES) {
             if (c >= a.width) store4(token.decays + c, splat(0.0f));
             find_rates(a, row, head, &token.rates, token.decays);
-            continue;
+        } else {
+            store4(token.inputs[role] + c, head_input(a, role, position, row, own));
+            if (own == head && c < a.width) remember_input(a.inputs[role].input, position, row, head * a.width + c);
         }
-        store4(token.inputs[role] + c, head_input(a, role, position, row, own));
-        if (own == head && c < a.width) remember_input(a.inputs[role].input, position, row, head * a.width + c);
     }
     __syncthreads();
     // An output replaces the value that only its own lanes have read.
     for (int row = 0; row < a.rows; row++) share.emit(share.advance<BY_CHANNEL>(tokens[row]), tokens[row].inputs[VALUE]);
     __syncthreads();
-    for (int row = warp; row < a.rows; row += warps) finish_head(a, row, head, tokens[row].inputs[VALUE]);
+    for (int row = warp; row < a.rows; row += warps) {
+        finish_head(a, row, head, load4(tokens[row].inputs[VALUE] + c), factors[row][c / 4]);
+    }
     share.store();
 }
 
@@ -115,5 +121,7 @@ KERNEL(delta_scan_by_channel, DeltaArgs, SCAN_THREADS, 3) { scan<true>(a); }
 // Grid: rows by runs of heads.
 KERNEL(delta_finish, DeltaArgs, DELTA_WARPS * WARP, 4) {
     const int row = blockIdx.x, head = blockIdx.y * DELTA_WARPS + threadIdx.x / WARP;
-    if (begin(a.control) && head < a.heads) finish_head(a, row, head, prepared(a, VALUE, row, head));
+    if (!begin(a.control) || head >= a.heads) return;
+    const float4 raw = lane_channel() < a.width ? load4(prepared(a, VALUE, row, head) + lane_channel()) : splat(0.0f);
+    finish_head(a, row, head, raw, output_factors(a, row, head));
 }

@@ -6,7 +6,7 @@
 
 #include "args/delta.h"
 
-enum Role { QUERY, KEY, VALUE, RATES, ROLES };
+enum Role { QUERY, KEY, VALUE, RATES, GATES, ROLES };
 
 // What one token brings to one head.
 struct __align__(16) Token {
@@ -50,16 +50,19 @@ DEVICE void find_rates(const DeltaArgs& a, size_t row, int head, DeltaRates* rat
     if (c == 0) *rates = {sigmoid(rate_logit), decay};
 }
 
-// Normalizes, gates and stores a head's output.
-DEVICE void finish_head(const DeltaArgs& a, size_t row, int head, const float* raw) {
-    const int c = lane_channel(), channel = head * a.width + c;
-    const bool inside = c < a.width;
-    const float4 x = inside ? load4(raw + c) : splat(0.0f);
-    const float4 gains = inside && a.gains ? load4(a.gains + c) : splat(1.0f);
-    const float4 logits = inside ? load4(a.gates + row * a.out.width + channel) : splat(0.0f);
-    const float4 gates = map4(logits, [&](float z) { return apply_curve(a.curve, z); });
-    const float4 scale = splat(rsqrtf(lanes_sum(total(times(x, x))) / a.width + a.eps));
-    store_channels(a.out, row, inside ? channel : a.out.width, times(times(times(x, scale), gains), gates));
+// What a head's output is multiplied by after its norm.
+DEVICE float4 output_factors(const DeltaArgs& a, size_t row, int head) {
+    const int c = lane_channel();
+    if (c >= a.width) return splat(0.0f);
+    const float4 gains = a.gains ? load4(a.gains + c) : splat(1.0f);
+    const float4 logits = load4(a.gates + row * a.out.width + head * a.width + c);
+    return times(gains, map4(logits, [&](float z) { return apply_curve(a.curve, z); }));
+}
+
+DEVICE void finish_head(const DeltaArgs& a, size_t row, int head, float4 raw, float4 factors) {
+    const int c = lane_channel();
+    const float4 scale = splat(rsqrtf(lanes_sum(total(times(raw, raw))) / a.width + a.eps));
+    store_channels(a.out, row, c < a.width ? head * a.width + c : a.out.width, times(times(raw, scale), factors));
 }
 
 // A thread's share of a head's matrix, which stays in registers for a whole step. Eight lanes share

@@ -20,6 +20,7 @@ SUPPORTED = [
     "deepseek4",
     "glm-dsa",
     "glm-dsa-types",
+    "kimi-k3",
     "minimax-m3",
     "minimax-m3-dense",
     "gemma4",

@@ -39,7 +39,9 @@ class TrueSize(harness.TestCase):
         self.says_what_it_needs(path, 18.6e9 * 34 / 32 / 2**30)
 
     def test_kimi_in_fourteen_shards(self):
-        self.says_what_it_needs(self.sparse("kimi-k2.7", 14)[-1], 11.7e9 * 34 / 32 / 2**30)
+        routers = 92 * 896 * 7168  # In f32; the other weights are in q8_0.
+        weight_bytes = (56.7e9 - routers) * 34 / 32 + 4 * routers
+        self.says_what_it_needs(self.sparse("kimi-k3", 14)[-1], weight_bytes / 2**30)
 
 
 @harness.on_each_backend

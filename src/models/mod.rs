@@ -10,6 +10,7 @@ mod gpt_oss;
 mod granite;
 mod hy_v3;
 mod inkling;
+mod kimi_k3;
 mod laguna;
 mod llama;
 mod minimax_m3;
@@ -39,6 +40,7 @@ const ARCHITECTURES: &[&Architecture] = &[
     &granite::ARCHITECTURE,
     &hy_v3::ARCHITECTURE,
     &inkling::ARCHITECTURE,
+    &kimi_k3::ARCHITECTURE,
     &laguna::ARCHITECTURE,
     &llama::ARCHITECTURE,
     &minimax_m3::ARCHITECTURE,

@@ -4,6 +4,7 @@
 //! with each step. Scratch sizes and bytes per token are derived from the same list.
 
 mod activation;
+mod blend;
 mod convolution;
 mod delta;
 mod distance;
@@ -22,6 +23,7 @@ mod streams;
 mod weights;
 
 pub use activation::{Activation, exp, sigmoid, soft_bound};
+pub use blend::{Blend, MAX_BLENDED};
 pub use convolution::{Convolution, Convolve};
 pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
 pub use distance::{DistanceBias, Distances, Sharpening};

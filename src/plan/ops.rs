@@ -1,7 +1,7 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
 use super::{
-    Activation, BankId, Concat, Convolve, DeltaRule, Distances, Linear, Mix, Plan, Pooling,
+    Activation, BankId, Blend, Concat, Convolve, DeltaRule, Distances, Linear, Mix, Plan, Pooling,
     Rounding, Select, Slice, Sparsity, Stage, StateId, Value, Weight,
 };
 
@@ -10,6 +10,7 @@ pub enum Op {
     Embed(Embed),
     Norm(Norm),
     Pointwise(Vec<Stage>),
+    Blend(Blend),
     Matmul(Matmul),
     Concat(Concat),
     /// Independent transforms that can run side by side.
@@ -237,6 +238,7 @@ impl Op {
             Self::Embed(_) => "embed",
             Self::Norm(_) => "norm",
             Self::Pointwise(_) => "pointwise",
+            Self::Blend(_) => "blend",
             Self::Matmul(_) => "matmul",
             Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
@@ -258,6 +260,7 @@ impl Op {
             Self::Embed(_) => Vec::new(),
             Self::Norm(op) => vec![op.x],
             Self::Pointwise(stages) => super::pointwise::inputs(stages),
+            Self::Blend(op) => op.inputs.clone(),
             Self::Matmul(op) => operands!([op.x], op.products.iter().filter_map(|p| p.add)),
             Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
             Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
@@ -284,6 +287,7 @@ impl Op {
             Self::Embed(op) => vec![op.out],
             Self::Norm(op) => vec![op.out],
             Self::Pointwise(stages) => stages.iter().map(|stage| stage.out).collect(),
+            Self::Blend(op) => vec![op.out],
             Self::Matmul(op) => op.products.iter().map(|product| product.out).collect(),
             Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
@@ -306,6 +310,7 @@ impl Op {
             Self::Embed(_) | Self::Concat(_) | Self::Select(_) | Self::Glu(_) => Vec::new(),
             Self::Norm(op) => operands!(op.rms.weight),
             Self::Pointwise(stages) => stages.iter().filter_map(|s| s.formula.gains()).collect(),
+            Self::Blend(op) => vec![op.query],
             Self::Matmul(op) => {
                 let linears = op.products.iter().map(|product| product.linear);
                 linears.flat_map(|linear| [Some(linear.weight), linear.bias]).flatten().collect()

@@ -5,6 +5,7 @@
 //! step, the cache or the order in which experts arrive.
 
 mod attention;
+mod blend;
 mod convolution;
 mod delta;
 mod distance;
@@ -207,6 +208,7 @@ impl Cpu {
             }
             Op::Norm(op) => rows::norm(cx, op),
             Op::Pointwise(stages) => pointwise::run(cx, stages),
+            Op::Blend(op) => blend::run(cx, op),
             Op::Matmul(op) => bytes = matmul::run(cx, op, &mut scratch.matmul),
             Op::Concat(op) => slice::concat(cx, op),
             Op::Heads(items) => {

@@ -42,6 +42,7 @@ fn is_pure(op: &Op) -> bool {
         op,
         Norm(_)
             | Pointwise(_)
+            | Blend(_)
             | Matmul(_)
             | Concat(_)
             | Select(_)

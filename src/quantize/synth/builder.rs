@@ -10,6 +10,8 @@ use crate::util::Rng;
 pub const FEED_FORWARD_UPDATE: f32 = 0.38;
 /// Attention passes on what all tokens have in common, which would grow to decide every route.
 pub const ATTENTION_UPDATE: f32 = 0.1;
+/// The length of a short convolution.
+pub const TAPS: usize = 4;
 /// Of silu(g) * u, for normal g and u.
 const GATED_UNIT_RMS: f32 = 0.596;
 /// The logit that an expert needs to be picked. It is small so that picks weigh about the same.
@@ -163,7 +165,18 @@ impl Builder {
 
     /// The matrix that ends attention, or whatever mixes tokens in its place.
     pub fn attention_output(&mut self, name: &str, inputs: usize) {
-        self.scaled_matrix(name, &[inputs, self.width], ATTENTION_UPDATE * self.residual_rms);
+        self.update(name, inputs, ATTENTION_UPDATE);
+    }
+
+    /// A matrix that ends a branch, and gives it this size beside the residual.
+    pub fn update(&mut self, name: &str, inputs: usize, size: f32) {
+        self.scaled_matrix(name, &[inputs, self.width], size * self.residual_rms);
+    }
+
+    /// An f32 vector that makes one logit of a normalized residual.
+    pub fn scoring_row(&mut self, name: &str) {
+        let fill = Fill::RandomRows(vec![(self.width as f32).sqrt().recip()]);
+        self.tensor(&format!("{name}.weight"), &[self.width], fill);
     }
 
     /// The norm and four matrices of grouped-query attention, and the keys that describe them.
@@ -186,10 +199,8 @@ impl Builder {
 
     /// The f32 taps of a convolution before the delta rule, over channels of this shape.
     pub fn delta_taps(&mut self, name: &str, channels: &[usize]) {
-        const LENGTH: usize = 4;
-        self.count("ssm.conv_kernel", LENGTH);
-        let rms = vec![(LENGTH as f32).sqrt().recip(); channels.iter().product()];
-        let shape = [&[LENGTH], channels].concat();
+        let rms = vec![(TAPS as f32).sqrt().recip(); channels.iter().product()];
+        let shape = [&[TAPS], channels].concat();
         self.tensor(&format!("{name}.weight"), &shape, Fill::RandomRows(rms));
     }
 

@@ -1,6 +1,7 @@
 //! Turns ops into kernel launches.
 
 mod attention;
+mod blend;
 mod convolution;
 mod delta;
 mod distance;
@@ -32,7 +33,7 @@ use crate::sys::cuda::{Address, Dimensions};
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
-        Op::Convolve(_) | Op::DeltaRule(_) | Op::Mix(_) | Op::Pointwise(_) => true,
+        Op::Blend(_) | Op::Convolve(_) | Op::DeltaRule(_) | Op::Mix(_) | Op::Pointwise(_) => true,
         Op::Attention(_) => !path.bulk,
         _ => false,
     }
@@ -57,6 +58,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
         Op::Mix(op) => rows::obstacle(op.out.width),
         Op::Pool(items) => items.iter().find_map(|item| rows::obstacle(item.out.width)),
         Op::Glu(op) => rows::obstacle(op.out.width),
+        Op::Blend(op) => rows::obstacle(op.out.width),
         Op::Convolve(op) => rows::obstacle(op.out.width),
         Op::DeltaRule(op) => delta::obstacle(&op.spec),
         Op::Heads(items) => attention::heads_obstacle(plan, items, path),
@@ -94,6 +96,7 @@ impl Encoder<'_> {
                     let norm = take_norm(plan, &mut ops, &plan.ops[index].writes());
                     self.pointwise(stages, norm)?;
                 }
+                Op::Blend(op) => self.blend(op)?,
                 Op::Matmul(op) => self.matmul(op)?,
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,

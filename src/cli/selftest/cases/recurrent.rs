@@ -58,7 +58,7 @@ pub fn cases() -> Vec<Case> {
         convolution(6144, 4, true).large(),
         Case { steps: STEPS, ..delta_rule(4, 2, 128, Forgetting::ByHead) },
         Case { steps: STEPS, ..delta_rule(3, 3, 96, Forgetting::Floored) },
-        delta_rule(3, 1, 32, Forgetting::ByChannel),
+        delta_rule(6, 3, 32, Forgetting::ByChannel),
         Case { steps: &[4096, 1, 16], ..delta_rule(32, 16, 128, Forgetting::ByHead).large() },
         delta_rule(48, 16, 128, Forgetting::ByHead).large(),
         delta_rule(96, 96, 128, Forgetting::Floored).large(),

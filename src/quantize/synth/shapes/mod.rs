@@ -7,6 +7,7 @@ mod gpt_oss;
 mod hy3;
 mod inkling;
 mod kimi_k2;
+mod kimi_k3;
 mod laguna;
 mod minimax_m3;
 mod qwen35;
@@ -23,6 +24,7 @@ pub const SHAPES: &[&Shape] = &[
     &hy3::SHAPE,
     &kimi_k2::SHAPE,
     &inkling::SHAPE,
+    &kimi_k3::SHAPE,
     &laguna::SHAPE,
     &minimax_m3::SHAPE,
     &qwen35::MOE,

@@ -1,7 +1,8 @@
 //! Qwen3.6, with experts and without: three recurrent layers to each one of attention.
 
 use crate::formats::Format;
-use crate::quantize::synth::{Builder, Fill, Shape};
+use crate::quantize::synth::builder::TAPS;
+use crate::quantize::synth::{Builder, Shape};
 
 pub const MOE: Shape = Shape {
     name: "qwen35moe",
@@ -45,8 +46,7 @@ fn describe_moe(m: &mut Builder) {
     m.count("expert_shared_feed_forward_length", hidden);
     describe(m, [16, 2], 32, |m| {
         m.moe(hidden, 1.0, Some(hidden));
-        let gate = Fill::RandomRows(vec![(m.width as f32).sqrt().recip()]);
-        m.tensor("ffn_gate_inp_shexp.weight", &[m.width], gate);
+        m.scoring_row("ffn_gate_inp_shexp");
     });
 }
 
@@ -72,6 +72,7 @@ fn describe(
     m.key("rope.dimension_sections", vec![11i32, 11, 10, 0]);
     m.key("rope.freq_base", 1e7f32);
     m.count("full_attention_interval", INTERVAL);
+    m.count("ssm.conv_kernel", TAPS);
     m.count("ssm.state_size", STATE_WIDTH);
     m.count("ssm.group_count", KEY_HEADS);
     m.count("ssm.time_step_rank", value_heads);

@@ -1,0 +1,24 @@
+//! Mixes of earlier residuals.
+
+use super::Encoder;
+use super::rows::by_rows;
+use crate::backend::cuda::args::{BlendArgs, MAX_BLEND_INPUTS};
+use crate::backend::cuda::gpu::Kernel;
+use crate::error::Result;
+use crate::plan::{Blend, MAX_BLENDED};
+
+const _: () = assert!(MAX_BLENDED == MAX_BLEND_INPUTS as usize);
+
+impl Encoder<'_> {
+    pub(super) fn blend(&mut self, op: &Blend) -> Result<()> {
+        let argument = BlendArgs {
+            control: self.control(),
+            inputs: std::array::from_fn(|index| self.floats(op.inputs.get(index).copied())),
+            count: op.inputs.len() as i32,
+            query: self.resident.weight(op.query),
+            eps: op.eps,
+            out: self.scratch.output(op.out),
+        };
+        self.launch(Kernel("blend", "blend", None), by_rows(self.rows, op.out.width), &argument)
+    }
+}
