@@ -43,6 +43,7 @@ typedef struct {
     int first_channel;
     int neox;
     float magnitude;
+    int spread;
     HeadRounding rounding;
 } Transform;
 

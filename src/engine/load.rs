@@ -212,6 +212,7 @@ impl Engine {
         if !options.qat {
             plan.skip_roundings();
         }
+        plan.spread_only_for(options.kv);
         // Taken before look-ahead is added, which changes no state.
         let computation = format!("{:?} {:?}", plan.ops, options.dense_format);
         let placement = Placement::new(&model, &plan, gpu.as_ref(), options)?;

@@ -77,6 +77,9 @@ pub struct HeadSpec {
     /// Makes the norm a layer norm: the mean is taken away before it, and this is added after it.
     pub shift: Option<Weight>,
     pub rope: Option<Rope>,
+    /// Passes the rotated head through a Hadamard matrix. Done to both queries and keys it changes
+    /// no score, and a key's few large channels no longer set the scale of an integer cache.
+    pub spread: bool,
     pub rounding: Option<Rounding>,
 }
 
@@ -333,7 +336,7 @@ impl Op {
 
 impl HeadSpec {
     pub fn plain(width: usize) -> Self {
-        Self { width, rms: None, shift: None, rope: None, rounding: None }
+        Self { width, rms: None, shift: None, rope: None, spread: false, rounding: None }
     }
 
     fn weights(&self) -> Vec<Weight> {

@@ -1,6 +1,6 @@
 //! Roundings to tiny floats that a model was trained with. What comes out is ordinary floats.
 
-use super::{Op, Plan};
+use super::{HeadSpec, KvFormat, Op, Plan};
 
 /// Rounds a head's first `channels`. Each block of them shares a scale: the least power of two
 /// that brings its peak within `largest`.
@@ -51,10 +51,20 @@ impl Rounding {
 impl Plan {
     /// Leaves every [`Rounding`] out, as most other engines do.
     pub fn skip_roundings(&mut self) {
-        for op in &mut self.ops {
-            if let Op::Heads(items) = op {
-                items.iter_mut().for_each(|item| item.spec.rounding = None);
-            }
-        }
+        self.head_specs().for_each(|spec| spec.rounding = None);
+    }
+
+    /// Leaves [`HeadSpec::spread`] out, unless the caches hold integers.
+    pub fn spread_only_for(&mut self, kv: KvFormat) {
+        let integers = matches!(kv, KvFormat::Q8 | KvFormat::Q4);
+        self.head_specs().for_each(|spec| spec.spread &= integers);
+    }
+
+    fn head_specs(&mut self) -> impl Iterator<Item = &mut HeadSpec> {
+        let items = self.ops.iter_mut().flat_map(|op| match op {
+            Op::Heads(items) => items.as_mut_slice(),
+            _ => &mut [],
+        });
+        items.map(|item| &mut item.spec)
     }
 }

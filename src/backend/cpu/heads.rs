@@ -42,6 +42,9 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
                     let turns = weights.floats(rope.turns);
                     rotate(rope, turns, position + index + 1 - stride, spec.width, spare, out);
                 }
+                if spec.spread {
+                    out.chunks_exact_mut(spec.width).for_each(rounding::hadamard);
+                }
                 if let Some(rounding) = &spec.rounding {
                     out.chunks_exact_mut(spec.width)
                         .for_each(|head| rounding::round(rounding, head));

@@ -31,7 +31,7 @@ fn power_below(bits: u32) -> f32 {
 }
 
 #[inline(always)]
-fn hadamard(channels: &mut [f32]) {
+pub fn hadamard(channels: &mut [f32]) {
     for distance in (0..channels.len().ilog2()).map(|stage| 1 << stage) {
         for run in channels.chunks_exact_mut(2 * distance) {
             let (front, back) = run.split_at_mut(distance);

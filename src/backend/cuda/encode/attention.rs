@@ -209,6 +209,7 @@ impl Encoder<'_> {
             stride: item.to.stride(self.plan) as i32,
             heads: item.x.body.heads as i32,
             width: item.spec.width as i32,
+            spread: item.spec.spread.into(),
             ..Transform::default()
         };
         match item.to {
