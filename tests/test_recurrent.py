@@ -7,7 +7,11 @@ from conformance.formats import F16, F32
 from test_model_files import blocks, fuse, stored, values
 
 TOKENS = range(3, 27)
-SMALL = {"qwen35moe": {"layers": 2, "attention_interval": 2}, "kimi-k3": {"layers": 3}}
+NARROW = {"layers": 2, "width": 64, "heads": 2, "ffn_width": 64, "expert_width": 32}
+SMALL = {
+    "qwen35moe": NARROW | {"attention_interval": 2, "key_heads": 1, "value_heads": 2},
+    "kimi-k3": NARROW | {"attention_layers": (1,), "expert_latent": 32, "query_rank": 32},
+}
 
 
 class Recurrent(harness.TestCase):
@@ -60,7 +64,7 @@ class Files(Recurrent):
         np.testing.assert_allclose(self.after("kimi-k3", plain, rms_epsilon=1e-12), want, atol=1e-3)
 
     def test_kimi_with_experts_as_wide_as_the_residual(self):
-        width = harness.conformance_case("kimi-k3")[0].recipe.width
+        width = NARROW["width"]
 
         def direct(w):
             del w.metadata["kimi-k3.expert_latent_length"]

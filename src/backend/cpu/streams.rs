@@ -1,7 +1,7 @@
 //! Hyper-connections.
 
 use super::Context;
-use super::rows::{each_row, row};
+use super::rows::{add_scaled, each_row, row};
 use super::simd::{self, vectorized};
 use crate::plan::{Gating, Mix, STREAM_GATES, STREAMS, exp, sigmoid};
 
@@ -99,11 +99,5 @@ fn weighted_sum(streams: &[f32], gates: &[f32], out: &mut [f32]) {
 vectorized! {
     fn dot(a: &[f32], b: &[f32]) -> f32 {
         simd::dot(a, b)
-    }
-}
-
-vectorized! {
-    fn add_scaled(sums: &mut [f32], x: &[f32], factor: f32) {
-        sums.iter_mut().zip(x).for_each(|(sum, x)| *sum = x.mul_add(factor, *sum));
     }
 }

@@ -66,7 +66,7 @@ fn experts(name: &str, layer: Layer) -> Case {
             bank,
             x,
         );
-        let shared = layer.biased.then(|| GatedExpert { out: x, logit });
+        let shared = layer.biased.then_some(GatedExpert { out: x, logit });
         let sum = lab.plan.experts_beside(route, shared, 0.9, layer.biased.then_some(x));
         if layer.biased { lab.plan.rms_norm(sum, None, 1e-6) } else { sum }
     })
