@@ -1,4 +1,4 @@
-// Rounds heads to tiny floats, operation for operation as in `src/backend/cpu/rounding.rs`.
+// Rounds heads to tiny floats, with the same bits as `src/backend/cpu/rounding.rs`.
 #pragma once
 
 #include "device.cuh"
@@ -7,6 +7,9 @@
 
 // The largest power of two within the magnitude of the f32 with these bits.
 DEVICE float power_below(uint32_t bits) { return __uint_as_float(bits & 0x7f800000); }
+
+// Exact for a power of two, and far quicker than a division.
+DEVICE float inverse_power(float power) { return __uint_as_float(0x7f000000 - __float_as_uint(power)); }
 
 DEVICE void hadamard(float* head, int channels, int lane) {
     for (int distance = 1; distance < channels; distance *= 2) {
@@ -31,9 +34,9 @@ DEVICE void round_head(float* head, const HeadRounding& r, int lane) {
         for (int c = first + lane; c < end; c += WARP) peak = fmaxf(peak, fabsf(head[c]));
         const float scale = power_below(__float_as_uint(lanes_max(peak) / r.largest) + 0x7fffff);
         for (int c = first + lane; c < end; c += WARP) {
-            const float scaled = head[c] / scale;
+            const float scaled = head[c] * inverse_power(scale);
             const float step = fmaxf(power_below(__float_as_uint(scaled)), r.least_normal) * r.epsilon;
-            head[c] = rintf(scaled / step) * step * scale;
+            head[c] = rintf(scaled * inverse_power(step)) * step * scale;
         }
     }
 }

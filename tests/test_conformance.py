@@ -1,5 +1,7 @@
 """Each architecture and weight format gives the reference logits. See conformance/README.md."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import harness
@@ -35,8 +37,9 @@ SUPPORTED = [
 @harness.on_each_backend
 @harness.for_each(SUPPORTED)
 class Conformance(harness.TestCase):
-    def conforms(self, name, model, env=None):
-        _, reference = harness.conformance_case(name)
+    def conforms(self, name, model, env=None, length=None):
+        _, whole = harness.conformance_case(name)
+        reference = replace(whole, tokens=whole.tokens[:length], logits=whole.logits[:length])
         # The references leave out the rounding that DeepSeek-V4 was trained with.
         logits = self.logits(model, reference.tokens, "--no-qat", env=env)
         self.assertEqual(len(logits), len(reference.tokens))
@@ -51,7 +54,9 @@ class Conformance(harness.TestCase):
         self.conforms(name, self.model(name), {"PULSAR_BATCH": 37})
 
     def check_token_by_token(self, name):
-        self.conforms(name, self.model(name), {"PULSAR_BATCH": 1})
+        # A step is slow on the emulator. This many pass the end of DeepSeek-V4's longest block.
+        length = 132 if self.backend == "emulated" else None
+        self.conforms(name, self.model(name), {"PULSAR_BATCH": 1}, length)
 
     def check_with_tiny_caches(self, name):
         model = self.model(name)
