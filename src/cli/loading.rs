@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::args::FromArg;
 use super::common::{self, MODEL, THREADS};
 use super::{Args, Group, Setting, quant};
-use crate::engine::{ContextSize, Gpu, MAX_CONTEXT, Model, Options};
+use crate::engine::{ContextSize, Device, Gpu, MAX_CONTEXT, Model, Options};
 use crate::error::Result;
 use crate::experts::{Hotlist, Io};
 use crate::formats::{Format, Simd};
@@ -56,6 +56,9 @@ const PROFILE: Setting =
 pub const GPU: Setting =
     Setting::value("--gpu", "INDEX", "The GPU to run on, or off for the CPU (default: the best)")
         .variable("PULSAR_GPU");
+const DEVICES: Setting =
+    Setting::value("--devices", "LIST", "The GPU to use and a VRAM cap in GiB, as in 0:12")
+        .variable("PULSAR_DEVICES");
 const CPU_LANE: Setting = Setting::value(
     "--cpu",
     "0|1",
@@ -117,6 +120,7 @@ pub const ENGINE: Group = Group {
         BATCH,
         NO_DEEP_BATCH,
         GPU,
+        DEVICES,
         CPU_LANE,
         NO_MAILBOX,
         THREADS,
@@ -182,6 +186,7 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         Options::new(args.within(CONTEXT, 1..=MAX_CONTEXT)?.map_or(context, ContextSize::Exactly));
     let look_ahead = args.within(LOOK_AHEAD, 0..=8)?.unwrap_or(usual.look_ahead);
     let hotlist = args.get(HOTLIST)?.map_or(Hotlist::Found, Hotlist::File);
+    let device: Option<Device> = args.get(DEVICES)?;
     Ok(Options {
         batch: args.within(BATCH, 1..=1 << 16)?.or(args.has(NO_DEEP_BATCH).then_some(1)),
         kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
@@ -189,7 +194,11 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         dense_format: args.get_with(DENSE_TYPE, |text| quant::format(text, DENSE_FORMATS))?,
         threads: common::threads(args)?,
         profile: args.has(PROFILE),
-        gpu: gpu(args)?,
+        gpu: match (gpu(args)?, device) {
+            (Gpu::Off, _) => Gpu::Off,
+            (gpu, device) => device.map_or(gpu, |device| Gpu::Index(device.index)),
+        },
+        devices: device.into_iter().collect(),
         device_cache: args.get(DEVICE_CACHE)?,
         cpu_lane: args.get(CPU_LANE)?,
         mailbox: !args.has(NO_MAILBOX),
@@ -225,6 +234,17 @@ pub fn fit_context(options: &mut Options, model: &Model, prompt_len: usize, more
     };
     options.context = ContextSize::Exactly(context);
     context
+}
+
+impl FromArg for Device {
+    fn from_arg(text: &OsStr) -> Result<Self, String> {
+        let text = text.to_string_lossy();
+        let (index, cap) = text.split_once(':').map_or((&*text, None), |(a, b)| (a, Some(b)));
+        match (index.trim().parse(), cap.map(str::parse).transpose()) {
+            (Ok(index), Ok(cap)) => Ok(Self { index, cap }),
+            _ => Err("a GPU's index with an optional cap in GiB, such as 0:12".into()),
+        }
+    }
 }
 
 impl FromArg for Gpu {

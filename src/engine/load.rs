@@ -55,8 +55,9 @@ impl Processor {
     }
 
     fn on_gpu(gpu: &cuda::Gpu, model: &Model, plan: &Plan, options: &Options) -> Result<Self> {
+        let cap = options.devices.first().and_then(|device| device.cap);
         let demand = VramDemand {
-            free_bytes: gpu.free_bytes()?,
+            free_bytes: gpu.free_bytes()?.min(cap.map_or(usize::MAX, |cap| cap.0 as usize)),
             trained_context: model.trained_context,
             full_cache_bytes: Catalog::new(&plan.banks).total_slot_bytes(),
             footprint: &|shape| Cuda::footprint(gpu.traits, plan, shape),

@@ -28,7 +28,7 @@ pub use generate::{Event, Finish, Outcome, Request, Token};
 pub use limits::{Channel, Limits, Traffic, speed_limit};
 pub use load::{Placement, open_gpu};
 pub use model::Model;
-pub use options::{ContextSize, Gpu, MAX_CONTEXT, Options};
+pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options};
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};
 pub use stop::StopFilter;

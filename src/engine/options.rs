@@ -24,6 +24,14 @@ pub enum Gpu {
     Off,
 }
 
+/// A card, or a share of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub index: usize,
+    /// The most VRAM to take.
+    pub cap: Option<Size>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub context: ContextSize,
@@ -38,6 +46,8 @@ pub struct Options {
     pub profile: bool,
 
     pub gpu: Gpu,
+    /// Empty for all that there are.
+    pub devices: Vec<Device>,
     pub device_cache: Option<Size>,
     pub cpu_lane: Option<bool>,
     pub mailbox: bool,
@@ -72,6 +82,7 @@ impl Options {
             threads: None,
             profile: false,
             gpu: Gpu::Any,
+            devices: Vec::new(),
             device_cache: None,
             cpu_lane: None,
             mailbox: true,
