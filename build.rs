@@ -156,7 +156,11 @@ impl Nvcc {
         let mut modules = Vec::new();
         for source in files("cu", "cu")? {
             if stem(&source) == PER_FORMAT {
-                let formats = format::Format::ALL.iter().filter(|format| format.is_quantized());
+                let formats = format::Format::ALL.iter().filter(|format| {
+                    format.is_quantized()
+                        && variable("TUNE_FORMATS")
+                            .is_none_or(|list| list.split(',').any(|name| name == format.name()))
+                });
                 modules.extend(formats.map(|format| (source.clone(), Some(format.name()))));
             } else {
                 modules.push((source, None));

@@ -37,9 +37,11 @@ struct Tile {
         return fmaf(fmaf(product, part.scale, bias), part.factor, add);
     }
 
+    DEVICE size_t place(int i, size_t target) const { return target * part.rows + first_row + i; }
+
     DEVICE void store(int i, size_t target, float product) const {
         if (first_row + i >= end_row) return;
-        const size_t index = target * part.rows + first_row + i;
+        const size_t index = place(i, target);
         part.out[index] = finish(product, bias(i), part.add ? part.add[index] : 0.0f);
     }
 
@@ -48,7 +50,7 @@ struct Tile {
         if (first_row + i >= end_row) return;
         constexpr int AT_ONCE = 16;
         const float row_bias = bias(i);
-        const auto index = [&](int input) { return size_t(targets[input]) * part.rows + first_row + i; };
+        const auto index = [&](int input) { return place(i, targets[input]); };
         for (int first = 0; first < count; first += AT_ONCE) {
             float add[AT_ONCE];
 #pragma unroll
@@ -91,11 +93,9 @@ DEVICE bool await_weights(const MatmulArgs& a) {
 // The data then starts `misalignment(from)` bytes into `to`.
 DEVICE int misalignment(const uint8_t* address) { return reinterpret_cast<uintptr_t>(address) % 16; }
 
-template <bool ONCE> DEVICE void stage(uint8_t* to, const uint8_t* from, int bytes, int lane, int lanes) {
+DEVICE void stage(uint8_t* to, const uint8_t* from, int bytes, int lane, int lanes) {
     const int lead = misalignment(from);
-    for (int at = 16 * lane; at < lead + bytes; at += 16 * lanes) {
-        ONCE ? copy_async_once(to + at, from - lead + at) : copy_async(to + at, from - lead + at);
-    }
+    for (int at = 16 * lane; at < lead + bytes; at += 16 * lanes) copy_async(to + at, from - lead + at);
 }
 
 // The size of a run of 32-weight groups that starts on a block.

@@ -1,8 +1,8 @@
 // Quantized weights times up to 16 rows, on integer dot products.
 //
 // Blocks are barely aligned, so each warp first copies its weight rows to shared memory in wide
-// loads. That needs no input, and so overlaps the kernel before. A lane sums every `lanes`-th group
-// of its row in ascending order, whatever the number of inputs.
+// loads. That needs no input, and so overlaps the kernel before. A row is summed in `lanes` strands,
+// each of every `lanes`-th group in ascending order, whatever the number of inputs.
 #pragma once
 
 #include "formats/formats.cuh"
@@ -15,22 +15,38 @@ struct Codes {
     int sums[2];
 };
 
-DEVICE Codes load_codes(const Rows& x, size_t group) {
-    const int4* words = reinterpret_cast<const int4*>(x.codes) + 2 * group;
-    const int4 low = words[0], high = words[1];
-    const int2 scale = reinterpret_cast<const int2*>(x.scales)[group];
+DEVICE Codes make_codes(int4 low, int4 high, int2 scale) {
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w},
             __int_as_float(scale.x),
             {short(scale.y), scale.y >> 16}};
 }
 
-// The block asks for all of a run of groups at once, where its loop would wait for each in turn.
-DEVICE void prefetch_codes(const Rows& x, int first, int count) {
-    for (int g = threadIdx.x; g < count; g += blockDim.x) {
-        prefetch_near(x.codes + 32 * size_t(first + g));
-        if (g % 4 == 0) prefetch_near(x.scales + first + g);
-    }
+DEVICE Codes load_codes(const Rows& x, size_t group) {
+    const int4* words = reinterpret_cast<const int4*>(x.codes) + 2 * group;
+    return make_codes(words[0], words[1], reinterpret_cast<const int2*>(x.scales)[group]);
 }
+
+// Groups of activations in shared memory, in three planes so that neighbours read other banks.
+struct Window {
+    int4 *lows, *highs;
+    int2* scales;
+
+    DEVICE Window(uint8_t* memory, int groups)
+        : lows(reinterpret_cast<int4*>(memory)), highs(lows + groups + WINDOW_GAP / 16), scales(reinterpret_cast<int2*>(highs + groups)) {}
+
+    // Shared among `threads` threads, of which this is the `thread`th.
+    DEVICE void start_copy(int to, const Rows& x, size_t first, int count, int thread, int threads) const {
+        int4* const plane = (thread % 2 ? highs : lows) + to;
+        const int4* const codes = reinterpret_cast<const int4*>(x.codes) + 2 * first + thread % 2;
+#pragma unroll 1
+        for (int g = thread / 2; g < count; g += threads / 2) {
+            copy_async_cached(plane + g, codes + 2 * g);
+            if (thread % 2) copy_async_cached(scales + to + g, reinterpret_cast<const int2*>(x.scales) + first + g);
+        }
+    }
+
+    DEVICE Codes operator[](int i) const { return make_codes(lows[i], highs[i], scales[i]); }
+};
 
 template <class F> DEVICE float accumulate(const Group& weights, const Codes& x, float sum) {
     return fmaf(group_dot<F>(weights, x.codes, x.sums[0], x.sums[1]), x.scale, sum);
@@ -50,65 +66,89 @@ template <class F> DEVICE const uint8_t* share_table() {
 }
 
 template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
+    // Each of a row's first eight strands stores the results of every eighth input.
+    constexpr int STORERS = 8, STORES = (MAX_INPUTS + STORERS - 1) / STORERS;
     const uint8_t* table = share_table<F>();
     if (!await_weights(a)) return;
-    if (F::TABLE_BYTES > 0) __syncthreads();
     const Inputs inputs = block_inputs(a);
     if (inputs.count == 0) return await_previous(a.control);
 
-    const int lane = threadIdx.x & (a.lanes - 1), slot = threadIdx.x >> (__ffs(a.lanes) - 1);
+    // Neighbours copy the same row but sum different ones, so that they share their activations.
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, shift = __ffs(a.lanes) - 1;
+    const int warp_rows = WARP >> shift, copy_slot = threadIdx.x >> shift;
+    const int slot = warp * warp_rows + (lane & (warp_rows - 1)), strand = lane >> (5 - shift);
     const int groups = a.cols / 32, row_bytes = groups_bytes<F>(groups);
-    uint8_t* staged = shared_memory() + slot * a.stage_bytes;
-    int sources[MAX_INPUTS];
-#pragma unroll
-    for (int i = 0; i < MAX_INPUTS; i++) {
-        // A lone row needs no look at the list of pairs.
-        const bool first_row = i >= inputs.count || (MAX_INPUTS == 1 && a.top_k);
-        sources[i] = first_row ? 0 : inputs.source(i) * (a.x.width / 32);
-    }
+    uint8_t* const staged = shared_memory();
+    const Window window(staged + MATVEC_WARPS * warp_rows * a.stage_bytes, a.window_groups);
+    const int span = MAX_INPUTS == 1 ? a.window_groups : a.window_groups / inputs.count & -a.lanes;
+    const int stage_groups = min(a.stage_groups, span);
+    // A lone row needs no look at the list of pairs.
+    const int source = MAX_INPUTS == 1 && a.top_k ? 0 : inputs.source(min(lane, inputs.count - 1)) * (a.x.width / 32);
+    int held_first = 0, held_end = 0;
 
     for (int index = blockIdx.x; index < a.tiles; index += gridDim.x) {
-        const Tile tile = find_tile(a, index, MATVEC_WARPS * WARP >> (__ffs(a.lanes) - 1));
-        const uint8_t* row = tile.row(slot, row_bytes);
-        float sums[MAX_INPUTS] = {};
-        for (int first = 0; first < groups; first += a.stage_groups) {
-            const int count = min(a.stage_groups, groups - first);
-            const uint8_t* piece = row + groups_bytes<F>(first);
-            if (a.control.tune & 1) stage<false>(staged, piece, groups_bytes<F>(count), lane, a.lanes);
-            else stage<true>(staged, piece, groups_bytes<F>(count), lane, a.lanes);
-            commit_copies();
-            const bool live = index != blockIdx.x || first > 0 || a.top_k || await_inputs(a.control);
+        const Tile tile = find_tile(a, index, MATVEC_WARPS * warp_rows);
+        const bool real = tile.first_row + slot < tile.end_row && strand < STORERS;
+        float sums[MAX_INPUTS] = {}, adds[STORES] = {}, bias = 0.0f;
+        size_t places[STORES];
+        for (int first = 0; first < groups; first += stage_groups) {
+            const int count = min(stage_groups, groups - first), skipped = groups_bytes<F>(first);
+            stage(staged + copy_slot * a.stage_bytes, tile.row(copy_slot, row_bytes) + skipped,
+                  groups_bytes<F>(count), threadIdx.x & (a.lanes - 1), a.lanes);
+            const uint8_t* piece = staged + slot * a.stage_bytes + misalignment(tile.row(slot, row_bytes) + skipped);
+            if (held_end == 0 && !a.top_k && !await_inputs(a.control)) return commit_copies(), wait_for_copies<0>();
+
             const int x_first = tile.first_col / 32 + first;
-            // A single input's codes are fetched a turn ahead, the first while the weights arrive.
-            Codes next;
-            if (MAX_INPUTS == 1) next = load_codes(a.x, sources[0] + x_first + min(lane, count - 1));
-            if (MAX_INPUTS == 1 && index == blockIdx.x && !(a.control.tune & 2)) prefetch_codes(a.x, sources[0] + x_first, count);
-            wait_for_copies<0>();
-            if (!live) return;
-            __syncwarp();
-#pragma unroll(MAX_INPUTS == 1 ? 2 : 1)
-            for (int g = lane; g < count; g += a.lanes) {
-                const Group weights = F::unpack(staged + misalignment(piece), g, table);
+            const bool moves = x_first < held_first || x_first + count > held_end;
+            if (moves) {
+                if (held_end > 0) __syncthreads();
+                const int length = min(span, groups - first);
+                held_first = x_first, held_end = x_first + length;
                 if constexpr (MAX_INPUTS == 1) {
-                    const Codes x = next;
-                    next = load_codes(a.x, sources[0] + x_first + min(g + a.lanes, count - 1));
-                    sums[0] = accumulate<F>(weights, x, sums[0]);
+                    window.start_copy(0, a.x, source + x_first, length, threadIdx.x, MATVEC_WARPS * WARP);
                 } else {
-#pragma unroll
-                    for (int i = 0; i < MAX_INPUTS; i++) {
-                        // Inputs come in twos, so that their loads overlap.
-                        if (i % 2 == 0 && i >= inputs.count) break;
-                        sums[i] = accumulate<F>(weights, load_codes(a.x, sources[i] + x_first + g), sums[i]);
+                    for (int i = warp; i < inputs.count; i += MATVEC_WARPS) {
+                        window.start_copy(i * span, a.x, shuffle(source, i) + x_first, length, lane, WARP);
                     }
+                }
+            }
+            commit_copies();
+            if (first == 0 && real) {
+                bias = tile.bias(slot);
+#pragma unroll
+                for (int n = 0; n < STORES; n++) {
+                    places[n] = tile.place(slot, inputs.target(min(STORERS * n + strand, inputs.count - 1)));
+                    if (tile.part.add) adds[n] = tile.part.add[places[n]];
+                }
+            }
+            wait_for_copies<0>();
+            moves ? __syncthreads() : __syncwarp();
+#pragma unroll(MAX_INPUTS == 1 ? 2 : 1)
+            for (int g = strand; g < count; g += a.lanes) {
+                const Group weights = F::unpack(piece, g, table);
+#pragma unroll
+                for (int i = 0; i < MAX_INPUTS; i++) {
+                    if (i > 0 && i >= inputs.count) break;
+                    sums[i] = accumulate<F>(weights, window[i * span + x_first - held_first + g], sums[i]);
                 }
             }
             __syncwarp();
         }
+
+        float products[STORES] = {};
 #pragma unroll
         for (int i = 0; i < MAX_INPUTS; i++) {
-            if (i >= inputs.count) break;
-            const float sum = lanes_sum(sums[i], a.lanes);
-            if (lane == 0) tile.store(slot, inputs.target(i), sum);
+            if (i > 0 && i >= inputs.count) break;
+            // The order of `lanes_sum`.
+#pragma unroll
+            for (int step = WARP / 2; step > 0; step /= 2) {
+                if (step >= warp_rows) sums[i] += shuffle_xor(sums[i], step);
+            }
+            if (strand == i % STORERS) products[i / STORERS] = sums[i];
+        }
+#pragma unroll
+        for (int n = 0; n < STORES; n++) {
+            if (real && STORERS * n + strand < inputs.count) tile.part.out[places[n]] = tile.finish(products[n], bias, adds[n]);
         }
     }
 }

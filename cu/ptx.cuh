@@ -95,7 +95,8 @@ DEVICE float fast_exp2(float x) {
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Starts to copy 16 aligned bytes to shared memory. They are there after `commit_copies` and a
-// `wait_for_copies` that covers that batch; other threads need a barrier as well.
+// `wait_for_copies` that covers that batch; other threads need a barrier as well. It takes no cache
+// hint, as with one ptxas 13.0 emits an illegal instruction for some addresses.
 DEVICE void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global));
@@ -104,15 +105,12 @@ DEVICE void copy_async(void* shared, const void* global) {
 #endif
 }
 
-// The same for weights that are read once. They leave the L2 cache first, so that a token's
-// gigabytes do not push out the kernels' code and the small vectors.
-DEVICE void copy_async_once(void* shared, const void* global) {
+// The same for what many blocks read. Going through the L1 cache, it reaches a multiprocessor once.
+template <class T> DEVICE void copy_async_cached(T* shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "l"(policy));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(sizeof(T)));
 #else
-    *static_cast<uint4*>(shared) = __ldcs(static_cast<const uint4*>(global));
+    *shared = *global;
 #endif
 }
 
@@ -130,7 +128,6 @@ template <int PENDING> DEVICE void wait_for_copies() {
 }
 
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-DEVICE void prefetch_near(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 #if HAS_TENSOR_CORES
 // ldmatrix: four 8 x 8 tiles of halves. Lane i gives the address of row i % 8 of tile i / 8.

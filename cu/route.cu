@@ -11,80 +11,51 @@ DEVICE int rank_key(float x) {
 
 DEVICE float key_value(int key) { return __int_as_float(key ^ (key >> 31 & INT32_MAX)); }
 
-// One row's logits, as scores.
-struct Scores {
-    const float* logits;  // Null where all are 0.
-    int scoring;
-    bool raw;  // Renormalizing cancels the softmax's denominator, so then the logits serve.
-    float top = NO_SCORE, total = 0.0f;
+// A lane holds the keys of every 32nd expert, N in all. With a fixed N they stay in registers, and
+// a lone warp's time goes mostly on branches.
+template <int N> struct Keys {
+    int keys[N];
 
-    DEVICE Scores(const RouteArgs& a, size_t row)
-        : logits(a.logits ? a.logits + row * a.experts : nullptr),
-          scoring(a.scoring),
-          raw(scoring == SCORING_SOFTMAX && a.normalize && !a.bias && !a.groups && !a.given) {
-        if (scoring != SCORING_SOFTMAX || raw) return;
-        for (int e = threadIdx.x % WARP; e < a.experts; e += WARP) top = fmaxf(top, logit(e));
-        top = lanes_max(top);
-        for (int e = threadIdx.x % WARP; e < a.experts; e += WARP) total += portable_exp(logit(e) - top);
-        total = lanes_sum(total);
+    DEVICE int expert(int i) const { return i * WARP + threadIdx.x % WARP; }
+
+    // Removes the best of the experts from `first` to `end`, and returns its key and its index.
+    DEVICE int2 take_best(int first = 0, int end = INT32_MAX) {
+        const auto key = [&](int i) { return expert(i) >= first && expert(i) < end ? keys[i] : INT32_MIN; };
+        int best = INT32_MIN, found = -INT32_MAX;
+#pragma unroll
+        for (int i = 0; i < N; i++) best = max(best, key(i));
+        best = warp_max(best);
+#pragma unroll
+        for (int i = N - 1; i >= 0; i--) found = key(i) == best ? -expert(i) : found;
+        found = -warp_max(found);
+#pragma unroll
+        for (int i = 0; i < N; i++) keys[i] = expert(i) == found ? INT32_MIN : keys[i];
+        return make_int2(best, found);
     }
 
-    DEVICE float logit(int expert) const { return logits ? logits[expert] : 0.0f; }
-
-    DEVICE float of(float logit) const {
-        if (raw) return logit;
-        if (scoring == SCORING_SOFTMAX) return portable_exp(logit - top) / total;
-        return scoring == SCORING_SIGMOID ? sigmoid(logit) : sqrtf(softplus(logit));
+    // Gives the lowest key to the experts outside the best groups.
+    DEVICE void drop_groups(const RouteArgs& a) {
+        const int size = a.experts / a.groups, lane = threadIdx.x % WARP;
+        Keys rest = *this;
+        float total = 0.0f;
+#pragma unroll 1
+        for (int turn = 0; turn < 2 * a.groups; turn++) {
+            const float best = key_value(rest.take_best(turn / 2 * size, (turn / 2 + 1) * size).x);
+            if (turn / 2 == lane) total += best;
+        }
+        int rank = 0;
+#pragma unroll 1
+        for (int group = 0; group < a.groups; group++) {
+            const float other = shuffle(total, group);
+            rank += other > total || (other == total && group < lane);
+        }
+        const uint32_t kept = votes(rank < a.used_groups);
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            if (expert(i) < a.experts && !(kept >> expert(i) / size & 1)) keys[i] = rank_key(NO_SCORE);
+        }
     }
 };
-
-// Gives the lowest key to the experts outside the best groups.
-DEVICE void drop_groups(const RouteArgs& a, int* keys, float* totals) {
-    const int size = a.experts / a.groups, lane = threadIdx.x % WARP;
-    __syncwarp();
-    for (int group = lane; group < a.groups; group += WARP) {
-        int best = INT32_MIN, second = INT32_MIN;
-        for (int e = group * size; e < (group + 1) * size; e++) {
-            second = max(second, min(best, keys[e]));
-            best = max(best, keys[e]);
-        }
-        totals[group] = key_value(best) + key_value(second);
-    }
-    __syncwarp();
-    for (int group = lane; group < a.groups; group += WARP) {
-        int rank = 0;
-        for (int i = 0; i < a.groups; i++) rank += totals[i] > totals[group] || (totals[i] == totals[group] && i < group);
-        for (int e = group * size; rank >= a.used_groups && e < (group + 1) * size; e++) keys[e] = rank_key(NO_SCORE);
-    }
-    __syncwarp();
-}
-
-// Returns the i-th best expert to lane i. A lane looks after every 32nd key.
-DEVICE int choose(const RouteArgs& a, const Scores& scores, int* keys) {
-    const int lane = threadIdx.x % WARP;
-    // Loads come first and alone, so that they are all in flight together.
-#pragma unroll 8
-    for (int e = lane; e < a.experts; e += WARP) keys[e] = __float_as_int(scores.logit(e));
-#pragma unroll 2
-    for (int e = lane; e < a.experts; e += WARP) {
-        keys[e] = rank_key(scores.of(__int_as_float(keys[e])) + (a.bias ? a.bias[e] : 0.0f));
-    }
-    if (a.groups) drop_groups(a, keys, reinterpret_cast<float*>(keys + a.experts));
-
-    int chosen = 0;
-#pragma unroll 1
-    for (int rank = 0; rank < a.top_k; rank++) {
-        int best = INT32_MIN, expert = 0;
-#pragma unroll 4
-        for (int e = lane; e < a.experts; e += WARP) {
-            if (keys[e] > best) best = keys[e], expert = e;
-        }
-        expert = -warp_max(best == warp_max(best) ? -expert : INT32_MIN);
-        if (expert % WARP == lane) keys[expert] = INT32_MIN;
-        if (rank == lane) chosen = expert;
-    }
-    return chosen;
-}
 
 // A softmax of the logarithms of sigmoid scores, with a lane for each pick and then each shared
 // expert. Stores the latter's weights, and returns the former's before their scale.
@@ -98,17 +69,59 @@ DEVICE float weigh_beside_shared(const RouteArgs& a, size_t row, float pick_logi
     return weight;
 }
 
-// Leaves a row's picks in `chosen` and in the output.
-DEVICE void pick(const RouteArgs& a, size_t row, int* keys, int* chosen) {
+// Leaves a row's picks in `chosen` and in the output. A lane past the last expert repeats it.
+template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&biases)[N], int* chosen) {
     const int lane = threadIdx.x % WARP;
+    const auto logit = [&](int expert) { return a.logits ? a.logits[row * a.experts + min(expert, a.experts - 1)] : 0.0f; };
+    Keys<N> ranked;
+    float scores[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) scores[i] = logit(ranked.expert(i));
+
+    // Renormalizing cancels the softmax's denominator, so then the logits serve as scores.
+    const bool raw = a.scoring == SCORING_SOFTMAX && a.normalize && !a.bias && !a.groups && !a.given;
+    if (a.scoring == SCORING_SIGMOID) {
+#pragma unroll
+        for (float& score : scores) score = sigmoid(score);
+    } else if (a.scoring == SCORING_SQRT_SOFTPLUS) {
+#pragma unroll
+        for (float& score : scores) score = sqrtf(softplus(score));
+    } else if (!raw) {
+        float top = NO_SCORE, total = 0.0f;
+#pragma unroll
+        for (float score : scores) top = fmaxf(top, score);
+        top = lanes_max(top);
+#pragma unroll
+        for (int i = 0; i < N; i++) total += scores[i] = ranked.expert(i) < a.experts ? portable_exp(scores[i] - top) : 0.0f;
+        total = lanes_sum(total);
+#pragma unroll
+        for (float& score : scores) score /= total;
+    }
+
     const bool mine = lane < a.top_k;
-    const Scores scores(a, row);
     const size_t at = row * 2 * a.top_k + (mine ? lane : 0);
-    const int expert = a.given ? int(a.given[at]) : choose(a, scores, keys);
-    float weight = scores.of(scores.logit(expert));
+    int expert = 0;
+    if (a.given) {
+        expert = int(a.given[at]);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) ranked.keys[i] = ranked.expert(i) < a.experts ? rank_key(scores[i] + biases[i]) : INT32_MIN;
+        if (a.groups) ranked.drop_groups(a);
+#pragma unroll 1
+        for (int rank = 0; rank < a.top_k; rank++) {
+            const int best = ranked.take_best().y;
+            expert = rank == lane ? best : expert;
+        }
+    }
+    float weight = 0.0f;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        const float score = shuffle(scores[i], expert % WARP);
+        weight = i == expert / WARP ? score : weight;
+    }
     if (a.given) weight *= a.given[at + a.top_k];
-    if (scores.raw) weight = portable_exp(weight - shuffle(weight, 0));
-    if (a.shared) weight = weigh_beside_shared(a, row, scores.logit(expert));
+    if (raw) weight = portable_exp(weight - shuffle(weight, 0));
+    if (a.shared) weight = weigh_beside_shared(a, row, logit(expert));
     else if (a.normalize) weight /= fmaxf(lanes_sum(mine ? weight : 0.0f), 0x1p-14f);
     if (!mine) return;
     chosen[lane] = expert;
@@ -135,19 +148,18 @@ DEVICE bool make_jobs(const RouteArgs& a, const int* chosen, int pairs) {
     return before == 0 && !slot;
 }
 
-// In decode, one block has all the rows and a thread for every pair.
-KERNEL(route, RouteArgs, MAX_PAIRS, 1) {
+// In decode, one block has all the rows, and so a thread for every pair.
+template <int N> DEVICE void route(const RouteArgs& a) {
     __shared__ int chosen[MAX_PAIRS];
     __shared__ int misses;
-    if (a.bias && 32 * threadIdx.x < a.experts) prefetch(a.bias + 32 * threadIdx.x);
+    const int warp = threadIdx.x / WARP;
+    float biases[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) biases[i] = a.bias ? a.bias[min(i * WARP + int(threadIdx.x % WARP), a.experts - 1)] : 0.0f;
     if (a.directory && 16 * threadIdx.x < a.experts) prefetch(a.directory + 16 * threadIdx.x);
     if (!begin(a.control)) return;
     if (threadIdx.x == 0) misses = 0;
-    const int warp = threadIdx.x / WARP;
-    int* keys = reinterpret_cast<int*>(shared_memory()) + warp * (a.experts + a.groups);
-    for (int i = warp; i < a.rows_per_block && warp < a.picking_warps; i += a.picking_warps) {
-        pick(a, size_t(blockIdx.x) * a.rows_per_block + i, keys, chosen + i * a.top_k);
-    }
+    if (warp < a.rows_per_block) pick(a, size_t(blockIdx.x) * a.rows_per_block + warp, biases, chosen + warp * a.top_k);
     __syncthreads();
 
     const int pairs = a.rows_per_block * a.top_k;
@@ -166,3 +178,9 @@ KERNEL(route, RouteArgs, MAX_PAIRS, 1) {
     __threadfence_system();
     publish(&a.mailbox->posted, sequence);
 }
+
+// By the most experts.
+KERNEL(route_128, RouteArgs, MAX_PAIRS, 1) { route<128 / WARP>(a); }
+KERNEL(route_256, RouteArgs, MAX_PAIRS, 1) { route<256 / WARP>(a); }
+KERNEL(route_512, RouteArgs, MAX_PAIRS, 1) { route<512 / WARP>(a); }
+KERNEL(route_1024, RouteArgs, MAX_PAIRS, 1) { route<MAX_EXPERTS / WARP>(a); }

@@ -2,7 +2,7 @@
 
 #include "common.h"
 
-enum { MAX_TOP_K = 32, MAX_PAIRS = 512, MAX_EXPERTS = 4096 };
+enum { MAX_TOP_K = 32, MAX_PAIRS = 512, MAX_EXPERTS = 1024, MAX_GROUPS = 32 };
 enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 
 // How the host answers one miss.
@@ -71,7 +71,6 @@ typedef struct {
     PTR(float) shared_weights;
     int shared;  // Experts that compete with the picks for weight. A warp holds them all.
     int rows_per_block;
-    int picking_warps;  // Those for whose keys there is shared memory.
     int experts;
     int top_k;
     int scoring;

@@ -6,6 +6,7 @@ enum {
     MAX_PARTS = 4,
     MAX_DECODE_ROWS = 16,
     MATVEC_WARPS = 4,
+    WINDOW_GAP = 64,  // Bytes that put the two halves of a group of activations on different banks.
     // A tile of a bulk product: this many input rows by one of these counts of weight rows.
     TILE_INPUTS = 128,
     TENSOR_TILE_ROWS = 128,
@@ -47,4 +48,5 @@ typedef struct {
     int lanes;
     int stage_groups;
     int stage_bytes;
+    int window_groups;  // Of activations, for all inputs together.
 } MatmulArgs;

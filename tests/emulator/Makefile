@@ -1,5 +1,7 @@
 # Builds the fake driver into target/emulator. The driver asks for kernels when it needs them.
 
+# A built-in rule would try to link the dependency files.
+MAKEFLAGS += --no-builtin-rules
 ROOT := ../..
 OUT := $(ROOT)/target/emulator
 CXXFLAGS := -std=c++17 -O2 -g1 -fPIC -MMD -MP -march=native -ffp-contract=off -fno-math-errno \

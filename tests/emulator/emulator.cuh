@@ -91,13 +91,15 @@ using emulator::mma;
 using emulator::nanoseconds;
 using emulator::pause_briefly;
 
-DEVICE void copy_async_once(void* shared, const void* global) { copy_async(shared, global); }
+template <class T> DEVICE void copy_async_cached(T* shared, const T* global) {
+    if constexpr (sizeof(T) == 16) copy_async(shared, global);
+    else *shared = *global;
+}
 
 template <int PENDING> DEVICE void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 
 // A prefetch never faults, and kernels never overlap here.
 DEVICE void prefetch(const void*) {}
-DEVICE void prefetch_near(const void*) {}
 DEVICE void release_next_kernel() {}
 DEVICE void wait_for_previous_kernel() {}
 

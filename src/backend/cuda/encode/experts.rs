@@ -9,12 +9,10 @@ use crate::backend::cuda::tiers::Mailboxes;
 use crate::error::Result;
 use crate::experts::Catalog;
 use crate::plan::{Bank, BankId, BankMatrix, Experts, Norm, Route, Scoring};
-use crate::sys::cuda::{Address, Dimensions};
+use crate::sys::cuda::Address;
 
 /// Bounds the gate and up outputs that exist at once in prefill.
 const INNER_BYTES: usize = 256 << 20;
-/// The shared memory in which a router ranks experts.
-const ROUTE_KEYS_BYTES: usize = 40 << 10;
 /// Far below a desktop's watchdog, and above all but a stalled disk's reads.
 const PATIENCE_NS: u32 = 250_000_000;
 
@@ -84,6 +82,11 @@ pub fn obstacle(bank: &Bank) -> Option<String> {
     size.or(rows::obstacle(bank.matrices[2].cols)).or(rows::obstacle(bank.matrices[2].rows))
 }
 
+pub fn route_obstacle(op: &Route) -> Option<String> {
+    let too_many = op.routing.groups.filter(|groups| groups.count > MAX_GROUPS as usize);
+    too_many.map(|groups| format!("{} groups of experts are more than {MAX_GROUPS}", groups.count))
+}
+
 /// The most pairs in one launch.
 pub fn max_entries(bank: &Bank, path: &Path) -> usize {
     let fitting = INNER_BYTES / (10 * bank.matrices[2].cols);
@@ -128,13 +131,15 @@ impl Encoder<'_> {
             self.post(posting, op, &mut argument);
         }
         let rows_per_block = argument.rows_per_block as usize;
-        let keys_bytes = 4 * (bank.experts + argument.groups as usize);
-        let warps = rows_per_block.min(ROUTE_KEYS_BYTES / keys_bytes);
-        argument.picking_warps = warps as i32;
         let threads = if argument.host_x == 0 { 32 * rows_per_block } else { MAX_PAIRS as usize };
         let size = blocks(self.rows / rows_per_block, 1, threads);
-        let size = Dimensions { shared_bytes: warps * keys_bytes, ..size };
-        self.launch(Kernel("route", "route", None), size, &argument)
+        let name = match bank.experts {
+            ..=128 => "route_128",
+            129..=256 => "route_256",
+            257..=512 => "route_512",
+            _ => "route_1024",
+        };
+        self.launch(Kernel("route", name, None), size, &argument)
     }
 
     fn post(&self, posting: &Posting, op: &Route, argument: &mut RouteArgs) {

@@ -64,6 +64,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
         Op::Heads(items) => attention::heads_obstacle(plan, items, path),
         Op::Select(op) => select::obstacle(plan, op),
         Op::Attention(op) => attention::obstacle(op),
+        Op::Route(op) => experts::route_obstacle(op),
         Op::Experts(op) => experts::obstacle(plan.bank(op.bank)),
         _ => None,
     }

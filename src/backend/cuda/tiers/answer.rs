@@ -53,14 +53,15 @@ impl Answerer {
         self.transit_used = 0;
         let pairs = rows * tiers.catalog().bank(bank).top_k;
         self.group(tiers, bank, mailbox.picks(pairs));
-        let outcome = if self.lease_misses(tiers) {
+        let on_lane = self.lane_share(tiers, bank);
+        let outcome = if self.lease_misses(tiers, on_lane) {
             for demand in &self.demands {
                 tiers.count(demand.id, demand.tier, demand.rows, rows);
             }
             tiers.store.drop_guesses(bank);
             tiers.store.usage().mailbox_misses.add(self.misses.len());
             tiers.protect(self.demands.iter().map(|demand| demand.id), true);
-            let served = self.serve(tiers, bank, rows, mailbox);
+            let served = self.serve(tiers, bank, rows, on_lane, mailbox);
             tiers.protect(self.demands.iter().map(|demand| demand.id), false);
             served.map(|()| Outcome::Answered)
         } else {
@@ -88,10 +89,23 @@ impl Answerer {
         });
     }
 
+    fn in_ram(&self) -> usize {
+        self.demands.iter().filter(|demand| demand.tier == Tier::Ram).count()
+    }
+
+    /// How many of the coldest experts in RAM the lane takes.
+    fn lane_share(&mut self, tiers: &Tiers, bank: BankId) -> usize {
+        let in_ram = self.demands.iter().filter(|demand| demand.tier == Tier::Ram);
+        let from_disk = self.demands.iter().any(|demand| demand.tier == Tier::Disk);
+        let filling = tiers.vram.free_slots(tiers.catalog().class(self.demands[0].id)) > 0;
+        let rows = in_ram.map(|demand| demand.rows);
+        self.lane.as_mut().map_or(0, |lane| lane.share(bank, rows, filling || from_disk))
+    }
+
     /// Starts the reads, and returns whether there is room for every miss.
-    fn lease_misses(&mut self, tiers: &mut Tiers) -> bool {
+    fn lease_misses(&mut self, tiers: &mut Tiers, on_lane: usize) -> bool {
         let mut missing = self.demands.iter().filter(|demand| demand.tier != Tier::Vram);
-        missing.clone().count() <= 2 * tiers.transit_slots(self.demands[0].id)
+        missing.clone().count() - on_lane <= 2 * tiers.transit_slots(self.demands[0].id)
             && missing.all(|demand| {
                 tiers.store.fetch(demand.id).map(|lease| self.misses.push(lease)).is_some()
             })
@@ -106,18 +120,11 @@ impl Answerer {
         tiers: &mut Tiers,
         bank: BankId,
         rows: usize,
+        on_lane: usize,
         mailbox: &mut Mailbox,
     ) -> Result<()> {
-        let in_ram = self.demands.iter().filter(|demand| demand.tier == Tier::Ram);
-        let (ready, from_disk) =
-            (in_ram.clone().count(), self.demands.iter().any(|demand| demand.tier == Tier::Disk));
-        let filling = tiers.vram.free_slots(tiers.catalog().class(self.demands[0].id)) > 0;
-        let on_lane = match &mut self.lane {
-            Some(lane) => lane.share(bank, in_ram.map(|demand| demand.rows), filling || from_disk),
-            None => 0,
-        };
         // The hottest cross the bus, since only they may earn a slot on the way.
-        for _ in 0..ready - on_lane {
+        for _ in 0..self.in_ram() - on_lane {
             self.order_copy(tiers, 0, mailbox);
         }
         for lease in &self.misses[..on_lane] {

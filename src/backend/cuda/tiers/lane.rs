@@ -11,7 +11,7 @@ use crate::gguf::Gguf;
 use crate::plan::{Bank, BankId, DECODE_ROWS, Plan, Weight};
 use crate::sys::workers::Workers;
 
-const MAX_JOBS: usize = 32;
+const MAX_JOBS: usize = 64;
 /// Long enough for workers to stay awake from one layer to the next, and between tokens.
 const SPIN: Duration = Duration::from_millis(3);
 /// What a further row costs beside an expert's first, which also pays for reading the weights.
@@ -35,6 +35,7 @@ pub struct Lane {
     /// Whether to take half of the work even where that is slower.
     forced: bool,
     layers: usize,
+    head_start: f64,
 }
 
 // SAFETY: the pointers name memory that only this lane and the GPU use, in turns.
@@ -89,6 +90,7 @@ impl Lane {
             lane_s: 1.0 / bus_bytes_per_s,
             forced,
             layers: 0,
+            head_start: crate::backend::cuda::gpu::tune("BIAS", 7) as f64 / 10.0,
         })
     }
 
@@ -112,11 +114,14 @@ impl Lane {
         }
         // However slow the bus, some experts must cross it, or the cache would never adapt.
         self.layers += 1;
+        if self.layers == 3000 {
+            eprintln!("lane {:.1} GB/s bus {:.1}", 1e-9 / self.lane_s, 1e-9 / self.bus_s);
+        }
         let most = (count - usize::from(self.layers.is_multiple_of(7))).min(MAX_JOBS);
         let (mut taken, mut lane_s) = (0, 0.0);
         for rows in rows.rev().take(most) {
             lane_s += self.lane_s * cost(rows);
-            if lane_s >= self.bus_s * (count - taken) as f64 {
+            if lane_s >= self.bus_s * ((count - taken) as f64 + self.head_start) {
                 break;
             }
             taken += 1;
