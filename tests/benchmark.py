@@ -1,0 +1,171 @@
+#!/usr/bin/env python3
+"""Measures every regime of docs/performance.md, and llama.cpp beside it when given its path.
+
+Writes each model into FOLDER, which must be on the disk to be measured, and removes it afterwards.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness import BINARY, GRANITE, GRANITE_Q8_0
+
+GIB = 2**30
+PREFILL, DECODE, DEEP = 4096, 256, 32768
+LLAMA_ON_GPU = ["-ngl", 99, "-fa", "on", "-t", len(os.sched_getaffinity(0))]
+LLAMA_IN_RAM = [*LLAMA_ON_GPU, "-ub", 4096, "-cmoe", "-lm", "none"]
+LLAMA_CACHE = ["--moe-cache-mib", 2048, "--moe-cache-cpu-share", 0.5]
+
+
+@dataclass
+class Regime:
+    name: str
+    shape: list
+    """What `pulsar synth` takes, or the type of a Granite."""
+    settings: list = field(default_factory=list)
+    cache_shares: tuple = ()
+    """Of the experts: those in VRAM and those in RAM."""
+    prefill: int = PREFILL
+    decode: int = DECODE
+    depth: int = 0
+    llama: list = None
+    llama_decode: list = field(default_factory=list)
+    """Further settings, where decode's best are not prefill's."""
+
+
+def resident(name, *shape, **others):
+    return Regime(name, list(shape), llama=[*LLAMA_ON_GPU, "-ub", 2048], **others)
+
+
+def without_gpu(kind):
+    settings, llama = ["--gpu", "off", "--threads", 2], ["-ngl", 0, "-t", 2]
+    return Regime(f"cpu-{kind}", [kind], settings, prefill=256, decode=64, llama=llama)
+
+
+REGIMES = [
+    resident("resident", "a3b"),
+    resident("deep", "a3b", prefill=0, depth=DEEP),
+    Regime("ram", ["hy3"], ["--dev-cache-gb", 2], llama=LLAMA_IN_RAM, llama_decode=LLAMA_CACHE),
+    Regime("disk", ["hy3"], ["--dev-cache-gb", 2, "--cache-gb", 5]),
+    resident("qwen3.6", "qwen35moe", "--map", "down_exps.=q4_K"),
+    resident("gpt-oss", "gpt-oss"),
+    Regime("glm-5.2", ["glm-5.2", "--layers", 7], cache_shares=(0.1, 0.25)),
+    Regime("v4", ["v4", "--layers", 6], cache_shares=(0.1, 0.25)),
+    without_gpu("q8_0"),
+    without_gpu("q4_K"),
+]
+
+
+def run(*command):
+    """Returns what a command printed, and its peak resident memory."""
+    env = {**os.environ, "PULSAR_NO_WARM": "1"}
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, env=env) as process:
+        output = process.stdout.read().decode()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {' '.join(map(str, command))}")
+    return output, usage.ru_maxrss * 1024
+
+
+def write_model(shape, path):
+    if shape == ["q8_0"]:
+        shutil.copyfile(GRANITE_Q8_0, path)
+    elif shape == ["q4_K"]:
+        run(BINARY, "quant", "-i", GRANITE, "-o", path, "--default", "q4_K")
+    else:
+        run(BINARY, "synth", *shape, "-o", path)
+
+
+def settings_of(regime, model):
+    if not regime.cache_shares:
+        return regime.settings
+    plan = json.loads(run(BINARY, "plan", "-m", model, "--json")[0])
+    vram, ram = (share * plan["expert_bytes"] / GIB for share in regime.cache_shares)
+    return ["--dev-cache-gb", vram, "--cache-gb", ram]
+
+
+def measure_pulsar(regime, model, repeat):
+    settings = ["-m", model, *settings_of(regime, model), "--json"]
+    sizes = ["-p", regime.prefill, "-n", regime.decode, "-d", regime.depth, "-r", repeat]
+    output, peak_bytes = run(BINARY, "bench", *settings, *sizes)
+    plan = json.loads(run(BINARY, "plan", *settings)[0])
+    return {**json.loads(output), "peak_rss_bytes": peak_bytes, "plan": plan}
+
+
+def measure_llama(regime, model, repeat, program):
+    """The medians of `llama-batched-bench`, which also feeds random tokens."""
+
+    def rates(prompts, decode, more):
+        # Each length's first run warms up.
+        lengths = ",".join(str(prompt) for prompt in prompts for _ in range(repeat + 1))
+        sizes = ["-npp", lengths, "-ntg", decode, "-npl", 1, "-c", max(prompts) + decode + 256]
+        settings = [*regime.llama, *more, "-b", 4096, "--output-format", "jsonl"]
+        output, _ = run(program, "-m", model, *settings, *sizes)
+        rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        return {prompt: [row for row in rows if row["pp"] == prompt][1:] for prompt in prompts}
+
+    short = max(regime.depth, 32)
+    if regime.llama_decode:
+        runs = rates([short], regime.decode, regime.llama_decode) | rates([regime.prefill], 1, [])
+    else:
+        runs = rates([n for n in [regime.prefill, short] if n], regime.decode, [])
+    result = {"decode": statistics.median(row["speed_tg"] for row in runs[short])}
+    if regime.prefill:
+        result["prefill"] = statistics.median(row["speed_pp"] for row in runs[regime.prefill])
+    return result
+
+
+def describe(name, ours, llama):
+    for kind in ["decode", "prefill"]:
+        if test := ours.get(kind):
+            rate, other = test["tokens_per_s"], llama.get(kind)
+            peer = f"{other:9.1f} {rate / other:5.2f}x" if other else " " * 16
+            hits = "/".join(f"{100 * (share or 0):.0f}" for share in test["hit_rates"].values())
+            print(f"{name:10}{kind:8}{rate:9.1f}{peer}{test['share_of_limit']:7.0%}{hits:>11}")
+    disk = ours["decode"]["limits_bytes_per_s"].get("disk", 0) / 1e9
+    print(
+        f"{'':10}append {ours['append_decode_steps']:.1f} steps, "
+        f"planned {ours['plan']['decode_tokens_per_s']:.1f} tok/s, "
+        f"peak RSS {ours['peak_rss_bytes'] / GIB:.2f} GiB, disk {disk:.2f} GB/s",
+        flush=True,
+    )
+
+
+def main():
+    names = [regime.name for regime in REGIMES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="takes up to 26 GB at a time")
+    parser.add_argument("regimes", nargs="*", help=f"any of {', '.join(names)} (default: all)")
+    parser.add_argument("--llama", metavar="PATH", help="llama.cpp's llama-batched-bench")
+    parser.add_argument("--repeat", type=int, default=3, help="runs for each median")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="append every figure here")
+    parser.add_argument("--keep", action="store_true", help="keep the models for the next run")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.regimes) - set(names):
+        parser.error(f"no regime is called {', '.join(unknown)}")
+
+    chosen = [regime for regime in REGIMES if regime.name in (args.regimes or names)]
+    print(f"{'':18}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}", flush=True)
+    for regime, following in zip(chosen, [*chosen[1:], None], strict=True):
+        model = args.folder / f"benchmark-{regime.shape[0]}.gguf"
+        if not model.exists():
+            write_model(regime.shape, model)
+        ours = measure_pulsar(regime, model, args.repeat)
+        compared = args.llama and regime.llama
+        llama = measure_llama(regime, model, args.repeat, args.llama) if compared else {}
+        describe(regime.name, ours, llama)
+        if args.json:
+            with args.json.open("a") as log:
+                record = {"regime": regime.name, **ours, "llama": llama}
+                print(json.dumps(record), file=log)
+        if not (args.keep or (following and following.shape == regime.shape)):
+            model.unlink()
+
+
+if __name__ == "__main__":
+    main()
