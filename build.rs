@@ -156,11 +156,7 @@ impl Nvcc {
         let mut modules = Vec::new();
         for source in files("cu", "cu")? {
             if stem(&source) == PER_FORMAT {
-                let formats = format::Format::ALL.iter().filter(|format| {
-                    format.is_quantized()
-                        && variable("TUNE_FORMATS")
-                            .is_none_or(|list| list.split(',').any(|name| name == format.name()))
-                });
+                let formats = format::Format::ALL.iter().filter(|format| format.is_quantized());
                 modules.extend(formats.map(|format| (source.clone(), Some(format.name()))));
             } else {
                 modules.push((source, None));

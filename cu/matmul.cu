@@ -1,14 +1,11 @@
 // The products of one quantized format. This file is compiled once for each, with FORMAT its name.
 
 #include "matvec.cuh"
-#include "matvec_old.cuh"
 #include "tensor_gemm.cuh"
 
 using Format = PASTE(format_, FORMAT);
 
 KERNEL(PASTE(matvec_, FORMAT), MatmulArgs, MATVEC_WARPS * WARP, 8) { matvec<Format, 1>(a); }
-
-KERNEL(PASTE(matvec_old_, FORMAT), MatmulArgs, MATVEC_WARPS * WARP, 8) { matvec_old<Format, 1>(a); }
 
 KERNEL(PASTE(matvec_rows_, FORMAT), MatmulArgs, MATVEC_WARPS * WARP, 6) {
     matvec<Format, MAX_DECODE_ROWS>(a);

@@ -5,16 +5,8 @@
 #define HAS_TENSOR_CORES (__CUDA_ARCH__ >= 800)
 
 // A kernel takes one struct from `args/`, named `a`. `blocks` is how many should fit on an SM.
-#define KERNEL(name, Args, threads, blocks) TIMED_KERNEL(name, Args, threads, blocks)
-#define TIMED_KERNEL(name, Args, threads, blocks) \
-    DEVICE void body_##name(const Args& a); \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const GRID_CONSTANT Args a) { \
-        const Control& c = reinterpret_cast<const Control&>(a); \
-        if (c.stamp && threadIdx.x + blockIdx.x + blockIdx.y + blockIdx.z == 0) c.stamp[1] = nanoseconds(); \
-        body_##name(a); \
-        if (c.stamp && (c.tune & 256) && threadIdx.x == 0) atomicMax(c.stamp + 2, (unsigned long long)nanoseconds()); \
-    } \
-    DEVICE void body_##name(const Args& a)
+#define KERNEL(name, Args, threads, blocks) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const GRID_CONSTANT Args a)
 #if __CUDA_ARCH__ >= 700
 #define GRID_CONSTANT __grid_constant__
 #else

@@ -59,6 +59,7 @@ template <int WIDTH> DEVICE void spread_attention(const AttentionArgs& a) {
         }
         __syncwarp();
         more ? stage(keys, a.keys, first + TILE_KEYS, key_start) : commit_copies();
+        softmax.add_distance_bias(a, w, scores, first);
         softmax.weigh(scores, first, a.scale * LOG2_E);
         wait_for_copies<1>();
         __syncwarp();

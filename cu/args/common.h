@@ -12,7 +12,6 @@ typedef struct {
     PTR(const int) position;  // Of the step's first row.
     PTR(int) halt;            // One more than the op that halted the step. Null where none can.
     PTR(unsigned long long) stamp;  // For a profile: when the kernel's inputs were ready.
-    unsigned long long tune;
 } Control;
 
 // What goes with 32 activation codes: value = scale * code.

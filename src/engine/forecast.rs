@@ -12,7 +12,7 @@ use crate::plan::Plan;
 /// That of a common NVMe drive, for when the model's own cannot be measured.
 const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
 /// What an op takes on a GPU beyond the time to read its weights.
-const OP_LATENCY_S: f64 = 3e-6;
+const OP_LATENCY_S: f64 = 3.8e-6;
 /// A layer's few misses seldom split evenly between the bus and the CPU lane.
 const LANE_EFFICIENCY: f64 = 0.6;
 /// With fewer picks than this for each expert, a census mistakes chance for habit.

@@ -73,9 +73,6 @@ impl Traffic {
 impl Limits {
     /// Run it before the model is loaded, while the memory is still free.
     pub fn measure(model: &Model, placement: &Placement, gpu: Option<&mut Gpu>) -> Result<Self> {
-        if std::env::var("TUNE_QUICK").is_ok() {
-            return Ok(Self { ram: 1e11, disk: None, gpu: gpu.map(Gpu::rates).transpose()? });
-        }
         let ram = Probe::new(placement)?.rate(TASK_BYTES, |bytes| {
             let words = bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
             black_box(words.fold(0, |sum, word| sum ^ word));

@@ -99,8 +99,7 @@ impl Gpu {
         // What counts is the code that the driver chose, which may be for an older card.
         let architecture = gpu.find(Kernel("logits", "best_of_segments", None))?.architecture()?;
         gpu.traits.tensor_cores = architecture >= 80;
-        gpu.traits.early_starts =
-            architecture >= 90 && gpu.context.driver_version()? >= 12030 && tune("PDL", 1) == 1;
+        gpu.traits.early_starts = architecture >= 90 && gpu.context.driver_version()? >= 12030;
         Ok(gpu)
     }
 
@@ -134,9 +133,7 @@ impl Gpu {
             if self.traits.tensor_cores {
                 function.allow_shared_bytes(room)?;
                 // Kernels share a multiprocessor only if they split its L1 cache alike.
-                if tune("CARVE", 100) <= 100 {
-                    function.prefer_shared_percent(tune("CARVE", 100))?;
-                }
+                function.prefer_shared_memory()?;
             }
             self.functions.insert(kernel, (function, room));
         }
@@ -167,31 +164,15 @@ impl Gpu {
         let end =
             self.prepare(Kernel("rows", "copy", None), blocks(1, 1, 32), &CopyArgs::default())?;
         let mut launches = [launches, &[end]].concat();
-        let mut stamps = vec![0u64; 4 * launches.len()];
+        let mut stamps = vec![0u64; launches.len()];
         let memory = DeviceBuf::new(&self.context, size_of_val(&*stamps))?;
         self.stream.zero(&memory, 0..size_of_val(&*stamps))?;
         for (index, launch) in launches.iter_mut().enumerate() {
-            launch.argument[offset_of!(Control, stamp) / 8] = memory.at(32 * index, 8);
+            launch.argument[offset_of!(Control, stamp) / 8] = memory.at(8 * index, 8);
         }
         let graph = self.capture(&launches, overlapped)?;
         self.stream.replay(&graph)?;
         self.stream.download(memory.address(), &mut stamps)?;
-        let dump = tune("DUMP", 0);
-        static CALLS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        if dump > 0 && overlapped && launches.len() > 40 {
-            let call = CALLS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-            for (launch, s) in launches.iter().zip(stamps.chunks(4)).filter(|_| call >= dump) {
-                let [x, y, z] = launch.size.grid;
-                eprintln!(
-                    "TL {call} {}:{x}x{y}x{z} {} {} {}",
-                    launch.stage.0.replace(' ', "_"),
-                    s[1],
-                    s[0],
-                    s[2]
-                );
-            }
-        }
-        let stamps: Vec<u64> = stamps.chunks(4).map(|s| s[0]).collect();
         let between = |pair: &[u64]| Duration::from_nanos(pair[1].saturating_sub(pair[0]));
         Ok(stamps.windows(2).map(between).collect())
     }
@@ -226,10 +207,6 @@ impl Gpu {
         }
         Ok(BYTES as f64 / best.as_secs_f64())
     }
-}
-
-pub(super) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
 }
 
 impl Launch {

@@ -84,7 +84,7 @@ impl Function {
     }
 
     /// Asks for this share of the L1 cache to serve as shared memory.
-    pub fn prefer_shared_percent(&self, percent: usize) -> Result<()> {
-        self.set(raw::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent)
+    pub fn prefer_shared_memory(&self) -> Result<()> {
+        self.set(raw::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
     }
 }

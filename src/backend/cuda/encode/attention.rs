@@ -2,7 +2,7 @@
 
 use super::{Encoder, blocks};
 use crate::backend::cuda::args::*;
-use crate::backend::cuda::gpu::{Kernel, tune};
+use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
 use crate::plan::{Attention, Destination, HeadTransform, KvFormat, Pairing, Plan, StateId};
@@ -74,7 +74,7 @@ impl Tiling {
             // A graph's grid cannot follow the position, so it suits a full context.
             let blocks = op.spec.kv_heads * tiling.slices * tiling.per_row;
             let visible: usize = plan.rows_seen(op, path.shape.context).iter().sum();
-            let per_multiprocessor = tune("SPLITS", 3) * 128 / tiling.threads;
+            let per_multiprocessor = 3 * 128 / tiling.threads;
             let wanted = (per_multiprocessor * path.traits.multiprocessors / blocks).max(1);
             tiling.splits = wanted.min(visible.div_ceil(tiling.keys) + 1);
         }
@@ -115,9 +115,7 @@ impl Tiling {
         let (spec, key_width) = (op.spec, op.q.width / op.spec.heads);
         let (queries, keys) = (16, 64);
         let name = match key_width {
-            _ if path.bulk || spec.heads / spec.kv_heads > queries || tune("SPREAD", 1) == 0 => {
-                None
-            }
+            _ if path.bulk || spec.heads / spec.kv_heads > queries => None,
             _ if spec.value_width != key_width => None,
             64 => Some("spread_attention_64"),
             128 => Some("spread_attention_128"),

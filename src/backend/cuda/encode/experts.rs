@@ -3,7 +3,7 @@
 use super::rows::{self, by_rows, by_runs, gated_unit};
 use super::{Encoder, blocks};
 use crate::backend::cuda::args::*;
-use crate::backend::cuda::gpu::{Kernel, tune};
+use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::{Form, Path, form_bytes};
 use crate::backend::cuda::tiers::Mailboxes;
 use crate::error::Result;
@@ -210,7 +210,7 @@ impl Encoder<'_> {
             width: op.out.width as i32,
         };
         // Few enough blocks to be resident together, as they wait for the first.
-        let count = (self.path().traits.multiprocessors / 2).clamp(2, tune("FETCH", 33));
+        let count = (self.path().traits.multiprocessors / 2).clamp(2, 33);
         self.launch(Kernel("mailbox", "fetch_experts", None), blocks(count, 1, 256), &argument)?;
         self.expert_products(index, op, list)?;
         if lane.is_some() {

@@ -2,7 +2,7 @@
 
 use super::{Encoder, blocks};
 use crate::backend::cuda::args::*;
-use crate::backend::cuda::gpu::{Kernel, tune};
+use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Form;
 use crate::error::Result;
 use crate::formats::Format;
@@ -12,8 +12,12 @@ use crate::sys::cuda::Dimensions;
 const MATVEC_THREADS: usize = MATVEC_WARPS as usize * 32;
 /// The weights that a warp has in flight: enough for most rows to arrive in one go.
 const WARP_STAGE_BYTES: usize = 4608;
-/// The activations that a block holds at once, unless it needs more for a single turn.
+/// The activations that a block holds at once, in groups of 32.
 const WINDOW_GROUPS: usize = 256;
+/// Of a decode launch: two rounds of those that fit.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 16;
+/// Rows share their experts, so of a long list of jobs only about this many have work.
+const USUAL_JOBS: usize = 64;
 /// An expert's row is summed in this many strands, as on the CPU lane.
 const EXPERT_LANES: usize = 8;
 
@@ -94,8 +98,8 @@ impl Encoder<'_> {
         let mut count = argument.tiles as usize;
         if format.is_quantized() && !self.path().bulk {
             // A block takes several tiles of a large matrix, and loads its format's table once.
-            let most = (tune("BLOCKS", 16) * self.path().traits.multiprocessors)
-                .div_ceil(tiles.min(tune("JOBS", 64)));
+            let most = (BLOCKS_PER_MULTIPROCESSOR * self.path().traits.multiprocessors)
+                .div_ceil(tiles.min(USUAL_JOBS));
             count = count.div_ceil(count.div_ceil(most));
         }
         let file = if format.is_quantized() { "matmul" } else { "float_matmul" };
@@ -115,12 +119,12 @@ impl Encoder<'_> {
             argument.lanes = lanes as i32;
             return Tiling { name, rows: threads / lanes, threads, shared_bytes: 0 };
         }
-        let budget = |lanes: usize| tune("STAGE", WARP_STAGE_BYTES) * lanes / 32;
+        let budget = |lanes: usize| WARP_STAGE_BYTES * lanes / 32;
         let mut lanes = EXPERT_LANES;
         while argument.jobs == 0 && lanes < 32 && lanes * 32 < cols {
-            let fills_card =
-                rows * lanes >= tune("FILL", 2) * threads * self.path().traits.multiprocessors;
-            if fills_card && format.bytes(cols) <= budget(lanes) {
+            // Few lanes share more of the activations, but a small matrix should arrive in one go.
+            let blocks_each = rows * lanes / (threads * self.path().traits.multiprocessors);
+            if blocks_each >= 4 || (blocks_each >= 2 && format.bytes(cols) <= budget(lanes)) {
                 break;
             }
             lanes *= 2;
@@ -133,12 +137,14 @@ impl Encoder<'_> {
         argument.stage_bytes = stage_bytes as i32;
         let window_groups = match self.rows {
             1 => (cols / 32).min(WINDOW_GROUPS.max(stage_weights / 32)),
-            rows => WINDOW_GROUPS.max(rows * lanes).min(rows * (cols / 32).next_multiple_of(lanes)),
+            rows => {
+                // An expert seldom has more than a few of the rows.
+                let most = if argument.jobs == 0 { 2 * WINDOW_GROUPS } else { WINDOW_GROUPS };
+                most.min(rows * (cols / 32).next_multiple_of(lanes))
+            }
         };
         argument.window_groups = window_groups as i32;
         let window_bytes = window_groups * (32 + size_of::<GroupScale>()) + WINDOW_GAP as usize;
-        let old = self.rows == 1 && tune("OLD", 0) == 1;
-        let (name, window_bytes) = if old { ("matvec_old", 16) } else { (name, window_bytes) };
         let shared_bytes = threads / lanes * stage_bytes + window_bytes;
         Tiling { name, rows: threads / lanes, threads, shared_bytes }
     }

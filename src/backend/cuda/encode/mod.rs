@@ -111,15 +111,7 @@ impl Encoder<'_> {
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
                 Op::Experts(op) => {
-                    let next = ops.clone().next().map(|next| &plan.ops[next]);
-                    let norm = match next {
-                        Some(Op::Norm(norm))
-                            if norm.x == op.out && super::gpu::tune("FUSE", 1) == 1 =>
-                        {
-                            ops.next().map(|_| norm)
-                        }
-                        _ => None,
-                    };
+                    let norm = take_norm(plan, &mut ops, &[op.out]);
                     self.posted_experts(index, op, norm)?;
                 }
             }
@@ -137,7 +129,6 @@ impl Encoder<'_> {
             position: self.inputs.position(),
             halt: if halts { self.inputs.halt() } else { 0 },
             stamp: 0,
-            tune: super::gpu::tune("BITS", 0) as u64,
         }
     }
 

@@ -14,6 +14,8 @@ use crate::sys::workers::Workers;
 const MAX_JOBS: usize = 64;
 /// Long enough for workers to stay awake from one layer to the next, and between tokens.
 const SPIN: Duration = Duration::from_millis(3);
+/// The GPU multiplies after its copies have ended, which takes about as long as this many more.
+const HEAD_START: f64 = 0.7;
 /// What a further row costs beside an expert's first, which also pays for reading the weights.
 const EXTRA_ROW_COST: f64 = 0.5;
 
@@ -35,7 +37,6 @@ pub struct Lane {
     /// Whether to take half of the work even where that is slower.
     forced: bool,
     layers: usize,
-    head_start: f64,
 }
 
 // SAFETY: the pointers name memory that only this lane and the GPU use, in turns.
@@ -90,7 +91,6 @@ impl Lane {
             lane_s: 1.0 / bus_bytes_per_s,
             forced,
             layers: 0,
-            head_start: crate::backend::cuda::gpu::tune("BIAS", 7) as f64 / 10.0,
         })
     }
 
@@ -114,14 +114,11 @@ impl Lane {
         }
         // However slow the bus, some experts must cross it, or the cache would never adapt.
         self.layers += 1;
-        if self.layers == 3000 {
-            eprintln!("lane {:.1} GB/s bus {:.1}", 1e-9 / self.lane_s, 1e-9 / self.bus_s);
-        }
         let most = (count - usize::from(self.layers.is_multiple_of(7))).min(MAX_JOBS);
         let (mut taken, mut lane_s) = (0, 0.0);
         for rows in rows.rev().take(most) {
             lane_s += self.lane_s * cost(rows);
-            if lane_s >= self.bus_s * ((count - taken) as f64 + self.head_start) {
+            if lane_s >= self.bus_s * ((count - taken) as f64 + HEAD_START) {
                 break;
             }
             taken += 1;
