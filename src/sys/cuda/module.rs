@@ -83,7 +83,7 @@ impl Function {
         self.set(raw::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes)
     }
 
-    /// Asks for this share of the L1 cache to serve as shared memory.
+    /// Asks for as much as possible of the L1 cache to serve as shared memory.
     pub fn prefer_shared_memory(&self) -> Result<()> {
         self.set(raw::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
     }

@@ -136,7 +136,7 @@ impl Encoder<'_> {
         argument.stage_groups = (stage_weights / 32) as i32;
         argument.stage_bytes = stage_bytes as i32;
         let window_groups = match self.rows {
-            1 => (cols / 32).min(WINDOW_GROUPS.max(stage_weights / 32)),
+            1 => WINDOW_GROUPS.min(cols / 32),
             rows => {
                 // An expert seldom has more than a few of the rows.
                 let most = if argument.jobs == 0 { 2 * WINDOW_GROUPS } else { WINDOW_GROUPS };
