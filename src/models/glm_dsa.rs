@@ -58,7 +58,7 @@ fn indexed_heads(
     let queries = m.absorb_queries(source, compressed, latent)?;
 
     let rotated = HeadSpec { rope: latent.rope, ..HeadSpec::plain(width) };
-    let rms = Some(Rms { weight: Some(m.vector("indexer.k_norm", width)?), eps: KEY_NORM_EPS });
+    let rms = Some(Rms { eps: KEY_NORM_EPS, ..m.rms("indexer.k_norm", width)? });
     let shift = Some(m.vector("indexer.k_norm.bias", width)?);
     let (q, keys) = (m.heads(q, rotated), m.index_cache(key, HeadSpec { rms, shift, ..rotated }));
     let top = m.count("attention.indexer.top_k")?;

@@ -4,9 +4,7 @@
 use super::Architecture;
 use super::builder::{Attention, Builder};
 use crate::error::{Result, ensure};
-use crate::plan::{
-    Activation::ClampGlu, HeadSpec, Pairing, Ranking, Rms, Scoring, Selection, Value,
-};
+use crate::plan::{Activation::ClampGlu, HeadSpec, Pairing, Ranking, Scoring, Sparsity, Value};
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["minimax-m3"], record };
 
@@ -26,9 +24,11 @@ fn record(m: &mut Builder) -> Result<()> {
 
 fn layer(m: &mut Builder, attention: &Attention, indexed: bool, x: Value) -> Result<Value> {
     let h = m.norm(x, "attn_norm")?;
-    let sparse = indexed && m.get("attention.indexer.types")?.unwrap_or(m.is_moe());
-    let selection = sparse.then(|| pick_blocks(m, attention, h)).transpose()?;
-    let x = m.self_attention(h, &Attention { selection, ..*attention }, x)?;
+    let x = if indexed && m.get("attention.indexer.types")?.unwrap_or(m.is_moe()) {
+        indexed_attention(m, h, attention, x)?
+    } else {
+        m.self_attention(h, attention, x)?
+    };
     let h = m.norm(x, "ffn_norm")?;
     if !m.is_moe() {
         return m.ffn(h, "", ClampGlu, x);
@@ -37,22 +37,29 @@ fn layer(m: &mut Builder, attention: &Attention, indexed: bool, x: Value) -> Res
     m.moe(h, routing, ClampGlu, x)
 }
 
-fn pick_blocks(m: &mut Builder, attention: &Attention, h: Value) -> Result<Selection> {
-    let [_, kv_heads] = m.head_counts()?;
-    let heads = m.count_or("attention.indexer.head_count", kv_heads)?;
-    ensure!(heads == kv_heads, "the indexer has {heads} heads for {kv_heads} key heads");
+/// Each of the indexer's steps stands beside attention's own, so that the two share launches.
+fn indexed_attention(m: &mut Builder, h: Value, attention: &Attention, x: Value) -> Result<Value> {
+    let [heads, kv_heads] = m.head_counts()?;
+    let lists = m.count_or("attention.indexer.head_count", kv_heads)?;
+    ensure!(lists == kv_heads, "the indexer has {lists} heads for {kv_heads} key heads");
     let width = m.index_width(attention.rope.map_or(0, |rope| 2 * rope.pairs))?;
-    let top = m.count("attention.indexer.top_k")?;
-    let run = m.count("attention.indexer.block_size")?;
-    let recent = top.min(m.require("attention.indexer.local_blocks")?);
 
-    let q = m.project(h, "indexer.q_proj", heads * width)?;
-    let key = m.project(h, "indexer.k_proj", width)?;
-    let mut spec = |norm| -> Result<HeadSpec> {
-        let rms = Some(Rms { weight: Some(m.vector(norm, width)?), eps: m.eps });
-        Ok(HeadSpec { rms, rope: attention.rope, ..HeadSpec::plain(width) })
+    let qkv = m.qkv(h, [heads, kv_heads, kv_heads].map(|count| count * attention.head_width))?;
+    let index_q = m.project(h, "indexer.q_proj", lists * width)?;
+    let index_key = m.project(h, "indexer.k_proj", width)?;
+
+    let (q, spec) = m.prepare_heads(qkv, attention)?;
+    let rotated = HeadSpec { rope: attention.rope, ..HeadSpec::plain(width) };
+    let (q_norm, key_norm) = (m.rms("indexer.q_norm", width)?, m.rms("indexer.k_norm", width)?);
+    let index_q = m.heads(index_q, HeadSpec { rms: Some(q_norm), ..rotated });
+    let index_keys = m.index_cache(index_key, HeadSpec { rms: Some(key_norm), ..rotated });
+
+    let top = m.count("attention.indexer.top_k")?;
+    let ranking = Ranking::Runs {
+        run: m.count("attention.indexer.block_size")?,
+        recent: top.min(m.require("attention.indexer.local_blocks")?),
     };
-    let (q_spec, key_spec) = (spec("indexer.q_norm")?, spec("indexer.k_norm")?);
-    let (q, keys) = (m.heads(q, q_spec), m.index_cache(key, key_spec));
-    Ok(m.select(q, keys, Ranking::Runs { run, recent }, top))
+    let selection = Some(m.select(index_q, index_keys, ranking, top));
+    let mixed = m.sparse_attention(q, spec, Sparsity { pooled: None, selection });
+    m.project_onto(mixed, "attn_output", m.width, x)
 }

@@ -2,7 +2,7 @@
 
 use super::{Builder, Residual, Rotation};
 use crate::error::{Result, ensure};
-use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Selection, Slice, Sparsity, Value};
+use crate::plan::{AttentionSpec, HeadSpec, Pairing, Rms, Rope, Slice, Value};
 
 const MAX_HEAD_WIDTH: usize = 1024;
 
@@ -17,8 +17,6 @@ pub struct Attention {
     pub value_norm: bool,
     pub scale: f32,
     pub window: Option<usize>,
-    /// The rows that this layer's indexer picked.
-    pub selection: Option<Selection>,
 }
 
 impl Attention {
@@ -30,7 +28,7 @@ impl Attention {
     pub fn new(head_width: usize, rope: impl Into<Option<Rope>>) -> Self {
         let (rope, scale) = (rope.into(), 1.0 / (head_width as f32).sqrt());
         let (qk_norm, value_norm) = (false, false);
-        Self { head_width, rope, qk_norm, value_norm, scale, window: None, selection: None }
+        Self { head_width, rope, qk_norm, value_norm, scale, window: None }
     }
 }
 
@@ -95,8 +93,7 @@ impl Builder<'_> {
 
     pub fn attend(&mut self, qkv: [impl Into<Slice>; 3], attention: &Attention) -> Result<Value> {
         let (q, spec) = self.prepare_heads(qkv, attention)?;
-        let sparsity = Sparsity { pooled: None, selection: attention.selection };
-        Ok(self.sparse_attention(q, spec, sparsity))
+        Ok(self.attention(q, spec))
     }
 
     /// Normalizes and rotates the heads, and caches keys and values. Returns the queries.

@@ -4,7 +4,7 @@ use super::{Builder, Residual, Rotation};
 use crate::error::{Result, ensure};
 use crate::formats::Format;
 use crate::plan::{
-    AttentionSpec, HeadInput, HeadSpec, Linear, Pairing, Rms, Rope, Selection, Source, Sparsity,
+    AttentionSpec, HeadInput, HeadSpec, Linear, Pairing, Rope, Selection, Source, Sparsity,
     StateId, Tensor, Value, Weight,
 };
 
@@ -142,7 +142,7 @@ impl Builder<'_> {
 
         let rope = latent.rope.map(|rope| Rope { first: rank, ..rope });
         let spec = HeadSpec { rope, ..HeadSpec::plain(key.width) };
-        let rms = Some(Rms { weight: Some(self.vector("attn_kv_a_norm", rank)?), eps: self.eps });
+        let rms = Some(self.rms("attn_kv_a_norm", rank)?);
         let q = self.heads(HeadInput::joined(absorbed, q.part(plain_width..head_width)), spec);
         let row = HeadInput::joined(key.part(0..rank), key.part(rank..key.width));
         Ok((q, self.cache(row, HeadSpec { rms, ..spec }, None)))
