@@ -20,31 +20,40 @@ class TrueSize(harness.TestCase):
         self.assertLess(sum(path.stat().st_blocks for path in paths) * 512, 50e6)
         return paths
 
-    def says_what_it_needs(self, path, weight_gib):
+    def frugally(self, *arguments, status):
+        """Runs the binary, checks its peak memory, and returns what it says on stderr."""
+        command = [harness.BINARY, *map(str, arguments)]
+        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=self.environment(), **streams) as run:
+            said = run.stderr.read().decode()
+            _, ended, usage = os.wait4(run.pid, 0)
+        self.assertEqual(os.waitstatus_to_exitcode(ended), status, said)
+        self.assertLess(usage.ru_maxrss * 1024, 100e6)
+        return said
+
+    def says_what_it_needs(self, path, dense_weights):
         """No machine has room for this context, so the run ends with its bookkeeping done."""
-        for command in (["plan"], ["--tokens", "1"]):
-            arguments = [harness.BINARY, *command, "-m", path, "--ctx", str(2**24), "--kv", "f32"]
-            with subprocess.Popen(arguments, env=self.environment(), stderr=subprocess.PIPE) as run:
-                said = run.stderr.read().decode()
-                _, status, usage = os.wait4(run.pid, 0)
-            self.assertEqual(os.waitstatus_to_exitcode(status), 1, said)
+        q8_0_gib = dense_weights * 34 / 32 / 2**30
+        for command in (["plan"], ["--tokens", 1]):
+            said = self.frugally(*command, "-m", path, "--ctx", 2**24, "--kv", "f32", status=1)
             needed = re.search(r"not enough RAM: weights ([\d.]+) GiB", said)
-            self.assertAlmostEqual(float(needed[1]), weight_gib, delta=0.03 * weight_gib)
-            self.assertLess(usage.ru_maxrss * 1024, 100e6)
+            # Routers and vectors are in f32, which adds a little.
+            self.assertTrue(q8_0_gib <= float(needed[1]) <= 1.05 * q8_0_gib, said)
 
     def test_glm_in_one_file(self):
         (path,) = self.sparse("glm-5.2")
         # The published file, give or take its tokenizer.
         self.assertAlmostEqual(path.stat().st_size, 211_075_856_448, delta=10e6)
-        self.says_what_it_needs(path, 18.6e9 * 34 / 32 / 2**30)
+        self.says_what_it_needs(path, 18.6e9)
 
-    def test_kimi_in_fourteen_shards(self):
-        routers = 92 * 896 * 7168  # In f32; the other weights are in q8_0.
-        weight_bytes = (56.7e9 - routers) * 34 / 32 + 4 * routers
-        self.says_what_it_needs(self.sparse("kimi-k3", 14)[-1], weight_bytes / 2**30)
+    def test_kimi_k3_in_fourteen_shards(self):
+        self.says_what_it_needs(self.sparse("kimi-k3", 14)[-1], 56.7e9)
+
+    def test_a_forecast_takes_little_memory(self):
+        self.frugally("plan", "-m", self.sparse("hy3")[0], "--dense-type", "q3_K", status=0)
 
 
-@harness.on_each_backend
+@harness.on_backends("cpu", "gpu")
 class Loading(harness.TestCase):
     def test_tensors_past_four_gib_are_read_from_there(self):
         model, gap = self.model("deepseek2"), 5 << 30
@@ -62,7 +71,8 @@ class Loading(harness.TestCase):
         np.testing.assert_array_equal(self.logits(model, TOKENS, "--cache-gb", 0), want)
 
     def test_requantizing_at_load_is_like_quantizing_the_file(self):
-        model, converted = self.model("deepseek2"), self.scratch / "converted.gguf"
+        model = self.altered("deepseek2", expert_width=256)
+        converted = self.scratch / "converted.gguf"
         # The key maps' rows are too short for q4_K.
         kept = "token_embd=f16,_exps.=f16,attn_k_b=f16"
         self.pulsar("quant", "-i", model, "-o", converted, "--default", "q4_K", "--map", kept)

@@ -68,7 +68,7 @@ impl Forecast {
             Some((gpu, vram)) => {
                 gpu_time_s(gpu, plan, placement, &traffic, vram.overflow_bytes() as f64, options)?
             }
-            None => Probe::new(placement)?.product_time_s(plan),
+            None => Probe::small(placement)?.product_time_s(plan),
         };
         Ok(Self { traffic, from_census, disk, tokens_per_s: 1.0 / (compute_s + disk_s) })
     }
@@ -87,7 +87,7 @@ fn gpu_time_s(
     let format = plan.banks.first().map(|bank| bank.matrices[0].format);
     let lane = match format.filter(|format| format.is_quantized() && in_ram > 0.0) {
         Some(format) if options.cpu_lane != Some(false) => {
-            Probe::new(placement)?.product_rate(format)
+            Probe::small(placement)?.product_rate(format)
         }
         _ => 0.0,
     };

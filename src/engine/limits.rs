@@ -11,10 +11,13 @@ use crate::formats::{Activations, Format, Input, Output, Rows, WeightRows, produ
 use crate::plan::{Op, Plan, State, StateShape};
 use crate::sys::buffer::Buffer;
 use crate::sys::files::sequential_read_rate;
+use crate::sys::memory;
 use crate::sys::workers::Workers;
 
 /// Far more than a processor's caches hold.
 const PROBE_BYTES: usize = 512 << 20;
+/// Enough for an estimate, where memory can be evicted from those caches.
+const SMALL_PROBE_BYTES: usize = if cfg!(target_arch = "x86_64") { 32 << 20 } else { PROBE_BYTES };
 const TASK_BYTES: usize = 256 << 10;
 const PROBE_TIME: Duration = Duration::from_millis(150);
 const DISK_PROBE_TIME: Duration = Duration::from_millis(500);
@@ -121,9 +124,18 @@ pub(super) struct Probe {
 }
 
 impl Probe {
-    pub fn new(placement: &Placement) -> Result<Self> {
+    fn new(placement: &Placement) -> Result<Self> {
+        Self::with_bytes(placement, PROBE_BYTES)
+    }
+
+    /// Less exact, since it times short bursts, but it starts at once and takes little memory.
+    pub fn small(placement: &Placement) -> Result<Self> {
+        Self::with_bytes(placement, SMALL_PROBE_BYTES)
+    }
+
+    fn with_bytes(placement: &Placement, bytes: usize) -> Result<Self> {
         let mut workers = Workers::new(placement.threads, Workers::DEFAULT_SPIN)?;
-        let mut buffer = Buffer::new(PROBE_BYTES.min(placement.budget.available_bytes / 2))?;
+        let mut buffer = Buffer::new(bytes.min(placement.budget.available_bytes / 2))?;
         // In every format these bytes are ordinary numbers, which take ordinary time.
         workers.run_chunks(&mut buffer, TASK_BYTES, |_, bytes| bytes.fill(0x31));
         Ok(Self { workers, buffer })
@@ -131,17 +143,23 @@ impl Probe {
 
     /// The bytes a second at which `work` gets through runs of `task_bytes`.
     fn rate(&mut self, task_bytes: usize, work: impl Fn(&[u8]) + Sync) -> f64 {
-        let (started, mut done_bytes) = (Instant::now(), 0);
+        let (started, mut busy, mut done_bytes) = (Instant::now(), Duration::ZERO, 0);
         let round_bytes = task_bytes * 64 * self.workers.count();
         for round in self.buffer.chunks(round_bytes).cycle() {
             let tasks = round.len() / task_bytes;
-            self.workers.run(tasks, |task| work(&round[task * task_bytes..][..task_bytes]));
+            let run_of = |task: usize| &round[task * task_bytes..][..task_bytes];
+            if self.buffer.len() <= SMALL_PROBE_BYTES {
+                self.workers.run(tasks, |task| memory::evict(run_of(task)));
+            }
+            let round_started = Instant::now();
+            self.workers.run(tasks, |task| work(run_of(task)));
+            busy += round_started.elapsed();
             done_bytes += tasks * task_bytes;
             if started.elapsed() >= PROBE_TIME {
                 break;
             }
         }
-        done_bytes as f64 / started.elapsed().as_secs_f64()
+        done_bytes as f64 / busy.as_secs_f64()
     }
 
     /// The time that the CPU takes to multiply one row by all the weights that a token meets.

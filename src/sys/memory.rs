@@ -60,6 +60,17 @@ impl Drop for Arena {
     }
 }
 
+/// Takes these bytes out of the processor's caches, where a program can do that.
+pub fn evict(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in bytes.chunks(64) {
+        // SAFETY: the address is that of a live byte, whose value a flush does not change.
+        unsafe { std::arch::x86_64::_mm_clflush(line.as_ptr()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = bytes;
+}
+
 /// What this process can still take without swapping or being killed: the least of `MemAvailable`
 /// and the room in each of its cgroups. `None` without /proc.
 pub fn available_bytes() -> Option<usize> {
