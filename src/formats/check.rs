@@ -136,10 +136,18 @@ pub fn bytes_per_second(format: Format, simd: Simd) -> f64 {
     let matrix = run.repeat(if simd == Simd::Scalar { 1 } else { MATRIX_BYTES / run.len() });
     let x = Operand::random(format, 1, WIDTH, &mut rng);
 
-    let (start, mut runs) = (Instant::now(), matrix.chunks(run.len()).cycle().enumerate());
-    let done = runs.find(|&(_, bytes)| {
+    let (mut times, mut total) = (Vec::new(), Duration::ZERO);
+    for bytes in matrix.chunks(run.len()).cycle() {
+        let start = Instant::now();
         black_box(x.times(simd, WeightRows { format, bytes, width: WIDTH }, 1));
-        start.elapsed() >= MEASURE
-    });
-    done.map_or(0, |(last, _)| (last + 1) * run.len()) as f64 / start.elapsed().as_secs_f64()
+        let time = start.elapsed();
+        times.push(time);
+        total += time;
+        if total >= MEASURE {
+            break;
+        }
+    }
+    // The median leaves out the runs during which another process had the core.
+    times.sort_unstable();
+    run.len() as f64 / times[times.len() / 2].as_secs_f64()
 }
