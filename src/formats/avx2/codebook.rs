@@ -1,6 +1,6 @@
 //! Unpackers for the codebook formats.
 
-use super::gather::{WideCodes, by_bytes};
+use super::gather::{Indices, by_bytes};
 use super::vector::{Bytes, Floats, Ints};
 use super::{Codes, Scales, Sink, Unpack, put_each};
 use crate::formats::blocks::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
@@ -90,7 +90,7 @@ impl Unpack for Iq2Xxs {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         let signs = packed_signs(record_words(b));
         put_each!(sink, |k, h| signed(by_bytes(&IQ2_XXS, &b.0[2 + 8 * k + 2 * h..]), signs, k, h));
     }
@@ -106,11 +106,15 @@ impl Unpack for Iq2Xs {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
-        let codes = WideCodes::new(&IQ2_XS, [b.vector(2), b.vector(34)]);
+    fn indices(b: Bytes) -> Indices {
+        Indices::new(&IQ2_XS, [b.vector(2), b.vector(34)])
+    }
+
+    #[inline(always)]
+    fn codes(b: Bytes, indices: &Indices, sink: &mut impl Sink) {
         let (first, second, mask) = (b.pair(2, 32), b.pair(18, 32), Ints::splat_word(127));
         let signs = with_parity((first.right(9) & mask).narrow_words(second.right(9) & mask));
-        put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));
+        put_each!(sink, |k, h| signed(indices.rows(&IQ2_XS, k, h), signs, k, h));
     }
 
     #[inline(always)]
@@ -124,10 +128,14 @@ impl Unpack for Iq2S {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
-        let codes = WideCodes::new(&IQ2_S, codes_of_8(b, 2, b.bytes(66), 0x0004_0010_0040_0100, 8));
+    fn indices(b: Bytes) -> Indices {
+        Indices::new(&IQ2_S, codes_of_8(b, 2, b.bytes(66), 0x0004_0010_0040_0100, 8))
+    }
+
+    #[inline(always)]
+    fn codes(b: Bytes, indices: &Indices, sink: &mut impl Sink) {
         let signs = b.vector(34);
-        put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));
+        put_each!(sink, |k, h| signed(indices.rows(&IQ2_S, k, h), signs, k, h));
     }
 
     #[inline(always)]
@@ -141,7 +149,7 @@ impl Unpack for Iq3Xxs {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         let signs = packed_signs(b.vector(66));
         put_each!(sink, |k, h| signed(by_bytes(&IQ3_XXS, &b.0[2 + 8 * k + 4 * h..]), signs, k, h));
     }
@@ -157,7 +165,7 @@ impl Unpack for Iq3S {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn indices(b: Bytes) -> Indices {
         let (first, last) = (0x0020_0040_0080_0100, 0x0002_0004_0008_0010);
         let (high, factors) = (b.bytes(66), Ints::from_eights([first, last, first, last]));
         let mut codes = [high; 4];
@@ -166,8 +174,13 @@ impl Unpack for Iq3S {
             let high = (high | high.left(16)).permute([even, even, even, even, odd, odd, odd, odd]);
             *codes = with_high_bits(b.bytes_as_words(2 + 16 * i), high, factors, 8);
         }
-        let (codes, signs) = (WideCodes::new(&IQ3_S, codes), b.vector(74));
-        put_each!(sink, |k, h| signed(codes.rows(k, h), signs, k, h));
+        Indices::new(&IQ3_S, codes)
+    }
+
+    #[inline(always)]
+    fn codes(b: Bytes, indices: &Indices, sink: &mut impl Sink) {
+        let signs = b.vector(74);
+        put_each!(sink, |k, h| signed(indices.rows(&IQ3_S, k, h), signs, k, h));
     }
 
     #[inline(always)]
@@ -181,11 +194,14 @@ impl Unpack for Iq1S {
     const BIAS: u8 = IQ1_BIAS;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
-        let words = b.words(34);
-        let codes = WideCodes::new(&IQ1, codes_of_8(b, 2, words, 0x0001_0008_0040_0200, 9));
-        let shifts = shifts(words.left(16).right_signed(31));
-        put_each!(sink, |k, h| shifted(codes.rows(k, h), shifts, k, h));
+    fn indices(b: Bytes) -> Indices {
+        Indices::new(&IQ1, codes_of_8(b, 2, b.words(34), 0x0001_0008_0040_0200, 9))
+    }
+
+    #[inline(always)]
+    fn codes(b: Bytes, indices: &Indices, sink: &mut impl Sink) {
+        let shifts = shifts(b.words(34).left(16).right_signed(31));
+        put_each!(sink, |k, h| shifted(indices.rows(&IQ1, k, h), shifts, k, h));
     }
 
     #[inline(always)]
@@ -199,11 +215,15 @@ impl Unpack for Iq1M {
     const BIAS: u8 = IQ1_BIAS;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
-        let codes = WideCodes::new(&IQ1, codes_of_8(b, 0, b.words(32), 0x0001_0010_0100_1000, 12));
+    fn indices(b: Bytes) -> Indices {
+        Indices::new(&IQ1, codes_of_8(b, 0, b.words(32), 0x0001_0010_0100_1000, 12))
+    }
+
+    #[inline(always)]
+    fn codes(b: Bytes, indices: &Indices, sink: &mut impl Sink) {
         let pairs = b.bytes_as_words(32);
         let shifts = shifts(pairs.right(3) & Ints::splat_word(1) | pairs.left(1));
-        put_each!(sink, |k, h| shifted(codes.rows(k, h), shifts, k, h));
+        put_each!(sink, |k, h| shifted(indices.rows(&IQ1, k, h), shifts, k, h));
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! Products with a few activation rows: weights are multiplied as they are unpacked.
 
 use super::vector::{Bytes, Floats, Ints, prefetch};
-use super::{Codes, MAX_CHUNK_BYTES, PREFETCH_BYTES, Sink, Unpack, chunk, code_sums};
+use super::{Codes, Indices, MAX_CHUNK_BYTES, PREFETCH_BYTES, Sink, Unpack, chunk, code_sums};
 use crate::formats::activations::{CHUNK, Chunk};
 use crate::formats::blocks::GROUP;
 use crate::formats::{Activations, Output, Rows, WeightRows};
@@ -32,12 +32,17 @@ fn row_dot<Q: Unpack>(
     x: &[Chunk],
     padded: &mut [u8; MAX_CHUNK_BYTES],
 ) -> f32 {
-    let mut sums = Floats::splat(0.0);
+    let (mut sums, chunk_bytes) = (Floats::splat(0.0), Q::FORMAT.bytes(CHUNK));
+    let mut indices = [Q::indices(Bytes(bytes)); 2];
     for (c, x) in x.iter().enumerate() {
-        let rest = &bytes[c * Q::FORMAT.bytes(CHUNK)..];
+        let rest = &bytes[c * chunk_bytes..];
+        if let Some(next) = rest.get(chunk_bytes..2 * chunk_bytes) {
+            indices[(c + 1) % 2] = Q::indices(Bytes(next));
+        }
         let b = chunk::<Q>(rest, padded);
         prefetch(rest.as_ptr().wrapping_add(PREFETCH_BYTES), b.0.len());
-        let next = sums.plus_product(chunk_dot::<Q>(b, x), Floats::load(&x.scales));
+        let next =
+            sums.plus_product(chunk_dot::<Q>(b, &indices[c % 2], x), Floats::load(&x.scales));
         let groups = (width - c * CHUNK) / GROUP;
         if Q::FORMAT.block_weights() < CHUNK && groups < CHUNK / GROUP {
             let inside =
@@ -51,10 +56,10 @@ fn row_dot<Q: Unpack>(
 
 /// Each group's product with the activation codes, in its own lane.
 #[inline(always)]
-fn chunk_dot<Q: Unpack>(b: Bytes, x: &Chunk) -> Floats {
+fn chunk_dot<Q: Unpack>(b: Bytes, indices: &Indices, x: &Chunk) -> Floats {
     let zero = Sums::<Q>::new(Ints::splat(0), 0);
     let mut products = Products { x, sums: [[zero; 4]; 2] };
-    Q::codes(b, &mut products);
+    Q::codes(b, indices, &mut products);
     let [low, high] = products.sums;
     let dots = [Sums::by_group(low), Sums::by_group(high)];
     let x_sums = code_sums::<Q>(x);

@@ -70,35 +70,46 @@ pub fn by_bytes<const WIDTH: usize>(table: &[[i8; WIDTH]; 256], codes: &[u8]) ->
 }
 
 /// A block's codes for a table of more than 256 rows, sixteen to a vector.
-pub struct WideCodes<'a, const WIDTH: usize, const N: usize> {
-    table: &'a [[i8; WIDTH]],
-    codes: [Ints; N],
+#[derive(Clone, Copy)]
+pub struct Indices {
+    vectors: [Ints; 4],
+    /// Every code is below this.
+    rows: usize,
 }
 
-impl<'a, const WIDTH: usize, const N: usize> WideCodes<'a, WIDTH, N> {
+impl Indices {
+    /// For formats that have no such table.
+    #[inline(always)]
+    pub fn none() -> Self {
+        Self { vectors: [Ints::splat(0); 4], rows: 1 }
+    }
+
     /// Bits of a word beyond the table's size are ignored.
     #[inline(always)]
-    pub fn new<const ROWS: usize>(table: &'a [[i8; WIDTH]; ROWS], mut codes: [Ints; N]) -> Self {
+    pub fn new<const WIDTH: usize, const ROWS: usize, const N: usize>(
+        _table: &[[i8; WIDTH]; ROWS],
+        codes: [Ints; N],
+    ) -> Self {
         const { assert!(ROWS.is_power_of_two() && 16 * N * WIDTH == 256) };
-        for codes in &mut codes {
-            *codes = *codes & Ints::splat_word(ROWS as u16 - 1);
+        let mut indices = Self { rows: ROWS, ..Self::none() };
+        for (vector, codes) in indices.vectors.iter_mut().zip(codes) {
+            *vector = codes & Ints::splat_word(ROWS as u16 - 1);
         }
-        Self { table, codes }
+        indices
     }
 
     /// Half `h` of group `k` and of group `k + 4`.
     #[inline(always)]
-    pub fn rows(&self, k: usize, h: usize) -> Ints {
-        assert!(k < 4 && h < 2);
-        let table = self.table.as_ptr();
-        let codes = self.codes.as_ptr().cast::<u16>().wrapping_add((2 * k + h) * 16 / WIDTH);
-        // SAFETY: the codes start in the block's first half and those apart lie in its second, `new`
-        // cut each to the table's size, and this module runs only with AVX2.
+    pub fn rows<const WIDTH: usize>(&self, table: &[[i8; WIDTH]], k: usize, h: usize) -> Ints {
+        assert!(k < 4 && h < 2 && self.rows <= table.len());
+        let codes = self.vectors.as_ptr().cast::<u16>().wrapping_add((2 * k + h) * 16 / WIDTH);
+        // SAFETY: the codes start in the block's first half and those apart lie in its second, each
+        // is below the table's size, and this module runs only with AVX2.
         unsafe {
             if WIDTH == 8 {
-                fetch::<16, WIDTH, u16>(table, codes)
+                fetch::<16, WIDTH, u16>(table.as_ptr(), codes)
             } else {
-                fetch::<32, WIDTH, u16>(table, codes)
+                fetch::<32, WIDTH, u16>(table.as_ptr(), codes)
             }
         }
     }

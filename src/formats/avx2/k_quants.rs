@@ -2,7 +2,7 @@
 
 use super::small::nibbles;
 use super::vector::{Bytes, Floats, Ints};
-use super::{Codes, Scales, Sink, Unpack, put_each};
+use super::{Codes, Indices, Scales, Sink, Unpack, put_each};
 use crate::formats::blocks::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 use crate::formats::codebooks::NON_LINEAR;
 
@@ -46,7 +46,7 @@ impl Unpack for Q2K {
     const LARGEST: usize = 3;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| two_bits(b, 16, k, h, 0));
     }
 
@@ -65,7 +65,7 @@ impl Unpack for Q3K {
     const BIAS: u8 = 4;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| two_bits(b, 32, k, h, 0) | one_bit(b, 0, k, h, 2));
     }
 
@@ -84,7 +84,7 @@ impl Unpack for Q4K {
     const LARGEST: usize = 15;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| four_bits(b, 16, k, h));
     }
 
@@ -98,7 +98,7 @@ impl Unpack for Q5K {
     const LARGEST: usize = 31;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| four_bits(b, 48, k, h) | one_bit(b, 16, k, h, 4));
     }
 
@@ -113,7 +113,7 @@ impl Unpack for Q6K {
     const BIAS: u8 = 32;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| {
             let low = b.pair(32 * (k % 2) + 16 * h, 64).byte_field(4 * (k / 2), 4, 0);
             low | two_bits(b, 128, k, h, 4)
@@ -133,7 +133,7 @@ impl Unpack for Iq4Xs {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| Codes::signed(nibbles(b, 8, 16, k, h).look_up(NON_LINEAR)));
     }
 

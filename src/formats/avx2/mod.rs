@@ -14,6 +14,7 @@ pub use float::product as float_product;
 use super::activations::{CHUNK, Chunk, Quantized};
 use super::blocks::{GROUP, Quant};
 use super::{Activations, Output, Rows, WeightRows, scalar};
+use gather::Indices;
 use vector::{Bytes, Floats, Ints};
 
 /// How far ahead of a product its weights are requested from memory.
@@ -60,8 +61,15 @@ pub trait Unpack: Quant {
     /// How many products of codes and activations a 16-bit sum is sure to hold.
     const WORD_TERMS: usize = i16::MAX as usize / (127 * Self::LARGEST);
 
+    /// The rows of a large codebook that a chunk names. They pass through memory on their way to
+    /// the loads, which is slow, so a product asks for them a chunk ahead.
+    #[inline(always)]
+    fn indices(_: Bytes) -> Indices {
+        Indices::none()
+    }
+
     /// Passes a chunk's eight vectors of codes to the sink.
-    fn codes(b: Bytes, sink: &mut impl Sink);
+    fn codes(b: Bytes, indices: &Indices, sink: &mut impl Sink);
 
     fn scales(b: Bytes) -> Scales;
 }

@@ -90,7 +90,7 @@ fn fill<Q: Unpack>(panel: &mut [[Strip; STRIPS]], weights: WeightRows, first: us
                 let b = chunk::<Q>(rest, &mut padded);
                 prefetch(rest.as_ptr().wrapping_add(PANEL_ROWS * row_bytes), b.0.len());
                 unpacked.row = lane;
-                Q::codes(b, &mut unpacked);
+                Q::codes(b, &Q::indices(b), &mut unpacked);
                 let Scales { scale, min } = Q::scales(b);
                 for h in 0..2 {
                     (scales[h][lane], mins[h][lane]) = (scale[h].as_ints(), min[h].as_ints());

@@ -1,7 +1,7 @@
 //! Unpackers for blocks of 32 and 64 weights.
 
 use super::vector::{Bytes, Floats, Ints};
-use super::{Codes, Scales, Sink, Unpack, put_each};
+use super::{Codes, Indices, Scales, Sink, Unpack, put_each};
 use crate::formats::blocks::{Iq4Nl, Mxfp4, Nvfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use crate::formats::codebooks::{FP4_DOUBLED, NON_LINEAR};
 
@@ -46,7 +46,7 @@ impl Unpack for Q4_0 {
     const BIAS: u8 = 8;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| nibbles(b, 2, 18, k, h));
     }
 
@@ -60,7 +60,7 @@ impl Unpack for Q4_1 {
     const LARGEST: usize = 15;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| nibbles(b, 4, 20, k, h));
     }
 
@@ -75,7 +75,7 @@ impl Unpack for Q5_0 {
     const BIAS: u8 = 16;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| five_bits(b, 2, 22, k, h));
     }
 
@@ -89,7 +89,7 @@ impl Unpack for Q5_1 {
     const LARGEST: usize = 31;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| five_bits(b, 4, 24, k, h));
     }
 
@@ -104,7 +104,7 @@ impl Unpack for Q8_0 {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| Codes::signed(b.pair(2 + 34 * k + 16 * h, 4 * 34)));
     }
 
@@ -119,7 +119,7 @@ impl Unpack for Iq4Nl {
     const SIGNED: bool = true;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| Codes::signed(nibbles(b, 2, 18, k, h).look_up(NON_LINEAR)));
     }
 
@@ -134,7 +134,7 @@ impl Unpack for Mxfp4 {
     const BIAS: u8 = FP4_BIAS;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| fp4(nibbles(b, 1, 17, k, h)));
     }
 
@@ -157,7 +157,7 @@ impl Unpack for Nvfp4 {
     const BIAS: u8 = FP4_BIAS;
 
     #[inline(always)]
-    fn codes(b: Bytes, sink: &mut impl Sink) {
+    fn codes(b: Bytes, _: &Indices, sink: &mut impl Sink) {
         put_each!(sink, |k, h| {
             let bytes = b.pair(4 + 36 * (k / 2) + 16 * (k % 2), 72);
             fp4(bytes.byte_field(0, 4, 0).zip_pairs(bytes.byte_field(4, 4, 0))[h])
