@@ -92,9 +92,8 @@ impl Store {
 
     /// The experts that have been picked before, or `all` of them, hottest first.
     pub fn hottest(&self, all: bool) -> Vec<ExpertId> {
-        let score = |id| self.heat.score(id);
-        let mut ids: Vec<_> = self.catalog.ids().filter(|&id| all || score(id) > 0.0).collect();
-        ids.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
+        let mut ids = self.heat.hottest();
+        ids.retain(|&id| all || self.heat.score(id) > 0.0);
         ids
     }
 
