@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Number, Strings, Value};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 
 /// Keys and values, in file order.
 #[derive(Clone, Debug, Default)]
@@ -34,18 +34,6 @@ impl Metadata {
 
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| Error::new(format!("the file lacks the key {key}")))
-    }
-
-    /// Reads a key that holds either one value for all layers or an array with one for each.
-    pub fn per_layer<T: FromNumber>(&self, key: &str, layers: usize) -> Result<Option<Vec<T>>> {
-        let Some(Value::Numbers(_)) = self.value(key) else {
-            return Ok(self.get::<T>(key)?.map(|value| vec![value; layers]));
-        };
-        let mut values: Vec<T> = self.require(key)?;
-        let count = values.len();
-        ensure!(count >= layers, "key {key} has {count} values for {layers} layers");
-        values.truncate(layers);
-        Ok(Some(values))
     }
 
     /// Adds a key at the end, or replaces its value in place.

@@ -42,8 +42,7 @@ fn keys_survive_writing_and_read_as_any_type_that_holds_them() {
     assert!(metadata.iter().eq(sample_metadata().iter()));
     assert_eq!(metadata.require::<usize>("narrow").unwrap(), 7);
     assert_eq!(metadata.require::<f32>("ratio").unwrap(), 0.5);
-    assert_eq!(metadata.per_layer::<u32>("narrow", 2).unwrap(), Some(vec![7, 7]));
-    assert_eq!(metadata.per_layer::<u32>("heads", 2).unwrap(), Some(vec![4, 0]));
+    assert_eq!(metadata.require::<Vec<u32>>("heads").unwrap(), [4, 0, 8]);
     for key in ["negative", "ratio", "name", "absent"] {
         assert!(metadata.require::<usize>(key).unwrap_err().to_string().contains(key));
     }

@@ -34,7 +34,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use experts::{Affine, ExpertPass, ExpertRunner, Job};
+pub use experts::{Affine, ExpertRunner, Job};
 
 use self::attention::select;
 use self::experts::Supply;
