@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import harness
+from conformance.formats import QUANTISED
 
 FORMATS = "bf16 q8_0 q2_K q4_K q6_K iq2_xxs".split()
 SUPPORTED = [
@@ -34,9 +35,7 @@ SUPPORTED = [
 ]
 
 
-@harness.on_each_backend
-@harness.for_each(SUPPORTED)
-class Conformance(harness.TestCase):
+class ConformanceCase(harness.TestCase):
     def conforms(self, name, model, env=None, length=None):
         _, whole = harness.conformance_case(name)
         reference = replace(whole, tokens=whole.tokens[:length], logits=whole.logits[:length])
@@ -47,6 +46,10 @@ class Conformance(harness.TestCase):
         error, limit = reference.error_of(logits), reference.strict_limit
         self.assertLessEqual(error.share_of(limit), 1, f"{error} is over the limit, {limit}")
 
+
+@harness.on_each_backend
+@harness.for_each(SUPPORTED)
+class Conformance(ConformanceCase):
     def check_in_one_batch(self, name):
         self.conforms(name, self.model(name))
 
@@ -62,3 +65,14 @@ class Conformance(harness.TestCase):
         model = self.model(name)
         gib = sum(shard.stat().st_size for shard in model.parent.iterdir()) / 4 / 2**30
         self.conforms(name, model, {"PULSAR_CACHE_GB": gib, "PULSAR_DEV_CACHE_GB": gib})
+
+
+# The emulator would have to compile each format's kernels.
+@harness.on_backends("cpu", "gpu")
+@harness.for_each(["mixed", *(stored.name for stored in QUANTISED if stored.name not in FORMATS)])
+class OtherFormats(ConformanceCase):
+    def check_in_prefill_and_decode(self, stored):
+        name = f"quant-{stored}"
+        model = self.model(name)
+        self.conforms(name, model)
+        self.conforms(name, model, {"PULSAR_BATCH": 1})

@@ -1,8 +1,41 @@
-"""The CPU's instruction sets, as a user meets them."""
+"""Weight formats and the CPU's instruction sets, as a user meets them."""
 
 import numpy as np
 
 import harness
+from conformance.formats import F32, Q8_0
+from conformance.gguf_writer import Tensor
+from test_conformance import SUPPORTED
+
+
+def in_q8_0(tensor):
+    """An f32 tensor as q8_0, and as the f32 values that those blocks hold."""
+    groups = tensor.data.view("<f4").reshape(-1, 32)
+    scales = (np.abs(groups).max(1, keepdims=True) / 126 + 1e-4).astype("<f2")
+    codes = np.rint(groups / scales).astype("i1")
+    blocks = np.hstack([scales.view("u1"), codes.view("u1")])
+    values = F32.encode((scales.astype("<f4") * codes).ravel())
+    return {
+        Q8_0: Tensor(tensor.shape, Q8_0, blocks.ravel()),
+        F32: Tensor(tensor.shape, F32, values),
+    }
+
+
+@harness.for_each([name for name in SUPPORTED if not harness.conformance_case(name)[0].storage])
+class SmallTensors(harness.TestCase):
+    def check_quantized_norms_routers_and_biases_are_widened(self, name):
+        def logits(stored):
+            def change(w):
+                for key, tensor in w.tensors.items():
+                    # Gemma's rotary divisors are too large for an f16 scale.
+                    if tensor.format == F32 and tensor.shape[0] % 32 == 0 and "rope" not in key:
+                        w.tensors[key] = in_q8_0(tensor)[stored]
+
+            return self.logits(self.altered(name, change), range(3, 9))
+
+        widened = logits(Q8_0)
+        self.assertTrue(np.isfinite(widened).all())
+        np.testing.assert_array_equal(widened, logits(F32))
 
 
 class InstructionSets(harness.TestCase):
