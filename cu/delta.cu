@@ -1,8 +1,27 @@
-// The gated delta rule: one kernel for a decode step, and three for a bulk step.
+// The gated delta rule: one kernel for a decode step, and three for a bulk step. An update cannot
+// be undone, so a tentative step keeps a journal of its tokens, and those that stay are replayed.
 
 #include "delta.cuh"
 
 #include "args/matmul.h"
+
+// Copies what the recurrence needs of a head's tokens to the journal, or back. A warp takes a row.
+template <bool TO_JOURNAL> DEVICE void copy_entries(const DeltaArgs& a, int head, Token* tokens) {
+    const int c = lane_channel();
+    const auto copy = [](float* entry, float* token, bool present) {
+        if (!TO_JOURNAL) store4(token, present ? load4(entry) : splat(0.0f));
+        if (TO_JOURNAL && present) store4(entry, load4(token));
+    };
+    for (int row = threadIdx.x / WARP; row < a.rows; row += blockDim.x / WARP) {
+        float* entry = a.journal + size_t(head * MAX_DECODE_ROWS + row) * a.entry_floats;
+        Token& token = tokens[row];
+        copy(entry + c, token.inputs[KEY] + c, c < a.width);
+        copy(entry + a.width + c, token.inputs[VALUE] + c, c < a.width);
+        if (a.by_channel) copy(entry + 2 * a.width + c, token.decays + c, c < a.width);
+        if (c == 0) copy(entry + a.entry_floats - 4, &token.rates.rate, true);
+    }
+    __syncthreads();
+}
 
 // A block for each value head. Everything that the step reads is loaded before the recurrence, a
 // warp for each role, so that a single row waits for memory once.
@@ -13,8 +32,8 @@ template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
     const int key_head = head % a.key_heads;
     const auto head_for = [&](int role) { return role == VALUE ? head : key_head; };
     release_next_kernel();
-    const int position = *a.control.position;
-    // Only this kernel writes the matrix, and its last run was in another step, so it can come early.
+    const int position = *a.control.position, tentative = *a.tentative;
+    // The matrix was last written in another step, so it can come early.
     Share share(a, head, 0);
     if (c < a.width && warp < RATES) prefetch_filter(a.inputs[warp], position, head_for(warp) * a.width + c);
     if (c < a.width && warp == RATES) {
@@ -38,17 +57,31 @@ template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
         }
     }
     __syncthreads();
+    if (tentative) copy_entries<true>(a, head, tokens);
     // An output replaces the value that only its own lanes have read.
     for (int row = 0; row < a.rows; row++) share.emit(share.advance<BY_CHANNEL>(tokens[row]), tokens[row].inputs[VALUE]);
     __syncthreads();
     for (int row = warp; row < a.rows; row += warps) {
         finish_head(a, row, head, load4(tokens[row].inputs[VALUE] + c), factors[row][c / 4]);
     }
-    share.store();
+    if (!tentative) share.store();
 }
 
 KERNEL(delta_step, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { step<false>(a); }
 KERNEL(delta_step_by_channel, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { step<true>(a); }
+
+// A block for each value head. It reads only what an earlier step left, so layers overlap.
+template <bool BY_CHANNEL> DEVICE void replay(const DeltaArgs& a) {
+    __shared__ Token tokens[MAX_DECODE_ROWS];
+    release_next_kernel();
+    Share share(a, blockIdx.x, 0);
+    copy_entries<false>(a, blockIdx.x, tokens);
+    for (int row = 0; row < a.rows; row++) share.update<BY_CHANNEL>(tokens[row]);
+    if (await_inputs(a.control)) share.store();
+}
+
+KERNEL(delta_replay, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { replay<false>(a); }
+KERNEL(delta_replay_by_channel, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { replay<true>(a); }
 
 // Where a bulk step keeps one head of one row.
 DEVICE float* prepared(const DeltaArgs& a, int role, size_t row, int head) {

@@ -115,9 +115,8 @@ struct Share {
         return make_float2(sums[0].x + sums[0].y, sums[1].x + sums[1].y);
     }
 
-    // Takes in a token, and returns `partial_product` with its query.
-    template <bool BY_CHANNEL> DEVICE float2 advance(const Token& t) {
-        const Keys k(t.inputs[KEY]), q(t.inputs[QUERY]);
+    template <bool BY_CHANNEL> DEVICE void update(const Token& t) {
+        const Keys k(t.inputs[KEY]);
         const float2 v = *reinterpret_cast<const float2*>(t.inputs[VALUE] + channel);
         const float rate = t.rates.rate, decay = BY_CHANNEL ? 1.0f : t.rates.decay;
         if (BY_CHANNEL) {
@@ -134,6 +133,12 @@ struct Share {
         }
         const float changes[2] = {rate * fmaf(-decay, recalled.x, v.x), rate * fmaf(-decay, recalled.y, v.y)};
         each([&](int i, int quad) { m[i][quad] = fma4(k.quads[quad], splat(changes[i]), m[i][quad]); });
+    }
+
+    // Takes in a token, and returns `partial_product` with its query.
+    template <bool BY_CHANNEL> DEVICE float2 advance(const Token& t) {
+        const Keys q(t.inputs[QUERY]);
+        update<BY_CHANNEL>(t);
         return partial_product(q);
     }
 

@@ -29,6 +29,10 @@ typedef struct {
     float decay_floor;  // 0 asks for the softplus form.
     int by_channel;
     PTR(float) matrices;
+    // While the flag is set, a decode step leaves the matrices alone and fills in the journal.
+    PTR(const int) tentative;
+    PTR(float) journal;  // By head, then by row.
+    int entry_floats;
     PTR(const float) gains;
     float eps;
     PTR(const float) gates;

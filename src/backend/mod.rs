@@ -27,6 +27,8 @@ pub enum Wanted {
     None,
     Last,
     All,
+    /// All, of a decode step whose last rows may be taken back. [`Backend::keep`] must follow.
+    Tentative,
 }
 
 /// A plan with its weights, its state and its expert caches.
@@ -34,6 +36,9 @@ pub trait Backend: std::any::Any {
     /// Runs the trunk and advances the state. After an error, cache rows before the step's
     /// position are intact, and recurrent state is not.
     fn run(&mut self, step: Step) -> Result<()>;
+
+    /// Ends a tentative step: the state becomes what its first `rows` alone would have left.
+    fn keep(&mut self, rows: usize) -> Result<()>;
 
     /// The logits of one row of the last step.
     fn logits(&mut self, row: usize) -> Result<&[f32]>;

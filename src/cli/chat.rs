@@ -9,6 +9,7 @@ use super::lines::{Input, Lines};
 use super::loading::{self, CONVERSATION_CONTEXT};
 use super::report::{self, PromptProgress, unless_stopped};
 use super::sampling::sampling;
+use super::speculation::with_speculation;
 use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Group, Setting};
 use crate::chat::{Chat, Conversation, Effort, Event, Message, Reply, Role, Thinking, Turn};
@@ -86,7 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
         budget_tokens: args.get(BUDGET)?,
     };
     let (max_tokens, stop) = (args.get(MAX_TOKENS)?.unwrap_or(usize::MAX), args.all(STOP)?);
-    let mut options = loading::options(args, CONVERSATION_CONTEXT)?;
+    let mut options = with_speculation(args, loading::options(args, CONVERSATION_CONTEXT)?)?;
     sampling(args, Sampling::default())?;
     let system = args.get::<String>(SYSTEM)?.map(|text| Message::new(Role::System, text));
     let (prompt, messages) = (common::prompt_text(args)?, system.into_iter().collect());

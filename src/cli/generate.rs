@@ -11,6 +11,7 @@ use super::loading::{self, ENGINE, EXPERTS, REUSE};
 use super::logits::{self, CONSISTENCY, DUMP, LOGITS, TEACHER_FORCE};
 use super::report::{self, PromptProgress, unless_stopped};
 use super::sampling::{SAMPLING, sampling};
+use super::speculation::{SPECULATION, with_speculation};
 use super::{Args, Command, Group, Setting};
 use crate::chat::JsonOnly;
 use crate::engine::{Constraint, Engine, Event, Finish, MAX_CONTEXT, Model, Request, Sampling};
@@ -58,6 +59,7 @@ pub const COMMAND: Command = Command {
         LOGITS,
         ENGINE,
         EXPERTS,
+        SPECULATION,
         REUSE,
     ],
     operand: None,
@@ -84,7 +86,7 @@ fn run(args: &Args) -> Result<()> {
     chat::refuse_settings(args)?;
     args.at_most_one(&[JSON_SCHEMA, IGNORE_END])?;
     let schema = chat::schema(args)?;
-    let mut options = loading::single_run_options(args)?;
+    let mut options = with_speculation(args, loading::single_run_options(args)?)?;
     let (dump, steps) = (args.get::<PathBuf>(DUMP)?, args.within(CONSISTENCY, 0..=MAX_CONTEXT)?);
     let request = Request {
         max_tokens: args.get(MAX_TOKENS)?.unwrap_or(if schema.is_some() {
@@ -155,7 +157,7 @@ impl Prompt {
 }
 
 /// Also takes a list as Python or JSON prints it.
-fn parse_ids(text: &OsStr) -> Result<Vec<u32>, String> {
+pub fn parse_ids(text: &OsStr) -> Result<Vec<u32>, String> {
     let text = text.to_string_lossy();
     let words = text.trim().trim_matches(['[', ']']).split([',', ' ', '\n', '\r', '\t']);
     let ids = words.filter(|word| !word.is_empty()).map(str::parse).collect::<Result<_, _>>();

@@ -18,6 +18,7 @@ mod sampling;
 mod selftest;
 mod serve;
 mod setting;
+mod speculation;
 mod synth;
 mod template;
 mod tensor_table;

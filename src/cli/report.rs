@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use crate::engine::{Budget, Engine, Finish, Outcome, Prefill, Traffic};
+use crate::engine::{Acceptance, Budget, Engine, Finish, Outcome, Prefill, Traffic};
 use crate::error::{Result, note};
 use crate::experts::Snapshot;
 use crate::json::{Value, object};
@@ -71,6 +71,10 @@ pub fn closing_line(outcome: &Outcome, used: &Snapshot) -> String {
     if outcome.generated > 1 {
         line += &format!(", {:.1} tok/s", outcome.decode_tokens_per_s());
     }
+    if let Some(Acceptance { drafted, accepted, .. }) = outcome.acceptance {
+        let rate = percent(accepted as u64, drafted as u64);
+        line += &format!(" | drafts {accepted} of {drafted} accepted ({rate:.0}%)");
+    }
     line + &experts_text(used)
 }
 
@@ -129,8 +133,12 @@ pub fn outcome_json(outcome: &Outcome) -> Value {
         Finish::ContextFull => "context_full",
         Finish::Cancelled => "cancelled",
     };
+    let speculation = |Acceptance { rounds, drafted, accepted }| {
+        object! {"rounds": rounds, "drafted": drafted, "accepted": accepted}
+    };
     object! {
         "finish": finish,
+        "speculation": outcome.acceptance.map(speculation),
         "reused_tokens": outcome.prefill.reused,
         "timings": object! {
             "prefill_s": outcome.prefill_time.as_secs_f64(),

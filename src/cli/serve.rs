@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::loading::{self, CONVERSATION_CONTEXT, ENGINE, EXPERTS, REUSE};
 use super::sampling::{self, SAMPLING};
+use super::speculation::{SPECULATION, with_speculation};
 use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Command, Group, Setting, common, report};
 use crate::chat::Chat;
@@ -46,7 +47,7 @@ pub const COMMAND: Command = Command {
     name: "serve",
     usage: "-m FILE [options]",
     summary: "Serve OpenAI's and Anthropic's APIs, and a chat page",
-    groups: &[SERVER, ENGINE, EXPERTS, REUSE, SAMPLING],
+    groups: &[SERVER, ENGINE, EXPERTS, SPECULATION, REUSE, SAMPLING],
     operand: Some(common::MODEL),
     run,
 };
@@ -55,7 +56,7 @@ fn run(args: &Args) -> Result<()> {
     let host = args.get(HOST)?.unwrap_or_else(|| "127.0.0.1".to_owned());
     let port = args.within::<usize>(PORT, 0..=65_535)?.map_or(11_435, |port| port as u16);
     let access = access(args, &host)?;
-    let options = loading::options(args, CONVERSATION_CONTEXT)?;
+    let options = with_speculation(args, loading::options(args, CONVERSATION_CONTEXT)?)?;
     let template = template_source(args)?;
     let model = loading::open_model(args)?;
     let chat = Chat::new(Arc::clone(&model), template.as_deref())?;

@@ -4,9 +4,10 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::sampler::{Constraint, SHORTLIST, Sampler, Sampling};
+use super::speculation::Acceptance;
 use super::stop::StopFilter;
 use super::{Engine, Prefill};
-use crate::backend::{Backend, Wanted};
+use crate::backend::Backend;
 use crate::error::Result;
 use crate::tokenizer::{Decoder, Tokenizer};
 
@@ -64,6 +65,8 @@ pub struct Outcome {
     pub generated: usize,
     pub prefill_time: Duration,
     pub decode_time: Duration,
+    /// Unless speculation is off.
+    pub acceptance: Option<Acceptance>,
 }
 
 impl Outcome {
@@ -90,13 +93,18 @@ impl Engine {
         let started = Instant::now();
         let prefill = self.feed(request.prompt, &mut |prefill| listen(Event::Prefill(prefill)))?;
         let prefill_time = started.elapsed();
+        self.speculator.begin(request.prompt.len());
         let (finish, generated) = match request.max_tokens {
             _ if prefill.done < prefill.total => (Finish::Cancelled, 0),
             0 => (Finish::MaxTokens, 0),
-            _ => self.decode(request, listen)?,
+            _ => {
+                let decoded = self.decode(request, listen);
+                self.speculator.end_round(&mut self.sequence).and(decoded)?
+            }
         };
         let decode_time = started.elapsed() - prefill_time;
-        Ok(Outcome { finish, prefill, generated, prefill_time, decode_time })
+        let acceptance = self.speculator.acceptance();
+        Ok(Outcome { finish, prefill, generated, prefill_time, decode_time, acceptance })
     }
 
     fn decode(&mut self, mut request: Request, listen: Listener) -> Result<(Finish, usize)> {
@@ -114,6 +122,7 @@ impl Engine {
                 Some(constraint) => pick_within(*constraint, &mut sampler, backend, row)?,
                 None => sampler.sample(backend, row, None)?,
             };
+            self.speculator.picked();
             self.model.check_tokens(&[id])?;
             let logprob = match request.logprobs {
                 Some(_) => Some(logprobs(backend, row, limit, id, &mut alternatives)?),
@@ -143,7 +152,7 @@ impl Engine {
             if let Some(finish) = finish.or(cancelled.then_some(Finish::Cancelled)) {
                 return Ok((finish, generated));
             }
-            sequence.step(&[id], Wanted::Last)?;
+            self.speculator.append(sequence, id, request.max_tokens - generated)?;
         }
     }
 }

@@ -7,6 +7,7 @@ use super::budget::{Budget, Demand, Needs};
 use super::layout::Layout;
 use super::reuse::{Archive, StateDir};
 use super::sequence::Sequence;
+use super::speculation::Speculator;
 use super::vram::{VramBudget, VramDemand};
 use super::{ContextSize, Engine, Gpu, Model, Options};
 use crate::backend::Backend;
@@ -246,7 +247,8 @@ impl Engine {
         store.heat_mut().seed(warm_start.counts());
         let backend = placement.start(&model, plan, gpu, store, options)?;
         let sequence = Sequence::new(backend, layout, budget.checkpoints);
-        Ok(Self { model, usage, placement, sequence, archive, warm_start })
+        let speculator = Speculator::new(&options.speculation, &model, placement.streams())?;
+        Ok(Self { model, usage, placement, sequence, speculator, archive, warm_start })
     }
 }
 

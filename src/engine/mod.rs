@@ -14,6 +14,7 @@ mod options;
 mod reuse;
 mod sampler;
 mod sequence;
+mod speculation;
 mod stop;
 #[cfg(test)]
 mod toy;
@@ -31,6 +32,7 @@ pub use model::Model;
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options};
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};
+pub use speculation::{Acceptance, MAX_DRAFTS, Speculation};
 pub use stop::StopFilter;
 
 use crate::backend::{Backend, Wanted};
@@ -38,6 +40,7 @@ use crate::error::Result;
 use crate::experts::{Usage, WarmStart};
 use reuse::Archive;
 use sequence::Sequence;
+use speculation::{Drafts, Speculator};
 
 /// One model and one live sequence. It stays on the thread that loaded it; other threads can
 /// share its [`Model`] and [`Usage`]. Dropping it saves what [`Engine::save`] does.
@@ -46,6 +49,7 @@ pub struct Engine {
     pub usage: Arc<Usage>,
     pub placement: Placement,
     sequence: Sequence,
+    speculator: Speculator,
     archive: Archive,
     warm_start: WarmStart,
 }
@@ -90,6 +94,17 @@ impl Engine {
             self.step(chunk, if chunks.len() == 0 { Wanted::Last } else { Wanted::None })?;
         }
         Ok(())
+    }
+
+    /// Appends the first token as a round of speculation does: the others are its drafts, and are
+    /// all looked at and taken back.
+    pub fn verify(&mut self, tokens: &[u32]) -> Result<()> {
+        self.model.check_tokens(tokens)?;
+        self.sequence.verify(tokens[0], Drafts::of(&tokens[1..]))?;
+        let (backend, limit) = (self.sequence.backend.as_mut(), self.model.token_limit());
+        let looked =
+            (0..tokens.len()).try_for_each(|row| backend.best(row, limit, &mut [(0, 0.0)]));
+        self.sequence.settle().and(looked)
     }
 
     /// Those of the next token.

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::Speculation;
 use crate::experts::{Faults, Hotlist, Io};
 use crate::formats::Format;
 use crate::plan::KvFormat;
@@ -62,6 +63,8 @@ pub struct Options {
     pub census: bool,
     pub hotlist: Hotlist,
 
+    pub speculation: Speculation,
+
     /// RAM for checkpoints and parked conversations. `None` is a share of what is free.
     pub reuse: Option<Size>,
     pub state_dir: Option<PathBuf>,
@@ -93,6 +96,7 @@ impl Options {
             look_ahead: 1,
             census: true,
             hotlist: Hotlist::default(),
+            speculation: Speculation::default(),
             reuse: None,
             state_dir: None,
             state_dir_cap: Size(16 * GIB),

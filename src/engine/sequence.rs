@@ -3,8 +3,10 @@
 use std::io::{Read, Write};
 
 use super::layout::{Layout, Piece, bytes_of};
+use super::speculation::Drafts;
 use crate::backend::{Backend, Step, Wanted};
 use crate::error::{Result, ensure};
+use crate::plan::DECODE_ROWS;
 
 /// How many checkpoints go with a saved sequence, besides the one at its end.
 pub const SAVED_CHECKPOINTS: usize = 3;
@@ -17,6 +19,8 @@ pub struct Sequence {
     pub prompt_len: usize,
     /// Where the last step began.
     step_start: usize,
+    /// Those that the last step ran, until it is settled.
+    drafts: Option<Drafts>,
     /// The earliest position that the states can go on from as they are.
     floor: usize,
     /// By position.
@@ -69,6 +73,7 @@ impl Sequence {
             tokens,
             prompt_len: 0,
             step_start: 0,
+            drafts: None,
             floor: 0,
             checkpoints,
             checkpoint_limit,
@@ -84,6 +89,7 @@ impl Sequence {
         let (position, context) = (self.tokens.len(), self.layout.shape.context);
         let end = position + tokens.len();
         assert!(self.floor <= position, "the state was left by a failed step");
+        assert!(self.drafts.is_none(), "a tentative step was not settled");
         ensure!(end <= context, "the context of {context} tokens is full");
         if let Some(reach) = self.layout.reach() {
             self.floor = self.floor.max(end.saturating_sub(reach));
@@ -91,6 +97,35 @@ impl Sequence {
         self.backend.run(Step { tokens, position, wanted })?;
         self.tokens.extend(tokens);
         self.step_start = position;
+        Ok(())
+    }
+
+    /// Appends `token`, and runs the `drafts` that may follow it in the same step. Then
+    /// [`Self::accept`] appends them one by one at no cost, and [`Self::settle`] drops the rest.
+    pub fn verify(&mut self, token: u32, drafts: Drafts) -> Result<()> {
+        let mut tokens = [token; DECODE_ROWS];
+        tokens[1..=drafts.len()].copy_from_slice(&drafts);
+        self.step(&tokens[..=drafts.len()], Wanted::Tentative)?;
+        self.tokens.truncate(self.step_start + 1);
+        self.drafts = Some(drafts);
+        Ok(())
+    }
+
+    /// Appends `token` if it is the next draft.
+    pub fn accept(&mut self, token: u32) -> bool {
+        let drafted = self.drafts.is_some_and(|drafts| drafts.get(self.last_row()) == Some(&token));
+        self.tokens.extend(drafted.then_some(token));
+        drafted
+    }
+
+    /// Takes back the drafts that were not accepted. Rings have room for a whole decode step, and
+    /// other caches are simply overwritten, so only recurrent state has anything to do.
+    pub fn settle(&mut self) -> Result<()> {
+        if self.drafts.take().is_some() {
+            let floor = std::mem::replace(&mut self.floor, usize::MAX);
+            self.backend.keep(self.last_row() + 1)?;
+            self.floor = floor.min(self.tokens.len());
+        }
         Ok(())
     }
 

@@ -55,6 +55,10 @@ impl Backend for Toy {
         Ok(())
     }
 
+    fn keep(&mut self, _rows: usize) -> Result<()> {
+        unreachable!("the toy is given no drafts")
+    }
+
     fn logits(&mut self, _row: usize) -> Result<&[f32]> {
         self.full_reads += 1;
         Ok(&self.logits)

@@ -1,6 +1,6 @@
 //! The gated delta rule, a recurrence that takes the place of attention.
 
-use super::{Convolution, Curve, Op, Plan, Rms, State, StateId, Value, Weight};
+use super::{Convolution, Curve, DECODE_ROWS, Op, Plan, Rms, State, StateId, Value, Weight};
 
 /// The widest head that [`DeltaRule`] takes.
 pub const MAX_DELTA_HEAD: usize = 256;
@@ -58,6 +58,16 @@ impl DeltaSpec {
         self.decay.x.width > self.heads()
     }
 
+    /// The floats that a tentative step notes for one row of one head: its key, its value, its
+    /// decays if they are by channel, and four for its rates.
+    pub fn entry_floats(&self) -> usize {
+        (2 + usize::from(self.decays_by_channel())) * self.head_width + 4
+    }
+
+    pub fn matrix_floats(&self) -> usize {
+        self.heads() * self.head_width * self.head_width
+    }
+
     pub(super) fn values(&self) -> Vec<Value> {
         let inputs = self.inputs.iter().map(|input| input.x.x);
         inputs.chain([self.rate, self.decay.x, self.gate]).collect()
@@ -74,7 +84,8 @@ impl Plan {
         let [q, k, v] = spec.inputs.map(|input| input.x.width);
         assert!(spec.head_width <= MAX_DELTA_HEAD && q == k && v == spec.gate.width);
         assert!(v == spec.heads() * spec.head_width && v.is_multiple_of(k));
-        let matrices = self.add_state(State::Recurrent { floats: v * spec.head_width });
+        let journal = spec.heads() * DECODE_ROWS * spec.entry_floats();
+        let matrices = self.add_state(State::Recurrent { floats: spec.matrix_floats(), journal });
         let work = [self.value(q), self.value(k)];
         self.push(v, |out| Op::DeltaRule(Box::new(DeltaRule { spec, matrices, work, out })))
     }

@@ -19,8 +19,9 @@ pub enum State {
     /// `width` f32 for each of the latest positions, of which a token reads `depth` before its own.
     /// A ring with room for one decode step more, so that such a step can be taken back.
     Recent { width: usize, depth: usize },
-    /// Floats that every token updates, zero at position 0.
-    Recurrent { floats: usize },
+    /// Floats that every token updates, zero at position 0. After them comes room for `journal`
+    /// more, where a tentative step notes its updates instead of making them.
+    Recurrent { floats: usize, journal: usize },
 }
 
 /// How caches store their numbers. The scaled formats keep a row's codes first, then one f16 scale
@@ -65,7 +66,7 @@ impl State {
             | Self::Pooled { width, .. }
             | Self::Index { width, .. }
             | Self::Recent { width, .. } => width,
-            Self::Recurrent { floats } => floats,
+            Self::Recurrent { floats, .. } => floats,
         }
     }
 
@@ -106,6 +107,7 @@ impl State {
     }
 
     pub fn bytes(&self, shape: &StateShape) -> usize {
-        self.rows(shape) * self.row_bytes(shape)
+        let journal = if let Self::Recurrent { journal, .. } = *self { journal } else { 0 };
+        self.rows(shape) * self.row_bytes(shape) + journal * 4
     }
 }

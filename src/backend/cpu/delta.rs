@@ -1,9 +1,13 @@
 //! The gated delta rule. A task takes one value head through all of a step's rows.
+//!
+//! An update cannot be undone, so a tentative step works on a copy of the matrix and keeps a
+//! journal of its tokens. Those that stay are then replayed.
 
 use super::simd::{self, vectorized};
+use super::states::States;
 use super::{Context, convolution, pointwise, rows};
-use crate::plan::{Curve, DeltaRule, MAX_DELTA_HEAD, exp, sigmoid};
-use crate::sys::workers::Disjoint;
+use crate::plan::{Curve, DECODE_ROWS, DeltaRule, MAX_DELTA_HEAD, Op, Plan, exp, sigmoid};
+use crate::sys::workers::{Disjoint, Workers};
 
 /// What one token brings to one head.
 struct Token<'a> {
@@ -14,7 +18,13 @@ struct Token<'a> {
     rate: f32,
 }
 
-pub fn run(cx: &mut Context, op: &DeltaRule) {
+/// Room for the copy of one matrix.
+pub fn scratch_floats(plan: &Plan) -> usize {
+    let floats = |op: &Op| if let Op::DeltaRule(op) = op { op.spec.head_width.pow(2) } else { 0 };
+    plan.ops.iter().map(floats).max().unwrap_or(0)
+}
+
+pub fn run(cx: &mut Context, op: &DeltaRule, tentative: bool, scratch: &mut [Vec<f32>]) {
     let (spec, width, count) = (&op.spec, op.spec.head_width, cx.rows);
     let (heads, key_heads, eps) = (spec.heads(), spec.key_heads(), spec.rms.eps);
     // Each value waits where its output will go.
@@ -31,7 +41,22 @@ pub fn run(cx: &mut Context, op: &DeltaRule) {
     let [biases, scales] = [spec.decay.bias, spec.decay.scale].map(|w| cx.weights.floats(w));
     let gains = spec.rms.weight.map(|weight| cx.weights.floats(weight));
     let (out, decay_count) = (Disjoint::new(out), spec.decay.x.width / heads);
-    cx.workers.run_chunks(cx.states.floats_mut(op.matrices), width * width, |head, matrix| {
+    let (matrices, journals) = cx.states.floats_mut(op.matrices).split_at_mut(spec.matrix_floats());
+    let (matrices, journals) = (Disjoint::new(matrices), Disjoint::new(journals));
+    cx.workers.run_with(scratch, heads, |head, copy| {
+        let own = |floats: usize| head * floats..(head + 1) * floats;
+        // SAFETY: these are one head's parts, and each head has one task.
+        let (mut matrix, journal) = unsafe {
+            (
+                matrices.part(own(width * width)),
+                journals.part(own(DECODE_ROWS * spec.entry_floats())),
+            )
+        };
+        if tentative {
+            let copy = &mut copy[..matrix.len()];
+            copy.copy_from_slice(matrix);
+            matrix = copy;
+        }
         let mut buffers = [[0.0; MAX_DELTA_HEAD]; 2];
         let [decays, raw] = buffers.each_mut().map(|buffer| &mut buffer[..width]);
         let biases = rows::row(biases, head, decay_count);
@@ -42,9 +67,33 @@ pub fn run(cx: &mut Context, op: &DeltaRule) {
             // SAFETY: these are one head's channels, and each head has one task.
             let out = unsafe { out.part(at * width..(at + 1) * width) };
             let (q, k) = (rows::row(q, key_at, width), rows::row(k, key_at, width));
-            advance(matrix, Token { q, k, v: out, decays, rate: sigmoid(rates[at]) }, raw);
+            let rate = sigmoid(rates[at]);
+            if tentative {
+                let noted = k.iter().chain(&*out).chain(&decays[..decay_count]).chain([&rate]);
+                let entry = &mut journal[row * spec.entry_floats()..];
+                entry.iter_mut().zip(noted).for_each(|(to, from)| *to = *from);
+            }
+            advance(matrix, Token { q, k, v: out, decays, rate }, raw);
             rows::rms_norm(raw, gains, eps, out);
             pointwise::multiply(spec.curve, rows::row(gates, at, width), out);
+        }
+    });
+}
+
+/// Makes the updates of a tentative step's first rows.
+pub fn replay(op: &DeltaRule, count: usize, states: &mut States, workers: &mut Workers) {
+    let (spec, width) = (&op.spec, op.spec.head_width);
+    let (matrices, journals) = states.floats_mut(op.matrices).split_at_mut(spec.matrix_floats());
+    let decay_count = spec.decay.x.width / spec.heads();
+    workers.run_chunks(matrices, width * width, |head, matrix| {
+        let mut buffers = [[0.0; MAX_DELTA_HEAD]; 2];
+        let [decays, unused] = buffers.each_mut().map(|buffer| &mut buffer[..width]);
+        for row in 0..count {
+            let entry = rows::row(journals, head * DECODE_ROWS + row, spec.entry_floats());
+            let (k, v, rest) = (&entry[..width], &entry[width..2 * width], &entry[2 * width..]);
+            decays.fill(rest[0]);
+            decays[..decay_count].copy_from_slice(&rest[..decay_count]);
+            advance(matrix, Token { q: k, k, v, decays, rate: rest[decay_count] }, unused);
         }
     });
 }

@@ -104,6 +104,7 @@ struct Scratch {
 struct LastStep {
     position: usize,
     rows: usize,
+    tentative: bool,
     /// The rows that went through the whole trunk.
     complete: Range<usize>,
     /// Those whose logits the head holds.
@@ -218,7 +219,7 @@ impl Cpu {
             Op::Distances(op) => distance::run(cx, op),
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
-            Op::DeltaRule(op) => delta::run(cx, op),
+            Op::DeltaRule(op) => delta::run(cx, op, self.last.tentative, &mut scratch.threads),
             Op::Pool(items) => items.iter().for_each(|item| pooling::pool(cx, item)),
             Op::Mix(op) => bytes = streams::mix(cx, op),
             Op::Glu(op) => rows::glu(cx, op),
@@ -248,8 +249,8 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn run(&mut self, step: Step) -> Result<()> {
-        let rows = step.tokens.len();
-        self.last = LastStep { position: step.position, rows, ..LastStep::default() };
+        let (rows, tentative) = (step.tokens.len(), step.wanted == Wanted::Tentative);
+        self.last = LastStep { position: step.position, rows, tentative, ..LastStep::default() };
         if step.position == 0 {
             self.states.restart();
         }
@@ -259,6 +260,15 @@ impl Backend for Cpu {
         let result = self.run_trunk(step);
         self.supply.end_step(rows);
         result
+    }
+
+    fn keep(&mut self, rows: usize) -> Result<()> {
+        for op in &self.plan.ops {
+            if let Op::DeltaRule(op) = op {
+                delta::replay(op, rows, &mut self.states, &mut self.workers);
+            }
+        }
+        Ok(())
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
@@ -303,7 +313,7 @@ impl Backend for Cpu {
 }
 
 fn thread_floats(plan: &Plan) -> usize {
-    heads::scratch_floats(plan).max(route::scratch_floats(plan))
+    heads::scratch_floats(plan).max(route::scratch_floats(plan)).max(delta::scratch_floats(plan))
 }
 
 /// Places buffers of these sizes one after another, each on a cache line. Also returns the total.

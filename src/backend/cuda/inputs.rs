@@ -1,15 +1,15 @@
 //! What changes from step to step, in fixed buffers that a graph can name.
 
 use super::Gpu;
-use crate::backend::Step;
 use crate::backend::weights::Embeddings;
+use crate::backend::{Step, Wanted};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Value};
 use crate::sys::cuda::{Address, DeviceBuf, HostBuf};
 use crate::sys::workers::Workers;
 
-/// The position, the halt flag, the sequence number and a spare word.
+/// The position, the halt flag, the sequence number and whether the step is tentative.
 type Header = [u32; 4];
 
 /// Tokens that one worker looks up at a time.
@@ -46,8 +46,11 @@ impl Inputs {
     /// # Safety
     /// No work may be queued.
     pub unsafe fn fill(&mut self, plan: &Plan, step: &Step, sequence: u32, workers: &mut Workers) {
+        let tentative = u32::from(step.wanted == Wanted::Tentative);
         // SAFETY: only kernels share these buffers, and none is running.
-        unsafe { self.host_header.items::<Header>()[0] = [step.position as u32, 0, sequence, 0] };
+        unsafe {
+            self.host_header.items::<Header>()[0] = [step.position as u32, 0, sequence, tentative]
+        };
         for (op, buffer) in &mut self.embedded {
             // SAFETY: as above.
             let rows = unsafe { &mut buffer.items()[..step.tokens.len() * op.out.width] };
@@ -74,6 +77,10 @@ impl Inputs {
 
     pub fn sequence(&self) -> Address {
         self.header.at(8, 4)
+    }
+
+    pub fn tentative(&self) -> Address {
+        self.header.at(12, 4)
     }
 
     /// Where the host leaves the rows of the [`Op::Embed`] that writes `out`.

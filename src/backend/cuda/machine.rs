@@ -1,5 +1,6 @@
 //! A plan's weights, state and scratch on one card, and the means to run ops on them.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,9 +15,11 @@ use crate::backend::Profile;
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::plan::{DECODE_ROWS, Plan, StateShape};
-use crate::sys::cuda::DeviceBuf;
+use crate::sys::cuda::{DeviceBuf, Graph};
 
 pub struct Machine {
+    /// For [`Self::keep`], by rows. A plan with no recurrence needs none.
+    replays: HashMap<usize, Option<Graph>>,
     pub plan: Arc<Plan>,
     pub resident: Resident,
     pub inputs: Inputs,
@@ -51,6 +54,7 @@ impl Machine {
             inputs: Inputs::new(&gpu, gguf, &plan, options.shape.batch)?,
             logits: Logits::new(&mut gpu, layouts[0].input(plan.logits()))?,
             profile: options.profile.then(Profile::default),
+            replays: HashMap::new(),
             layouts,
             _scratch: memory,
             plan,
@@ -98,6 +102,18 @@ impl Machine {
             encoder.ops(ops)?;
             encoder.best_of_segments(segments)
         })
+    }
+
+    /// Takes the first `rows` of a tentative step into the recurrent state.
+    pub fn keep(&mut self, rows: usize) -> Result<()> {
+        if !self.replays.contains_key(&rows) {
+            let launches = self.encode(rows, None, |encoder| encoder.replay_journals())?;
+            let graph = (!launches.is_empty()).then(|| self.gpu.capture(&launches, true));
+            self.replays.insert(rows, graph.transpose()?);
+        }
+        let Some(graph) = &self.replays[&rows] else { return Ok(()) };
+        self.gpu.stream.replay(graph)?;
+        self.gpu.stream.synchronize()
     }
 
     /// Queues launches that belong to a step of `rows`. Under the profile it waits for them too.

@@ -165,7 +165,7 @@ impl Cuda {
         unsafe { machine.inputs.fill(&machine.plan, &step, self.sequence, &mut self.workers) };
         for (index, state) in machine.plan.states.iter().enumerate().filter(|_| step.position == 0)
         {
-            if let State::Recurrent { floats } = state {
+            if let State::Recurrent { floats, .. } = state {
                 let offset = machine.resident.state_offset(StateId(index));
                 machine.gpu.stream.zero(&machine.resident.states, offset..offset + 4 * floats)?;
             }
@@ -174,7 +174,7 @@ impl Cuda {
         let head = match step.wanted {
             Wanted::None => 0..0,
             Wanted::Last => rows - 1..rows,
-            Wanted::All => 0..rows,
+            Wanted::All | Wanted::Tentative => 0..rows,
         };
         let mut first = 0;
         if let Some(graphs) = self.graphs.as_mut().filter(|_| rows <= DECODE_ROWS) {
@@ -229,6 +229,10 @@ impl Backend for Cuda {
         let result = self.run_step(step);
         Tiers::lock(&self.tiers).store.end_step(rows, rows > DECODE_ROWS);
         result.and(self.machine.gpu.stream.synchronize())
+    }
+
+    fn keep(&mut self, rows: usize) -> Result<()> {
+        self.machine.keep(rows)
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {

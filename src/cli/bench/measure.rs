@@ -10,9 +10,14 @@ use crate::plan::DECODE_ROWS;
 use crate::sys::memory::storage_read_bytes;
 use crate::util::{Progress, Rng};
 
+/// The rounds in a run of [`Kind::Verify`].
+const ROUNDS: usize = 16;
+
 pub struct Workload {
     pub prefill: usize,
     pub decode: usize,
+    /// The tokens in a round of speculation.
+    pub verify: usize,
     pub depth: usize,
     pub warm_up: usize,
     pub repeat: usize,
@@ -25,6 +30,8 @@ pub enum Kind {
     Decode,
     /// As many tokens at once as the decode path takes.
     Append,
+    /// Rounds of speculation, each of so many tokens.
+    Verify(usize),
 }
 
 pub struct Test {
@@ -49,6 +56,16 @@ impl Kind {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
             Self::Append => "append",
+            Self::Verify(_) => "verify",
+        }
+    }
+
+    /// The most tokens in one of its steps.
+    pub fn rows(self, batch: usize) -> usize {
+        match self {
+            Self::Prefill | Self::Append => batch,
+            Self::Decode => 1,
+            Self::Verify(rows) => rows,
         }
     }
 }
@@ -66,7 +83,7 @@ impl Test {
 
 impl Workload {
     pub fn context(&self) -> usize {
-        self.depth + self.prefill.max(self.decode).max(self.warm_up).max(DECODE_ROWS)
+        self.depth + self.prefill.max(self.decode).max(self.warm_up).max(ROUNDS + DECODE_ROWS)
     }
 
     pub fn run(&self, engine: &mut Engine) -> Result<Vec<Test>> {
@@ -75,8 +92,12 @@ impl Workload {
         let history = fresh(self.depth);
         // A short append is judged against decoding, so the two come together.
         let append = if self.decode > 0 { DECODE_ROWS } else { 0 };
-        let tests =
-            [(Kind::Prefill, self.prefill), (Kind::Decode, self.decode), (Kind::Append, append)];
+        let tests = [
+            (Kind::Prefill, self.prefill),
+            (Kind::Decode, self.decode),
+            (Kind::Append, append),
+            (Kind::Verify(self.verify), ROUNDS * self.verify),
+        ];
         let tests: Vec<_> = tests.into_iter().filter(|&(_, tokens)| tokens > 0).collect();
         let mut progress =
             Progress::count("benchmark", (tests.len() * (self.repeat + 1)) as u64, "runs");
@@ -84,6 +105,7 @@ impl Workload {
         for (kind, tokens) in tests {
             let warm_up = match kind {
                 Kind::Decode => self.warm_up,
+                Kind::Verify(rows) if self.warm_up > 0 => rows,
                 _ if self.warm_up > 0 => tokens.min(engine.batch()),
                 _ => 0,
             };
@@ -116,9 +138,13 @@ fn time(engine: &mut Engine, kind: Kind, history: &[u32], tokens: &[u32]) -> Res
     }
     let (used, storage_bytes) = (engine.usage.snapshot(), storage_read_bytes());
     let started = Instant::now();
-    for piece in tokens.chunks(if kind == Kind::Decode { 1 } else { tokens.len() }) {
-        engine.append(piece)?;
-        engine.best()?;
+    for piece in tokens.chunks(kind.rows(tokens.len())) {
+        if let Kind::Verify(_) = kind {
+            engine.verify(piece)?;
+        } else {
+            engine.append(piece)?;
+            engine.best()?;
+        }
     }
     Ok(Run {
         time_s: started.elapsed().as_secs_f64(),

@@ -15,6 +15,7 @@ use crate::engine::{ContextSize, Engine, Limits, MAX_CONTEXT, Placement, open_gp
 use crate::error::{Context, Error, Result};
 use crate::experts::Trace;
 use crate::json::object;
+use crate::plan::DECODE_ROWS;
 use measure::Workload;
 use summary::Summary;
 
@@ -22,6 +23,11 @@ const PREFILL: Setting =
     Setting::value("--prefill", "N", "Tokens of prompt; 0 skips it (default: 512)").short("-p");
 const DECODE: Setting =
     Setting::value("--decode", "N", "Tokens to decode; 0 skips it (default: 128)").short("-n");
+const VERIFY: Setting = Setting::value(
+    "--verify",
+    "N",
+    "Also time rounds of speculation that run N tokens, from 2 to 16, and take the drafts back",
+);
 const DEPTH: Setting =
     Setting::value("--depth", "N", "Tokens already in the context (default: 0)").short("-d");
 const REPEAT: Setting =
@@ -46,6 +52,7 @@ pub const COMMAND: Command = Command {
             settings: &[
                 PREFILL,
                 DECODE,
+                VERIFY,
                 DEPTH,
                 REPEAT,
                 WARM_UP,
@@ -78,12 +85,14 @@ fn run(args: &Args) -> Result<()> {
     let workload = Workload {
         prefill: tokens(PREFILL, 512)?,
         decode: tokens(DECODE, 128)?,
+        verify: args.within(VERIFY, 2..=DECODE_ROWS)?.unwrap_or(0),
         depth: tokens(DEPTH, 0)?,
         warm_up: tokens(WARM_UP, 64)?,
         repeat: args.within(REPEAT, 1..=1000)?.unwrap_or(3),
         seed: args.get(SEED)?.unwrap_or(0),
     };
     let mut options = loading::single_run_options(args)?;
+    options.batch = options.batch.map(|batch| batch.max(workload.verify));
     let needed = workload.context();
     match options.context {
         ContextSize::Exactly(context) if context < needed => {

@@ -23,7 +23,7 @@ impl Summary<'_> {
     /// For each token of the median run. A step reads the dense weights once, whatever its rows.
     fn traffic(&self, test: &Test) -> Traffic {
         let (shape, tokens) = (&self.engine.placement.budget.shape, test.tokens as f64);
-        let steps = test.tokens.div_ceil(if test.kind == Kind::Decode { 1 } else { shape.batch });
+        let steps = test.tokens.div_ceil(test.kind.rows(shape.batch));
         let state_bytes = Traffic::state_bytes(self.plan, shape, test.depth + test.tokens / 2);
         Traffic {
             dense_bytes: (steps * (self.plan.dense_bytes() + state_bytes)) as f64 / tokens,
@@ -36,11 +36,14 @@ impl Summary<'_> {
         self.limits.channels(&self.engine.placement, &self.traffic(test))
     }
 
-    /// What a short append costs, in decode steps.
-    fn append_steps(&self) -> Option<f64> {
-        let of = |kind| self.tests.iter().find(|test| test.kind == kind);
-        let (append, decode) = (of(Kind::Append)?, of(Kind::Decode)?);
-        Some(append.median().time_s * decode.tokens_per_s(decode.median()))
+    /// What a short append or a round of speculation costs, in decode steps.
+    fn decode_steps(&self, test: &Test) -> Option<f64> {
+        let decode = self.tests.iter().find(|test| test.kind == Kind::Decode)?;
+        let tokens = match test.kind {
+            Kind::Prefill | Kind::Decode => return None,
+            kind => kind.rows(test.tokens) as f64,
+        };
+        Some(tokens / test.tokens_per_s(test.median()) * decode.tokens_per_s(decode.median()))
     }
 
     /// The picks that went to each share of [`HOTTEST`], if the model has experts.
@@ -57,9 +60,12 @@ impl Summary<'_> {
             writeln!(out, "VRAM: {vram}")?;
         }
         writeln!(out, "RAM: {}", placement.budget)?;
-        self.tests.iter().try_for_each(|test| self.write_test(test, out))?;
-        if let Some(steps) = self.append_steps() {
-            writeln!(out, "  cost        {steps:.1} decode steps")?;
+        for test in &self.tests {
+            self.write_test(test, out)?;
+            if let Some(steps) = self.decode_steps(test) {
+                let tokens = test.kind.rows(test.tokens);
+                writeln!(out, "  cost        {steps:.2} decode steps for {tokens} tokens")?;
+            }
         }
         if let Some(skew) = self.skew() {
             let [[few, more], [of_few, of_more]] =
@@ -111,10 +117,12 @@ impl Summary<'_> {
         let mut result = object! {};
         for test in &self.tests {
             result.set(test.kind.name(), self.test_json(test));
+            if let Some(steps) = self.decode_steps(test) {
+                result.set(&format!("{}_decode_steps", test.kind.name()), steps);
+            }
         }
         let routing =
             |[few, more]: [f64; 2]| object! {"hottest_4_percent": few, "hottest_22_percent": more};
-        let result = result.with("append_decode_steps", self.append_steps());
         report::with_statistics(result.with("routing", self.skew().map(routing)), self.engine)
     }
 

@@ -147,17 +147,18 @@ impl<'a> Trial<'a> {
             backend.run(Step { tokens, position: index * FILL_ROWS, wanted: Wanted::None })?;
         }
         let mut results = Vec::new();
-        for &rows in self.case.steps {
+        for (index, &rows) in self.case.steps.iter().enumerate() {
             let position = self.case.depth + results.len();
-            backend.run(Step {
-                tokens: &tokens[position..][..rows],
-                position,
-                wanted: Wanted::All,
-            })?;
+            let tentative = rows <= DECODE_ROWS && index % 2 == 1;
+            let wanted = if tentative { Wanted::Tentative } else { Wanted::All };
+            backend.run(Step { tokens: &tokens[position..][..rows], position, wanted })?;
             for row in 0..rows {
                 results.push(backend.logits(row)?.to_vec());
             }
             check_best(backend, rows - 1)?;
+            if tentative {
+                backend.keep(rows)?;
+            }
         }
         Ok(results)
     }

@@ -9,7 +9,7 @@ use crate::util::{Rng, Size};
 
 const PLAIN: State = State::Cache { width: 8, window: None };
 const WINDOWED: State = State::Cache { width: 8, window: Some(5) };
-const RECURRENT: State = State::Recurrent { floats: 2 };
+const RECURRENT: State = State::Recurrent { floats: 2, journal: 0 };
 const MODELS: [&[State]; 4] =
     [&[PLAIN], &[WINDOWED, PLAIN], &[RECURRENT, PLAIN], &[PLAIN, WINDOWED, RECURRENT]];
 const CONTEXT: usize = 300;

@@ -6,7 +6,7 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{DeltaRule, DeltaSpec};
+use crate::plan::{DeltaRule, DeltaSpec, Op};
 
 const THREADS: usize = DELTA_THREADS as usize;
 const SCAN_CHANNELS: usize = DELTA_SCAN_CHANNELS as usize;
@@ -47,6 +47,18 @@ impl Encoder<'_> {
         self.launch(kernel("delta_finish"), by_heads(heads), &argument)
     }
 
+    /// Makes the updates of a tentative step's first rows, in every layer.
+    pub fn replay_journals(&mut self) -> Result<()> {
+        for (index, op) in self.plan.ops.iter().enumerate() {
+            let Op::DeltaRule(op) = op else { continue };
+            let by_channel = op.spec.decays_by_channel();
+            let name = if by_channel { "delta_replay_by_channel" } else { "delta_replay" };
+            let size = blocks(op.spec.heads(), 1, THREADS * op.spec.head_width);
+            self.launch(Kernel("delta", name, None), size, &self.delta_args(index, op))?;
+        }
+        Ok(())
+    }
+
     fn delta_args(&self, index: usize, op: &DeltaRule) -> DeltaArgs {
         let (spec, [decays, rates]) = (&op.spec, self.scratch.temporaries(index));
         DeltaArgs {
@@ -63,6 +75,9 @@ impl Encoder<'_> {
             decay_floor: spec.decay.floor.unwrap_or(0.0),
             by_channel: spec.decays_by_channel().into(),
             matrices: self.resident.state(op.matrices),
+            tentative: self.inputs.tentative(),
+            journal: self.resident.state(op.matrices) + 4 * spec.matrix_floats() as u64,
+            entry_floats: spec.entry_floats() as i32,
             gains: self.resident.weight(spec.rms.weight),
             eps: spec.rms.eps,
             gates: self.floats(spec.gate),

@@ -1,0 +1,173 @@
+//! Decides how many tokens to draft, from what drafts have cost and gained so far.
+//!
+//! Time is counted in plain decode steps. An account is credited with the time that drafts save,
+//! and with a small allowance for each token, and is charged what they waste. No draft is made
+//! whose failure it could not pay for, so the loss stays within the allowance.
+
+use std::time::Duration;
+
+use super::MAX_DRAFTS;
+
+/// The share of the time that may be lost to finding out whether drafts pay.
+const ALLOWANCE: f64 = 0.03;
+/// What the account opens with, so that a short reply can try at all.
+const GRANT: f64 = 1.0;
+/// Early gains may not hide a long run of losses.
+const MAX_BALANCE: f64 = 16.0;
+/// Steps slow down as the context grows, so a plain one is timed after this many rounds.
+const RETIME_ROUNDS: usize = 24;
+/// While drafts do not pay, one is tried after this many plain steps.
+const PROBE_STEPS: usize = 8;
+/// The weight of the latest round in a running average.
+const RECENCY: f64 = 0.125;
+
+pub struct Governor {
+    /// The time of a plain step.
+    step_s: Option<f64>,
+    /// By a draft's length: the steps that it has added to its round, once that has been seen.
+    added: [Option<f64>; MAX_DRAFTS + 1],
+    /// What a drafted token is taken to add until then.
+    usual_added: f64,
+    /// Running averages over rounds: tokens accepted, and rejections.
+    hits: f64,
+    misses: f64,
+    balance: f64,
+    rounds_in_a_row: usize,
+    steps_in_a_row: usize,
+}
+
+fn blend(average: f64, latest: f64) -> f64 {
+    average + RECENCY * (latest - average)
+}
+
+impl Governor {
+    /// Where experts stream from disk, a drafted token may well cost a whole step.
+    pub fn new(streams: bool) -> Self {
+        Self {
+            step_s: None,
+            added: [None; MAX_DRAFTS + 1],
+            usual_added: if streams { 1.0 } else { 0.25 },
+            hits: 3.0 * RECENCY,
+            misses: RECENCY,
+            balance: GRANT,
+            rounds_in_a_row: 0,
+            steps_in_a_row: 0,
+        }
+    }
+
+    /// Starts on a reply, whose steps may take another time.
+    pub fn begin(&mut self) {
+        self.step_s = None;
+    }
+
+    /// How many tokens the next round should draft.
+    pub fn length(&self, most: usize) -> usize {
+        if self.step_s.is_none() || self.rounds_in_a_row >= RETIME_ROUNDS {
+            return 0;
+        }
+        let chance = self.hits / (self.hits + self.misses);
+        let (mut best, mut best_gain, mut accepted) = (0, 0.0, 0.0);
+        for length in 1..=most {
+            let added = self.added(length);
+            accepted += chance.powi(length as i32);
+            if added > self.balance {
+                break;
+            }
+            let probes = length == 1 && self.steps_in_a_row >= PROBE_STEPS;
+            if accepted - added > best_gain || probes {
+                (best, best_gain) = (length, best_gain.max(accepted - added));
+            }
+        }
+        best
+    }
+
+    /// A longer draft costs no less in all, and no more for each token. So any length's figure
+    /// bounds the others', and one that was unlucky is not shunned for ever.
+    fn added(&self, length: usize) -> f64 {
+        let bound =
+            |other: usize| Some(self.added[other]? * (length as f64 / other as f64).max(1.0));
+        (1..=MAX_DRAFTS)
+            .filter_map(bound)
+            .reduce(f64::min)
+            .unwrap_or(self.usual_added * length as f64)
+    }
+
+    /// Takes in a round, or with no drafts a plain step.
+    pub fn record(&mut self, drafted: usize, accepted: usize, time: Duration) {
+        let time_s = time.as_secs_f64().max(1e-9);
+        let step_s = self.step_s.unwrap_or(time_s);
+        let mut saved = 0.0;
+        if drafted == 0 {
+            // Noise only ever adds time, and a step that seems slow would flatter the drafts.
+            let sudden = !(step_s / 2.0..2.0 * step_s).contains(&time_s);
+            self.step_s =
+                Some(if sudden { time_s.min(1.25 * step_s) } else { blend(step_s, time_s) });
+            (self.rounds_in_a_row, self.steps_in_a_row) = (0, self.steps_in_a_row + 1);
+        } else {
+            // Anything beyond twice the rows' own steps is a stall that the drafts did not cause.
+            let added = (time_s / step_s - 1.0).clamp(0.0, (2 * drafted + 1) as f64);
+            let average = self.added[drafted].map_or(added, |known| blend(known, added));
+            self.added[drafted] = Some(average);
+            self.hits = blend(self.hits, accepted as f64);
+            self.misses = blend(self.misses, f64::from(accepted < drafted));
+            (self.rounds_in_a_row, self.steps_in_a_row) = (self.rounds_in_a_row + 1, 0);
+            saved = accepted as f64 - added;
+        }
+        self.balance = MAX_BALANCE.min(self.balance + saved + ALLOWANCE * (accepted + 1) as f64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::Rng;
+
+    /// The speed over plain decoding, where a draft adds `fixed` steps and `each` for each token,
+    /// which is right so many times in a hundred. Times are off by up to a tenth.
+    fn speed(governor: &mut Governor, tokens: usize, [fixed, each]: [f64; 2], right: usize) -> f64 {
+        let (mut rng, mut done, mut steps) = (Rng::new(1), 0, 0.0);
+        while done < tokens {
+            let drafted = governor.length(MAX_DRAFTS);
+            let accepted = (0..drafted).take_while(|_| rng.below(100) < right).count();
+            let cost = if drafted == 0 { 1.0 } else { 1.0 + fixed + each * drafted as f64 };
+            let noise = 0.9 + rng.below(21) as f64 / 100.0;
+            governor.record(drafted, accepted, Duration::from_secs_f64(0.01 * cost * noise));
+            (done, steps) = (done + accepted + 1, steps + cost);
+        }
+        done as f64 / steps
+    }
+
+    #[test]
+    fn drafts_never_cost_more_than_a_twentieth() {
+        for streams in [false, true] {
+            for costs in [[0.0, 0.05], [0.0, 0.5], [0.0, 1.0], [0.0, 1.3], [1.5, 0.2]] {
+                for right in (0..=100).step_by(10) {
+                    for tokens in [200, 5000] {
+                        let speed = speed(&mut Governor::new(streams), tokens, costs, right);
+                        assert!(speed > 0.95, "{speed} for {costs:?}, {right}%, {tokens} tokens");
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn cheap_good_drafts_come_near_the_best_fixed_length() {
+        for costs in [[0.0, 0.1], [0.6, 0.02]] {
+            let of = |length: i32| {
+                let tokens: f64 = (0..=length).map(|index| 0.8f64.powi(index)).sum();
+                tokens / (1.0 + costs[0] + costs[1] * f64::from(length))
+            };
+            let best = (1..=MAX_DRAFTS as i32).map(of).fold(0.0, f64::max);
+            let speed = speed(&mut Governor::new(false), 5000, costs, 80);
+            assert!(speed > 0.85 * best, "{speed} of {best} for {costs:?}");
+        }
+    }
+
+    #[test]
+    fn drafting_resumes_when_it_pays_again() {
+        let governor = &mut Governor::new(false);
+        assert!(speed(governor, 2000, [0.0, 0.3], 0) < 1.0);
+        assert!(speed(governor, 500, [0.0, 0.3], 95) > 1.5);
+    }
+}

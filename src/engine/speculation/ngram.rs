@@ -1,0 +1,71 @@
+//! Drafts by looking the latest tokens up in the text so far.
+
+use super::Drafts;
+
+/// Shorter matches are mostly chance.
+const LEAST_MATCH: usize = 3;
+/// A match this long ends the search.
+const AMPLE_MATCH: usize = 16;
+
+/// The text is `earlier`, `token` and the drafts. Extends these up to `length` with what followed
+/// the longest earlier occurrence of its end, or the latest of several.
+pub fn extend(earlier: &[u32], token: u32, drafts: &mut Drafts, length: usize) {
+    if drafts.len() >= length {
+        return;
+    }
+    let at = |drafts: &Drafts, index: usize| match index.checked_sub(earlier.len()) {
+        None => earlier[index],
+        Some(0) => token,
+        Some(past) => drafts[past - 1],
+    };
+    let end = earlier.len() + 1 + drafts.len();
+    let (mut longest, mut source) = (LEAST_MATCH - 1, None);
+    for other in (LEAST_MATCH..end).rev() {
+        let same = |back: &usize| at(drafts, other - back) == at(drafts, end - back);
+        let matched = (1..=other.min(AMPLE_MATCH)).take_while(same).count();
+        if matched > longest {
+            (longest, source) = (matched, Some(other));
+        }
+        if longest == AMPLE_MATCH {
+            break;
+        }
+    }
+    // The more has matched, the further a copy is likely to go on.
+    let Some(source) = source else { return };
+    for index in (source..).take(longest.min(length - drafts.len())) {
+        drafts.push(at(drafts, index));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn drafted(text: &[u32], begun: &[u32], length: usize) -> Vec<u32> {
+        let ((&token, earlier), mut drafts) = (text.split_last().unwrap(), Drafts::of(begun));
+        extend(earlier, token, &mut drafts, length);
+        drafts.to_vec()
+    }
+
+    #[test]
+    fn the_longest_match_wins_and_then_the_latest() {
+        assert_eq!(drafted(&[0, 1, 2, 3, 7, 1, 2, 3, 8, 0, 1, 2, 3], &[], 2), [7, 1]);
+        assert_eq!(drafted(&[0, 1, 2, 3, 7, 1, 2, 3, 8, 9, 1, 2, 3], &[], 2), [8, 9]);
+    }
+
+    #[test]
+    fn two_tokens_are_no_match() {
+        assert!(drafted(&[1, 2, 3, 4, 2, 3], &[], 4).is_empty());
+        assert!(drafted(&[1], &[], 4).is_empty());
+    }
+
+    #[test]
+    fn a_repetition_runs_on_into_its_own_drafts() {
+        assert_eq!(drafted(&[1, 2, 1, 2, 1, 2, 1], &[], 15), [2, 1, 2, 1, 2]);
+    }
+
+    #[test]
+    fn drafts_from_elsewhere_are_continued() {
+        assert_eq!(drafted(&[1, 2, 3, 4, 5, 9, 1], &[2, 3], 4), [2, 3, 4, 5]);
+    }
+}
