@@ -10,6 +10,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -63,8 +64,7 @@ REGIMES = [
 
 def run(*command):
     """Returns what a command printed, and its peak resident memory."""
-    env = {**os.environ, "PULSAR_NO_WARM": "1"}
-    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, env=env) as process:
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE) as process:
         output = process.stdout.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -91,10 +91,23 @@ def settings_of(regime, model):
 
 def measure_pulsar(regime, model, repeat):
     settings = ["-m", model, *settings_of(regime, model), "--json"]
+    Path(f"{model}.warm").unlink(missing_ok=True)
     sizes = ["-p", regime.prefill, "-n", regime.decode, "-d", regime.depth, "-r", repeat]
     output, peak_bytes = run(BINARY, "bench", *settings, *sizes)
     plan = json.loads(run(BINARY, "plan", *settings)[0])
-    return {**json.loads(output), "peak_rss_bytes": peak_bytes, "plan": plan}
+    result = {**json.loads(output), "peak_rss_bytes": peak_bytes, "plan": plan}
+    if regime.name == "disk":
+        result["first_token_s"] = time_warm_start(settings)
+        Path(f"{model}.warm").unlink()
+    return result
+
+
+def time_warm_start(settings):
+    """The whole life of a process that answers a short prompt, after one that left a census."""
+    run(BINARY, *settings, "--tokens", ",".join(map(str, range(1000, 1016))), "-n", 8)
+    started = time.monotonic()
+    run(BINARY, *settings, "--tokens", "2001,3002,4003,5004,6005,7006,8007,9008", "-n", 1)
+    return time.monotonic() - started
 
 
 def measure_llama(regime, model, repeat, program):
@@ -131,9 +144,10 @@ def describe(name, ours, llama):
     print(
         f"{'':10}append {ours['append_decode_steps']:.1f} steps, "
         f"planned {ours['plan']['decode_tokens_per_s']:.1f} tok/s, "
-        f"peak RSS {ours['peak_rss_bytes'] / GIB:.2f} GiB, disk {disk:.2f} GB/s",
-        flush=True,
+        f"peak RSS {ours['peak_rss_bytes'] / GIB:.2f} GiB, disk {disk:.2f} GB/s"
     )
+    if "first_token_s" in ours:
+        print(f"{'':10}first token of a warm start within {ours['first_token_s']:.1f} s")
 
 
 def main():
@@ -150,14 +164,18 @@ def main():
         parser.error(f"no regime is called {', '.join(unknown)}")
 
     chosen = [regime for regime in REGIMES if regime.name in (args.regimes or names)]
-    print(f"{'':18}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}", flush=True)
+    print(f"{'':18}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}")
     for regime, following in zip(chosen, [*chosen[1:], None], strict=True):
         model = args.folder / f"benchmark-{regime.shape[0]}.gguf"
         if not model.exists():
             write_model(regime.shape, model)
         ours = measure_pulsar(regime, model, args.repeat)
         compared = args.llama and regime.llama
-        llama = measure_llama(regime, model, args.repeat, args.llama) if compared else {}
+        try:
+            llama = measure_llama(regime, model, args.repeat, args.llama) if compared else {}
+        except (SystemExit, statistics.StatisticsError) as error:
+            print(f"llama.cpp gave no figure: {error}")
+            llama = {}
         describe(regime.name, ours, llama)
         if args.json:
             with args.json.open("a") as log:

@@ -24,6 +24,8 @@ pub fn state_bytes(plan: &Plan, shape: &StateShape) -> usize {
 pub struct Resident {
     _dense: DeviceBuf,
     _overflow: HostBuf,
+    /// By weight: where prefill brings one that overflowed, since it reads each many times.
+    staging: Vec<Option<Address>>,
     addresses: Vec<Address>,
     pub states: DeviceBuf,
     state_offsets: Vec<usize>,
@@ -42,7 +44,10 @@ impl Resident {
         // The largest overflow, since they cross the bus in the fewest, longest reads.
         let mut order = plan.resident_weights();
         order.sort_by_key(|&weight| plan.tensor(weight).bytes());
-        let mut ends = [0, 0];
+        let trunk = plan.ops[..plan.head_start].iter().flat_map(|op| op.weights(plan));
+        let largest = trunk.map(|weight| padded(plan.tensor(weight).bytes())).max().unwrap_or(0);
+        let staged = (largest..dense_bytes(plan)).contains(&vram_bytes);
+        let mut ends = [if staged { largest } else { 0 }, 0];
         let mut place = |weight: Weight| {
             let bytes = padded(plan.tensor(weight).bytes());
             let overflows = ends[0] + bytes > vram_bytes;
@@ -56,6 +61,7 @@ impl Resident {
         let dense = DeviceBuf::new(&gpu.context, ends[0])?;
         let mut overflow = HostBuf::new(&gpu.context, ends[1])?;
         let mut addresses = vec![0; plan.tensors.len()];
+        let mut staging = vec![None; plan.tensors.len()];
         let mut progress = Progress::bytes("loading weights", plan.dense_bytes() as u64);
         let mut done = 0;
         for (weight, overflows, offset) in places {
@@ -66,6 +72,7 @@ impl Resident {
                     &mut overflow.items()[offset..][..tensor.bytes()]
                 })?;
                 addresses[weight.0] = overflow.address() + offset as u64;
+                staging[weight.0] = staged.then(|| dense.address());
             } else {
                 weights::read_pieces(gguf, tensor, |at, piece| {
                     gpu.stream.upload(&dense, offset + at, piece)
@@ -84,12 +91,24 @@ impl Resident {
         let state_offsets = starts.collect();
         let states = DeviceBuf::new(&gpu.context, end)?;
         gpu.stream.zero(&states, 0..end)?;
-        Ok(Self { _dense: dense, _overflow: overflow, addresses, states, state_offsets, shape })
+        Ok(Self {
+            _dense: dense,
+            _overflow: overflow,
+            staging,
+            addresses,
+            states,
+            state_offsets,
+            shape,
+        })
     }
 
     /// Null for `None`.
     pub fn weight(&self, weight: impl Into<Option<Weight>>) -> Address {
         weight.into().map_or(0, |weight| self.addresses[weight.0])
+    }
+
+    pub fn staging(&self, weight: Weight) -> Option<Address> {
+        self.staging[weight.0]
     }
 
     pub fn state_offset(&self, state: StateId) -> usize {

@@ -39,14 +39,21 @@ impl Encoder<'_> {
     pub(super) fn matmul(&mut self, op: &Matmul) -> Result<()> {
         let plan = self.plan;
         let tensor = |product: &Product| plan.tensor(product.linear.weight);
+        let (resident, bulk) = (self.resident, self.path().bulk);
+        let staging = |product: &Product| resident.staging(product.linear.weight).filter(|_| bulk);
         let alike = |a: &Product, b: &Product| {
             (tensor(a).format, tensor(a).cols) == (tensor(b).format, tensor(b).cols)
+                && staging(a).or(staging(b)).is_none()
         };
         let mut products = op.products.clone();
         products.sort_by_key(|product| (tensor(product).format.id(), tensor(product).cols));
         for products in products.chunk_by(alike) {
+            if let Some(to) = staging(&products[0]) {
+                let from = resident.weight(products[0].linear.weight);
+                self.copy(from, to, tensor(&products[0]).bytes())?;
+            }
             let part = |product: &Product| Part {
-                weights: self.resident.weight(product.linear.weight),
+                weights: staging(product).unwrap_or(resident.weight(product.linear.weight)),
                 bias: self.resident.weight(product.linear.bias),
                 add: self.floats(product.add),
                 out: self.floats(product.out),
