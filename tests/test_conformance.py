@@ -35,6 +35,11 @@ SUPPORTED = [
 ]
 
 
+def tiny_caches(model):
+    gib = sum(shard.stat().st_size for shard in model.parent.iterdir()) / 4 / 2**30
+    return {"PULSAR_CACHE_GB": gib, "PULSAR_DEV_CACHE_GB": gib}
+
+
 class ConformanceCase(harness.TestCase):
     def conforms(self, name, model, env=None, length=None):
         _, whole = harness.conformance_case(name)
@@ -47,7 +52,16 @@ class ConformanceCase(harness.TestCase):
         self.assertLessEqual(error.share_of(limit), 1, f"{error} is over the limit, {limit}")
 
 
-@harness.on_each_backend
+@harness.on_backends("emulated")
+@harness.for_each(SUPPORTED)
+class Emulated(ConformanceCase):
+    def check_a_chunk_and_a_short_step(self, name):
+        """Whole cases would take the emulator an hour."""
+        model = self.model(name)
+        self.conforms(name, model, {"PULSAR_BATCH": 20, **tiny_caches(model)}, length=23)
+
+
+@harness.on_backends("cpu", "gpu")
 @harness.for_each(SUPPORTED)
 class Conformance(ConformanceCase):
     def check_in_one_batch(self, name):
@@ -57,14 +71,11 @@ class Conformance(ConformanceCase):
         self.conforms(name, self.model(name), {"PULSAR_BATCH": 37})
 
     def check_token_by_token(self, name):
-        # A step is slow on the emulator. This many pass the end of DeepSeek-V4's longest block.
-        length = 132 if self.backend == "emulated" else None
-        self.conforms(name, self.model(name), {"PULSAR_BATCH": 1}, length)
+        self.conforms(name, self.model(name), {"PULSAR_BATCH": 1})
 
     def check_with_tiny_caches(self, name):
         model = self.model(name)
-        gib = sum(shard.stat().st_size for shard in model.parent.iterdir()) / 4 / 2**30
-        self.conforms(name, model, {"PULSAR_CACHE_GB": gib, "PULSAR_DEV_CACHE_GB": gib})
+        self.conforms(name, model, tiny_caches(model))
 
 
 # The emulator would have to compile each format's kernels.

@@ -4,9 +4,11 @@ mod best;
 pub mod cpu;
 pub mod cuda;
 mod profile;
+mod read_ahead;
 pub mod weights;
 
 pub use profile::Profile;
+pub use read_ahead::ReadAhead;
 
 use crate::error::Result;
 use crate::plan::StateId;

@@ -15,6 +15,8 @@ const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
 const OP_LATENCY_S: f64 = 3.8e-6;
 /// A layer's few misses seldom split evenly between the bus and the CPU lane.
 const LANE_EFFICIENCY: f64 = 0.6;
+/// A cache that learns as it goes never holds just the hottest experts, and loses hits for its misses.
+const LEARNING_LOSS: f64 = 0.2;
 /// With fewer picks than this for each expert, a census mistakes chance for habit.
 const TRUSTED_PICKS: u64 = 8;
 
@@ -45,11 +47,11 @@ impl Forecast {
             let share = cache_bytes as f64 / catalog.total_slot_bytes().max(1) as f64;
             // A cached expert answers at most one lookup for each token.
             let most = share * catalog.len() as f64 / catalog.picks_per_token().max(1) as f64;
-            if from_census {
-                share_of_hottest(counts, share)
-            } else {
-                usual_hit_rate(share).min(most)
-            }
+            let best = match from_census {
+                true => share_of_hottest(counts, share),
+                false => usual_hit_rate(share).min(most),
+            };
+            best * (1.0 - LEARNING_LOSS * (1.0 - best))
         };
 
         let vram = placement.processor.vram();

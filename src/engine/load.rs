@@ -10,9 +10,9 @@ use super::sequence::Sequence;
 use super::speculation::Speculator;
 use super::vram::{VramBudget, VramDemand};
 use super::{ContextSize, Engine, Gpu, Model, Options};
-use crate::backend::Backend;
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda};
+use crate::backend::{Backend, ReadAhead};
 use crate::error::{Context, Error, Result, note};
 use crate::experts::{self, Catalog, Store, Usage, WarmStart};
 use crate::models::Caveat;
@@ -245,7 +245,9 @@ impl Engine {
             WarmStart::load(&model.gguf, Arc::clone(&usage), options.census, &options.hotlist)?;
         let mut store = open_store(&model, &usage, budget.cache_bytes, options)?;
         store.heat_mut().seed(warm_start.counts());
-        let backend = placement.start(&model, plan, gpu, store, options)?;
+        // Where RAM is short, pages read too early would be dropped again.
+        let ahead = ReadAhead::new(&model.gguf, &plan, budget.available_bytes / 8);
+        let backend = ahead.during(|| placement.start(&model, plan, gpu, store, options))?;
         let sequence = Sequence::new(backend, layout, budget.checkpoints);
         let speculator = Speculator::new(&options.speculation, &model, placement.streams())?;
         Ok(Self { model, usage, placement, sequence, speculator, archive, warm_start })

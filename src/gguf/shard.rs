@@ -62,11 +62,22 @@ impl Shard {
 
     /// Reads bytes that will not be read again, so that they need not stay in the page cache.
     pub fn read_once(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.read_at(offset, out)?;
-        let (file, len) = (self.file.as_raw_fd(), out.len() as _);
+        self.read_at(offset, out).map(|()| self.forget(offset, out.len()))
+    }
+
+    /// Starts to read these bytes into the page cache.
+    pub fn expect(&self, offset: u64, bytes: usize) {
+        self.advise(offset, bytes, libc::POSIX_FADV_WILLNEED);
+    }
+
+    /// Drops them from the page cache.
+    pub fn forget(&self, offset: u64, bytes: usize) {
+        self.advise(offset, bytes, libc::POSIX_FADV_DONTNEED);
+    }
+
+    fn advise(&self, offset: u64, bytes: usize, advice: i32) {
         // SAFETY: the call takes no memory, and only gives advice, which may well be refused.
-        unsafe { libc::posix_fadvise(file, offset as _, len, libc::POSIX_FADV_DONTNEED) };
-        Ok(())
+        unsafe { libc::posix_fadvise(self.file.as_raw_fd(), offset as _, bytes as _, advice) };
     }
 }
 
