@@ -12,7 +12,7 @@ struct Span {
 };
 
 DEVICE Span visible_positions(const AttentionArgs& a, int position) {
-    return {a.window ? max(0, position + 1 - a.window) : 0, position + 1};
+    return {a.window ? max(0, position + 1 - a.window) : 0, a.whole_step ? *a.control.position + a.rows : position + 1};
 }
 
 // The keys of one row and key head. In dense attention a key's number is its position. In sparse
@@ -98,7 +98,8 @@ DEVICE Work find_work(const AttentionArgs& a) {
     }
     w.position = *a.control.position;
     w.list = list_keys(a, w.query(0).row, w.kv_head);
-    w.visible = {w.list.visible.first, w.list.visible.end + w.query(w.queries - 1).row - w.query(0).row};
+    const int later_rows = a.whole_step ? 0 : w.query(w.queries - 1).row - w.query(0).row;
+    w.visible = {w.list.visible.first, w.list.visible.end + later_rows};
     const int length = split_keys(a, w.visible), first = tile_start(a, w.visible.first) + blockIdx.z * length;
     w.keys = {first, min(first + length, w.visible.end)};
     return w;

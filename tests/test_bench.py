@@ -28,12 +28,6 @@ class Bench(harness.TestCase):
         self.assertIn(decode["tokens_per_s"], decode["runs_tokens_per_s"])
         self.assertEqual([result[test]["tokens"] for test in ("prefill", "append")], [32, 16])
 
-    def test_a_round_of_speculation_is_given_in_decode_steps(self):
-        model = self.altered("qwen35", layers=1)
-        result = self.json("bench", model, *SHORT, "-p", 0, "-r", 1, "--verify", 3)
-        steps = 3 * result["decode"]["tokens_per_s"] / result["verify"]["tokens_per_s"]
-        self.assertAlmostEqual(result["verify_decode_steps"], steps)
-
     def test_it_starts_warm_and_leaves_no_census(self):
         model = self.model("qwen3moe")
         text = self.pulsar("bench", model, *SHORT).stdout
@@ -41,6 +35,14 @@ class Bench(harness.TestCase):
             text, r"(?s)prefill 32.*decode 12.* 0% disk.*limits.*decode steps.*hottest 4%"
         )
         self.assertEqual(list(model.parent.iterdir()), [model])
+
+
+class Verify(harness.TestCase):
+    def test_a_round_of_speculation_is_given_in_decode_steps(self):
+        model = self.altered("qwen35", layers=1)
+        result = self.json("bench", model, *SHORT, "-p", 0, "-r", 1, "--verify", 3)
+        steps = 3 * result["decode"]["tokens_per_s"] / result["verify"]["tokens_per_s"]
+        self.assertAlmostEqual(result["verify_decode_steps"], steps)
 
 
 class Replay(harness.TestCase):

@@ -2,16 +2,12 @@
 
 import harness
 import serving
+from test_recurrent import SMALL
 
 PROMPT = ["--tokens", harness.token_list(range(3, 21)), "--ignore-eos", "--threads", 1]
 SAMPLED = ["--temp", 1.2, "--seed", 5, "--top-p", 0.95]
-EVERY_KIND_OF_STATE = {
-    "qwen35moe": {"layers": 2, "attention_interval": 2},
-    "kimi-k3": {"layers": 3},
-    "deepseek4": {},
-    "inkling": {},
-}
-OTHERS = "llama granitemoe qwen3moe qwen35 hy_v3 deepseek2 glm-dsa minimax-m3 gemma4 gpt-oss laguna"
+ARCHITECTURES = """deepseek2 deepseek4 gemma4 glm-dsa gpt-oss granitemoe hy_v3 inkling kimi-k3 laguna
+    llama minimax-m3 qwen35 qwen35moe qwen3moe"""
 
 
 def spoiled(tokens, places):
@@ -43,17 +39,15 @@ class Speculation(harness.TestCase):
 
 
 @harness.on_each_backend
-@harness.for_each(EVERY_KIND_OF_STATE)
-class Rollback(Speculation):
+@harness.for_each(["qwen35moe", "kimi-k3"])
+class Replay(Speculation):
     def check_none_some_and_all_accepted(self, name):
-        model = self.altered(name, **EVERY_KIND_OF_STATE[name])
-        mistakes = [[1, 2, 4, 7, 11], []]
-        some, whole = self.same_with_scripts(model, 18, mistakes)
-        self.assertEqual((some["rounds"], some["accepted"]), (6, 11))
-        self.assertEqual(whole, {"rounds": 1, "drafted": 15, "accepted": 15})
+        (drafts,) = self.same_with_scripts(self.altered(name, layers=1), 8, [[1, 4]])
+        self.assertEqual(drafts, {"rounds": 3, "drafted": 6 + 5 + 2, "accepted": 0 + 2 + 2})
 
 
-@harness.for_each([*EVERY_KIND_OF_STATE, *OTHERS.split()])
+@harness.on_backends("cpu", "gpu")
+@harness.for_each(ARCHITECTURES.split())
 class Architectures(Speculation):
     def check_every_length_of_accepted_run(self, name):
         """The reply wraps the rings, and passes the end of a pooled block of 128."""
@@ -64,7 +58,7 @@ class Architectures(Speculation):
 
 class Replies(Speculation):
     def small(self):
-        return self.altered("qwen35moe", **EVERY_KIND_OF_STATE["qwen35moe"])
+        return self.altered("qwen35moe", **SMALL["qwen35moe"])
 
     def test_a_seed_samples_the_same_text(self):
         penalties = ["--repeat-penalty", 1.3, "--presence-penalty", 0.5]
@@ -101,7 +95,7 @@ class Replies(Speculation):
 
 class Served(harness.TestCase):
     def test_logprobs_and_schemas_are_those_of_plain_decoding(self):
-        model = self.altered("qwen35moe", **EVERY_KIND_OF_STATE["qwen35moe"])
+        model = self.altered("qwen35moe", **SMALL["qwen35moe"])
         script = self.json("-m", model, *PROMPT, "-n", 12)["tokens"]
         plain = serving.Server(self, model, "--threads", 1)
         drafting = serving.Server(self, model, "--draft-script", harness.token_list(script))

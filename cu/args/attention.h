@@ -82,7 +82,8 @@ typedef struct {
     int kv_heads;
     int key_width;
     int value_width;
-    int window;  // 0 for none.
+    int window;      // 0 for none.
+    int whole_step;  // Whether a query sees the step's later rows too.
     float scale;
     PTR(const float) by_distance;  // For each query, a bias for `extent` distances. May be null.
     int extent;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::chat::{self, CHAT, CHATTING, JSON_SCHEMA};
 use super::common::{self, BOS, JSON, NO_BOS, PROMPT, PROMPT_FILE};
 use super::loading::{self, ENGINE, EXPERTS, REUSE};
-use super::logits::{self, CONSISTENCY, DUMP, LOGITS, TEACHER_FORCE};
+use super::logits::{self, CONSISTENCY, DUMP, DUMP_DRAFTS, LOGITS, TEACHER_FORCE};
 use super::report::{self, PromptProgress, unless_stopped};
 use super::sampling::{SAMPLING, sampling};
 use super::speculation::{SPECULATION, with_speculation};
@@ -74,11 +74,12 @@ enum Prompt {
 fn run(args: &Args) -> Result<()> {
     // Bad usage is reported before any file is touched.
     let started = Instant::now();
-    args.at_most_one(&[CONSISTENCY, TEACHER_FORCE])?;
-    args.at_most_one(&[CONSISTENCY, DUMP])?;
+    args.at_most_one(&[CONSISTENCY, DUMP_DRAFTS, TEACHER_FORCE])?;
+    args.at_most_one(&[CONSISTENCY, DUMP_DRAFTS, DUMP])?;
     args.required::<PathBuf>(common::MODEL)?;
     if args.has(CHAT) {
-        for raw in [TOKENS, BOS, NO_BOS, IGNORE_END, DUMP, TEACHER_FORCE, CONSISTENCY] {
+        for raw in [TOKENS, BOS, NO_BOS, IGNORE_END, DUMP, DUMP_DRAFTS, TEACHER_FORCE, CONSISTENCY]
+        {
             args.at_most_one(&[CHAT, raw])?;
         }
         return chat::run(args);
@@ -119,6 +120,10 @@ fn run(args: &Args) -> Result<()> {
             logits::teacher_force(&mut engine, prompt, dump).map(|()| object! {})
         }
         (None, Some(dump)) => logits::dump_next(&mut engine, prompt, &dump).map(|()| object! {}),
+        (None, None) if args.has(DUMP_DRAFTS) => {
+            logits::dump_drafts(&mut engine, prompt, &args.required::<PathBuf>(DUMP_DRAFTS)?)
+                .map(|()| object! {})
+        }
         (None, None) => {
             generate(&mut engine, Request { prompt, constraint, ..request }, args.has(JSON))
         }

@@ -26,7 +26,13 @@ pub const CONSISTENCY: Setting = Setting::value(
     "N",
     "Decode N steps, prefill the same tokens afresh, and print the largest logit difference",
 );
-pub const LOGITS: Group = Group { title: "Logits", settings: &[DUMP, TEACHER_FORCE, CONSISTENCY] };
+pub const DUMP_DRAFTS: Setting = Setting::value(
+    "--dump-drafts",
+    "OUT",
+    "Write the logits of each draft that --mtp or --dflash makes after the next token, as JSON",
+);
+pub const LOGITS: Group =
+    Group { title: "Logits", settings: &[DUMP, TEACHER_FORCE, CONSISTENCY, DUMP_DRAFTS] };
 
 const TOP: usize = 5;
 
@@ -58,6 +64,18 @@ pub fn dump_next(engine: &mut Engine, prompt: &[u32], path: &Path) -> Result<()>
     write_dump(path, |out| {
         prefill(engine, prompt)?;
         Ok(writeln!(out, "{}", Value::from_iter(engine.logits()?.iter().copied()))?)
+    })
+}
+
+pub fn dump_drafts(engine: &mut Engine, prompt: &[u32], path: &Path) -> Result<()> {
+    write_dump(path, |out| {
+        prefill(engine, prompt)?;
+        let rows = engine.draft_logits()?;
+        ensure!(
+            !rows.is_empty(),
+            "nothing was drafted: that takes --mtp or --dflash, and room in the context"
+        );
+        Ok(writeln!(out, "{}", Value::from_iter(rows.into_iter().map(Value::from_iter)))?)
     })
 }
 

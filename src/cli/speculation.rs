@@ -2,7 +2,7 @@
 
 use super::generate::parse_ids;
 use super::{Args, Group, Setting};
-use crate::engine::{MAX_DRAFTS, Options, Speculation};
+use crate::engine::{MAX_DRAFTS, Network, Options, Speculation};
 use crate::error::Result;
 use crate::plan::DECODE_ROWS;
 
@@ -12,14 +12,29 @@ const NGRAM: Setting = Setting::value(
     "Draft up to N tokens, at most 15, by finding the latest ones earlier in the text",
 )
 .variable("PULSAR_NGRAM");
+const MTP: Setting =
+    Setting::switch("--mtp", "Draft with the model's own nextn layer").variable("PULSAR_MTP");
+const MTP_DEPTH: Setting =
+    Setting::value("--mtp-depth", "N", "The most tokens that --mtp drafts, up to 15 (default: 3)")
+        .variable("PULSAR_MTP_DEPTH");
+const DFLASH: Setting =
+    Setting::value("--dflash", "FILE", "Draft blocks of tokens with this DFlash model")
+        .variable("PULSAR_DFLASH");
 const SCRIPT: Setting =
     Setting::value("--draft-script", "IDS", "For tests: draft these ids as the reply, at any cost");
 
-pub const SPECULATION: Group = Group { title: "Speculation", settings: &[NGRAM, SCRIPT] };
+pub const SPECULATION: Group =
+    Group { title: "Speculation", settings: &[NGRAM, MTP, MTP_DEPTH, DFLASH, SCRIPT] };
+
+const USUAL_MTP_DEPTH: usize = 3;
 
 /// Adds these settings to the others.
 pub fn with_speculation(args: &Args, mut options: Options) -> Result<Options> {
+    args.at_most_one(&[MTP, DFLASH])?;
+    let depth = args.within(MTP_DEPTH, 1..=MAX_DRAFTS)?.unwrap_or(USUAL_MTP_DEPTH);
+    let nextn = args.has(MTP).then_some(Network::Nextn(depth));
     options.speculation = Speculation {
+        network: args.get(DFLASH)?.map(Network::DFlash).or(nextn),
         ngram: args.within(NGRAM, 0..=MAX_DRAFTS)?.unwrap_or(0),
         script: args.get_with(SCRIPT, parse_ids)?.unwrap_or_default(),
     };

@@ -32,7 +32,7 @@ impl Layout {
             State::Cache { window, .. } => {
                 window.filter(|_| rows < self.shape.context).map(|window| rows - window)
             }
-            State::Pooled { .. } | State::Index { .. } => None,
+            State::Pooled { .. } | State::Index { .. } | State::Port { .. } => None,
             State::Recent { depth, .. } => Some(rows - depth),
             State::Recurrent { .. } => Some(0),
         }
@@ -56,7 +56,8 @@ impl Layout {
 
     /// The rows before `position` of the states that keep every position.
     pub fn lasting(&self, position: usize) -> Vec<Piece> {
-        let indices = 0..self.states.len();
+        let indices = (0..self.states.len())
+            .filter(|&index| !matches!(self.states[index], State::Port { .. }));
         let lasting = indices.filter(|&index| self.reach_of(&self.states[index]).is_none());
         lasting
             .flat_map(|index| self.pieces(index, 0..position / self.states[index].stride()))

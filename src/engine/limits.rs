@@ -54,7 +54,7 @@ impl Traffic {
             State::Cache { window, .. } => position.min(window.unwrap_or(position)),
             State::Pooled { stride, .. } | State::Index { stride, .. } => position / stride,
             State::Recent { depth, .. } => position.min(depth),
-            State::Recurrent { .. } => 1,
+            State::Port { .. } | State::Recurrent { .. } => 1,
         };
         let mut read: Vec<usize> = plan.states.iter().map(rows).collect();
         for op in &plan.ops {

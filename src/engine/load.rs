@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::budget::{Budget, Demand, Needs};
+use super::drafter::Placed;
 use super::layout::Layout;
 use super::reuse::{Archive, StateDir};
 use super::sequence::Sequence;
-use super::speculation::Speculator;
+use super::speculation::{Member, Speculator};
 use super::vram::{VramBudget, VramDemand};
 use super::{ContextSize, Engine, Gpu, Model, Options};
 use crate::backend::cpu::{self, Cpu};
@@ -15,6 +16,7 @@ use crate::backend::cuda::{self, Cuda};
 use crate::backend::{Backend, ReadAhead};
 use crate::error::{Context, Error, Result, note};
 use crate::experts::{self, Catalog, Store, Usage, WarmStart};
+use crate::gguf::Gguf;
 use crate::models::Caveat;
 use crate::plan::{Plan, StateShape};
 use crate::sys::memory;
@@ -58,7 +60,10 @@ impl Processor {
     fn on_gpu(gpu: &cuda::Gpu, model: &Model, plan: &Plan, options: &Options) -> Result<Self> {
         let cap = options.devices.first().and_then(|device| device.cap);
         let demand = VramDemand {
-            free_bytes: gpu.free_bytes()?.min(cap.map_or(usize::MAX, |cap| cap.0 as usize)),
+            free_bytes: gpu
+                .free_bytes()?
+                .min(cap.map_or(usize::MAX, |cap| cap.0 as usize))
+                .saturating_sub(options.set_aside.vram_bytes),
             trained_context: model.trained_context,
             full_cache_bytes: Catalog::new(&plan.banks).total_slot_bytes(),
             footprint: &|shape| Cuda::footprint(gpu.traits, plan, shape),
@@ -134,7 +139,9 @@ impl Placement {
         };
         let unknown = || Error::new("cannot tell how much memory is free").cure("mount /proc");
         let demand = Demand {
-            available_bytes: memory::available_bytes().ok_or_else(unknown)?,
+            available_bytes: memory::available_bytes()
+                .ok_or_else(unknown)?
+                .saturating_sub(options.set_aside.host_bytes),
             trained_context: model.trained_context,
             usual_batch: CPU_BATCH,
             needs: &needs,
@@ -166,9 +173,9 @@ impl Placement {
         !resident && self.budget.cache_bytes + vram_bytes < self.budget.needs.full_cache_bytes
     }
 
-    fn start(
+    pub(super) fn start(
         &self,
-        model: &Model,
+        gguf: &Gguf,
         plan: Plan,
         gpu: Option<cuda::Gpu>,
         store: Store,
@@ -177,7 +184,7 @@ impl Placement {
         let (shape, threads, profile) = (self.budget.shape, self.threads, options.profile);
         let Some((gpu, vram)) = gpu.zip(self.processor.vram()) else {
             let options = cpu::Options { shape, threads, profile };
-            return Ok(Box::new(Cpu::new(&model.gguf, Arc::new(plan), store, options)?));
+            return Ok(Box::new(Cpu::new(gguf, Arc::new(plan), store, options)?));
         };
         let options = cuda::Options {
             shape,
@@ -188,7 +195,7 @@ impl Placement {
             mailbox: options.mailbox,
             profile,
         };
-        Ok(Box::new(Cuda::new(gpu, &model.gguf, Arc::new(plan), store, &options)?))
+        Ok(Box::new(Cuda::new(gpu, gguf, Arc::new(plan), store, &options)?))
     }
 }
 
@@ -215,9 +222,13 @@ impl Engine {
             plan.skip_roundings();
         }
         plan.spread_only_for(options.kv);
+        let drafter = options.speculation.drafter(&model, &mut plan)?;
         // Taken before look-ahead is added, which changes no state.
         let computation = format!("{:?} {:?}", plan.ops, options.dense_format);
-        let placement = Placement::new(&model, &plan, gpu.as_ref(), options)?;
+        let mut placement = Placement::new(&model, &plan, gpu.as_ref(), options)?;
+        let place =
+            |drafter| Placed::new(drafter, (&model, &plan), &mut placement, gpu.as_ref(), options);
+        let drafter = drafter.map(place).transpose()?;
         placement.note_overflow(options);
         let budget = placement.budget;
         let (context, trained) = (budget.shape.context, model.trained_context);
@@ -233,7 +244,9 @@ impl Engine {
             plan.add_look_ahead(options.look_ahead);
         }
 
-        let layout = Layout::new(&plan.states, budget.shape);
+        let states = plan.states.clone();
+        let drafters = drafter.as_ref().map_or(&[][..], |drafter| &drafter.plan().states);
+        let layout = Layout::new(&[&states, drafters].concat(), budget.shape);
         let directory = options.state_dir.as_ref().map(|path| {
             let owner = (StateDir::identify(&model.gguf)?, computation);
             StateDir::open(path, options.state_dir_cap, owner, &layout)
@@ -243,24 +256,30 @@ impl Engine {
         let usage = Arc::new(Usage::new(&Catalog::new(&plan.banks)));
         let warm_start =
             WarmStart::load(&model.gguf, Arc::clone(&usage), options.census, &options.hotlist)?;
-        let mut store = open_store(&model, &usage, budget.cache_bytes, options)?;
+        let mut store = open_store(&model.gguf, &usage, budget.cache_bytes, options)?;
         store.heat_mut().seed(warm_start.counts());
+        let card = gpu.as_ref().map(|gpu| gpu.index);
         // Where RAM is short, pages read too early would be dropped again.
         let ahead = ReadAhead::new(&model.gguf, &plan, budget.available_bytes / 8);
-        let backend = ahead.during(|| placement.start(&model, plan, gpu, store, options))?;
+        let mut backend =
+            ahead.during(|| placement.start(&model.gguf, plan, gpu, store, options))?;
+        if let Some(drafter) = drafter {
+            let member = Member { backend, states, shape: budget.shape };
+            backend = Box::new(drafter.join(&model, member, card)?);
+        }
         let sequence = Sequence::new(backend, layout, budget.checkpoints);
         let speculator = Speculator::new(&options.speculation, &model, placement.streams())?;
         Ok(Self { model, usage, placement, sequence, speculator, archive, warm_start })
     }
 }
 
-fn open_store(
-    model: &Model,
+pub(super) fn open_store(
+    gguf: &Gguf,
     usage: &Arc<Usage>,
     cache_bytes: usize,
     options: &Options,
 ) -> Result<Store> {
-    let paths: Vec<_> = model.gguf.shards().iter().map(|shard| &shard.path).collect();
+    let paths: Vec<_> = gguf.shards().iter().map(|shard| &shard.path).collect();
     let queue_depth = options.queue_depth.unwrap_or(experts::Options::default().queue_depth);
     let options =
         experts::Options { cache_bytes, io: options.io, queue_depth, faults: options.faults };

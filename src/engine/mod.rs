@@ -4,6 +4,7 @@
 //! whole prompt each time, computing only what earlier prompts have not.
 
 mod budget;
+mod drafter;
 mod forecast;
 mod generate;
 mod layout;
@@ -32,7 +33,7 @@ pub use model::Model;
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options};
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};
-pub use speculation::{Acceptance, MAX_DRAFTS, Speculation};
+pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};
 pub use stop::StopFilter;
 
 use crate::backend::{Backend, Wanted};
@@ -105,6 +106,16 @@ impl Engine {
         let looked =
             (0..tokens.len()).try_for_each(|row| backend.best(row, limit, &mut [(0, 0.0)]));
         self.sequence.settle().and(looked)
+    }
+
+    /// The logits behind each of the network's guesses at what follows the likeliest next token.
+    pub fn draft_logits(&mut self) -> Result<Vec<Vec<f32>>> {
+        let (token, mut rows) = (self.best()?, Vec::new());
+        let most = (self.context() - self.sequence.tokens().len()).saturating_sub(1);
+        self.speculator.ask_network(&mut self.sequence, token, most, &mut |backend, row| {
+            backend.logits(row).map(|logits| rows.push(logits.to_vec()))
+        })?;
+        Ok(rows)
     }
 
     /// Those of the next token.

@@ -33,6 +33,13 @@ pub struct Device {
     pub cap: Option<Size>,
 }
 
+/// Memory that is free but spoken for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SetAside {
+    pub vram_bytes: usize,
+    pub host_bytes: usize,
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     pub context: ContextSize,
@@ -64,6 +71,7 @@ pub struct Options {
     pub hotlist: Hotlist,
 
     pub speculation: Speculation,
+    pub set_aside: SetAside,
 
     /// RAM for checkpoints and parked conversations. `None` is a share of what is free.
     pub reuse: Option<Size>,
@@ -97,6 +105,7 @@ impl Options {
             census: true,
             hotlist: Hotlist::default(),
             speculation: Speculation::default(),
+            set_aside: SetAside::default(),
             reuse: None,
             state_dir: None,
             state_dir_cap: Size(16 * GIB),

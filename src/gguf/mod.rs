@@ -81,6 +81,18 @@ impl Gguf {
         Ok(())
     }
 
+    /// Adds tensors of another model, where this one has none of the name: each `(name, theirs)`.
+    pub fn borrow(&mut self, lender: Self, names: &[(&str, &str)]) {
+        for &(name, theirs) in names {
+            if let (None, Some(tensor)) = (self.tensor(name), lender.tensor(theirs)) {
+                let (name, shard) = (name.to_owned(), self.shards.len() + tensor.shard);
+                self.index.insert(name.clone(), self.tensors.len());
+                self.tensors.push(TensorInfo { name, shard, ..tensor.clone() });
+            }
+        }
+        self.shards.extend(lender.shards);
+    }
+
     /// Fails unless every shard is there with all its data.
     pub fn check_complete(&self) -> Result<()> {
         if let Some(path) = self.missing.first() {

@@ -19,7 +19,7 @@ fn record(m: &mut Builder) -> Result<()> {
     let (x, mut selection) = (m.embedding(1.0)?, None);
     let x = m.layers(x, |m, x| {
         let h = m.norm(x, "attn_norm")?;
-        let heads = if runs_indexer(m)? {
+        let heads = if m.in_nextn() || runs_indexer(m)? {
             indexed_heads(m, h, &latent, &mut selection)?
         } else {
             ensure!(selection.is_some(), "the first layer must have an indexer");

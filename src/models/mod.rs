@@ -4,6 +4,8 @@
 mod builder;
 mod deepseek2;
 mod deepseek4;
+mod dflash;
+mod drafter;
 mod gemma4;
 mod glm_dsa;
 mod gpt_oss;
@@ -19,6 +21,7 @@ mod qwen3moe;
 
 use builder::Builder;
 pub use builder::Contents;
+pub use drafter::{Drafter, Method};
 
 use crate::error::{Error, Result, ensure};
 use crate::gguf::Gguf;

@@ -46,7 +46,9 @@ impl Plan {
         let (table, sharpened_q) = (self.value(heads * profiles.cols), self.value(q.width));
         self.ops.push(Op::Distances(Distances { q, heads, bias, sharpened_q, table }));
         let (q, sparsity, by_distance) = (sharpened_q, Sparsity::default(), Some(table));
-        let attention = |out| Op::Attention(Attention { q, spec, sparsity, by_distance, out });
+        let attention = |out| {
+            Op::Attention(Attention { q, spec, sparsity, by_distance, whole_step: false, out })
+        };
         self.push(heads * spec.value_width, attention)
     }
 }

@@ -12,6 +12,7 @@ mod look_ahead;
 mod ops;
 mod pointwise;
 mod pooling;
+mod port;
 mod record;
 mod requantize;
 mod rounding;
@@ -30,6 +31,7 @@ pub use distance::{DistanceBias, Distances, Sharpening};
 pub use ops::*;
 pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
 pub use pooling::Pooling;
+pub use port::Port;
 pub use rounding::Rounding;
 pub use scratch::{Lifetime, pack};
 pub use slice::{Concat, Slice};
@@ -60,6 +62,8 @@ pub struct Plan {
     /// `ops[..head_start]` is the trunk, which runs on every row. The rest is the head, which runs
     /// only on rows whose logits are wanted, at most [`DECODE_ROWS`] at a time.
     pub head_start: usize,
+    /// What enters each layer, if the model offers that to DFlash drafters.
+    pub residuals: Vec<Value>,
     hidden: Option<Value>,
     logits: Option<Value>,
 }

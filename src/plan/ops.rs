@@ -2,12 +2,14 @@
 
 use super::{
     Activation, BankId, Blend, Concat, Convolve, DeltaRule, Distances, Linear, Mix, Plan, Pooling,
-    Rounding, Select, Slice, Sparsity, Stage, StateId, Value, Weight,
+    Port, Rounding, Select, Slice, Sparsity, Stage, StateId, Value, Weight,
 };
 
 #[derive(Clone, Debug)]
 pub enum Op {
     Embed(Embed),
+    Import(Port),
+    Export(Port),
     Norm(Norm),
     Pointwise(Vec<Stage>),
     Blend(Blend),
@@ -147,6 +149,8 @@ pub struct Attention {
     pub sparsity: Sparsity,
     /// A [`Distances`] table, which is added to the scaled scores.
     pub by_distance: Option<Value>,
+    /// Whether a query sees the step's later rows too.
+    pub whole_step: bool,
     pub out: Value,
 }
 
@@ -239,6 +243,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed(_) => "embed",
+            Self::Import(_) | Self::Export(_) => "port",
             Self::Norm(_) => "norm",
             Self::Pointwise(_) => "pointwise",
             Self::Blend(_) => "blend",
@@ -260,7 +265,8 @@ impl Op {
 
     pub fn reads(&self) -> Vec<Value> {
         match self {
-            Self::Embed(_) => Vec::new(),
+            Self::Embed(_) | Self::Import(_) => Vec::new(),
+            Self::Export(port) => vec![port.value],
             Self::Norm(op) => vec![op.x],
             Self::Pointwise(stages) => super::pointwise::inputs(stages),
             Self::Blend(op) => op.inputs.clone(),
@@ -288,6 +294,8 @@ impl Op {
     pub fn writes(&self) -> Vec<Value> {
         match self {
             Self::Embed(op) => vec![op.out],
+            Self::Import(port) => vec![port.value],
+            Self::Export(_) => Vec::new(),
             Self::Norm(op) => vec![op.out],
             Self::Pointwise(stages) => stages.iter().map(|stage| stage.out).collect(),
             Self::Blend(op) => vec![op.out],
@@ -311,6 +319,7 @@ impl Op {
     pub fn weights(&self, plan: &Plan) -> Vec<Weight> {
         match self {
             Self::Embed(_) | Self::Concat(_) | Self::Select(_) | Self::Glu(_) => Vec::new(),
+            Self::Import(_) | Self::Export(_) => Vec::new(),
             Self::Norm(op) => operands!(op.rms.weight),
             Self::Pointwise(stages) => stages.iter().filter_map(|s| s.formula.gains()).collect(),
             Self::Blend(op) => vec![op.query],

@@ -154,6 +154,13 @@ impl Plan {
         self.sparse_attention(q, spec, Sparsity::default())
     }
 
+    /// Attention in which each row of a step sees all the others.
+    pub fn block_attention(&mut self, q: Value, spec: AttentionSpec) -> Value {
+        let (sparsity, by_distance, whole_step) = (Sparsity::default(), None, true);
+        let op = |out| Op::Attention(Attention { q, spec, sparsity, by_distance, whole_step, out });
+        self.push(spec.heads * spec.value_width, op)
+    }
+
     pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
         assert_eq!(gate.width, up.width);
         self.push(gate.width, |out| Op::Glu(Glu { gate, up, activation, out }))

@@ -108,7 +108,9 @@ impl Plan {
             assert!(spec.window.is_none() || sparsity.pooled.is_some());
         }
         let width = spec.heads * spec.value_width;
-        let by_distance = None;
-        self.push(width, |out| Op::Attention(Attention { q, spec, sparsity, by_distance, out }))
+        let (by_distance, whole_step) = (None, false);
+        self.push(width, |out| {
+            Op::Attention(Attention { q, spec, sparsity, by_distance, whole_step, out })
+        })
     }
 }

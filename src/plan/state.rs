@@ -19,6 +19,9 @@ pub enum State {
     /// `width` f32 for each of the latest positions, of which a token reads `depth` before its own.
     /// A ring with room for one decode step more, so that such a step can be taken back.
     Recent { width: usize, depth: usize },
+    /// `width` f32 for each position of the last step and of a decode step before it, in a ring.
+    /// They are only passing through, so they are never saved.
+    Port { width: usize },
     /// Floats that every token updates, zero at position 0. After them comes room for `journal`
     /// more, where a tentative step notes its updates instead of making them.
     Recurrent { floats: usize, journal: usize },
@@ -65,7 +68,8 @@ impl State {
             Self::Cache { width, .. }
             | Self::Pooled { width, .. }
             | Self::Index { width, .. }
-            | Self::Recent { width, .. } => width,
+            | Self::Recent { width, .. }
+            | Self::Port { width } => width,
             Self::Recurrent { floats, .. } => floats,
         }
     }
@@ -74,7 +78,10 @@ impl State {
     pub fn stride(&self) -> usize {
         match *self {
             Self::Pooled { stride, .. } | Self::Index { stride, .. } => stride,
-            Self::Cache { .. } | Self::Recent { .. } | Self::Recurrent { .. } => 1,
+            Self::Cache { .. }
+            | Self::Recent { .. }
+            | Self::Port { .. }
+            | Self::Recurrent { .. } => 1,
         }
     }
 
@@ -83,7 +90,7 @@ impl State {
         match self {
             Self::Cache { .. } | Self::Pooled { .. } => kv,
             Self::Index { .. } => KvFormat::F16,
-            Self::Recent { .. } | Self::Recurrent { .. } => KvFormat::F32,
+            Self::Recent { .. } | Self::Port { .. } | Self::Recurrent { .. } => KvFormat::F32,
         }
     }
 
@@ -95,13 +102,14 @@ impl State {
                 shape.context.div_ceil(self.stride())
             }
             Self::Recent { depth, .. } => depth + DECODE_ROWS,
+            Self::Port { .. } => shape.batch + DECODE_ROWS,
             Self::Recurrent { .. } => 1,
         }
     }
 
     pub fn row_bytes(&self, shape: &StateShape) -> usize {
         match *self {
-            Self::Recent { .. } | Self::Recurrent { .. } => self.width() * 4,
+            Self::Recent { .. } | Self::Port { .. } | Self::Recurrent { .. } => self.width() * 4,
             _ => self.format(shape.kv).row_bytes(self.width()),
         }
     }

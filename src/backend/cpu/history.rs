@@ -1,10 +1,8 @@
-//! Inputs that an op reads at earlier positions too, through a [`State::Recent`].
-//!
-//! [`State::Recent`]: crate::plan::State::Recent
+//! Rings of rows by position: the inputs that an op reads at earlier positions too, and ports.
 
 use super::Context;
 use super::rows::row;
-use crate::plan::{Slice, StateId};
+use crate::plan::{Port, Slice, StateId};
 
 /// The step's own rows, and the ring of those before it.
 pub struct Past<'a> {
@@ -36,5 +34,18 @@ pub fn extend(cx: &mut Context, history: StateId, slice: Slice, x: &[f32]) {
     for index in cx.rows.saturating_sub(kept)..cx.rows {
         let start = (cx.position + index) % kept * width;
         ring[start..start + width].copy_from_slice(&x[slice.floats(index, 0)]);
+    }
+}
+
+pub fn export(cx: &mut Context, port: &Port) {
+    let x = cx.values.read(port.value);
+    extend(cx, port.ring, port.value.into(), x);
+}
+
+pub fn import(cx: &mut Context, port: &Port) {
+    let (ring, width) = (cx.states.floats(port.ring), port.value.width);
+    for (position, out) in (cx.position..).zip(cx.values.write(port.value).chunks_exact_mut(width))
+    {
+        out.copy_from_slice(row(ring, position % (ring.len() / width), width));
     }
 }

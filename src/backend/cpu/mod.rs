@@ -207,6 +207,8 @@ impl Cpu {
             Op::Embed(op) => {
                 cx.weights.embeddings.look_up(cx.plan, op, tokens, cx.values.write(op.out));
             }
+            Op::Import(port) => history::import(cx, port),
+            Op::Export(port) => history::export(cx, port),
             Op::Norm(op) => rows::norm(cx, op),
             Op::Pointwise(stages) => pointwise::run(cx, stages),
             Op::Blend(op) => blend::run(cx, op),

@@ -6,16 +6,20 @@
 
 mod governor;
 mod ngram;
+mod pair;
 
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::Model;
 use super::sequence::Sequence;
-use crate::backend::Wanted;
-use crate::error::Result;
-use crate::plan::DECODE_ROWS;
+use crate::backend::{Backend, Wanted};
+use crate::error::{Result, note};
+use crate::models::Drafter;
+use crate::plan::{DECODE_ROWS, Plan};
 use governor::Governor;
+pub use pair::{Member, Pair};
 
 /// A step runs a known token before its drafts.
 pub const MAX_DRAFTS: usize = DECODE_ROWS - 1;
@@ -23,16 +27,46 @@ pub const MAX_DRAFTS: usize = DECODE_ROWS - 1;
 /// Where drafts come from. The default has none.
 #[derive(Clone, Debug, Default)]
 pub struct Speculation {
+    pub network: Option<Network>,
     /// How far a draft is extended with what followed its last tokens earlier in the text.
     pub ngram: usize,
     /// A guess at the whole reply, which is drafted whatever that costs.
     pub script: Vec<u32>,
 }
 
+/// A network that starts each draft.
+#[derive(Clone, Debug)]
+pub enum Network {
+    /// The model's own nextn block, run up to so many times.
+    Nextn(usize),
+    DFlash(PathBuf),
+}
+
 impl Speculation {
     /// The longest draft.
     pub fn depth(&self) -> usize {
-        if self.script.is_empty() { self.ngram } else { MAX_DRAFTS }
+        if self.script.is_empty() { self.ngram.max(self.network_depth()) } else { MAX_DRAFTS }
+    }
+
+    fn network_depth(&self) -> usize {
+        match self.network {
+            None => 0,
+            Some(Network::Nextn(depth)) => depth,
+            Some(Network::DFlash(_)) => MAX_DRAFTS,
+        }
+    }
+
+    /// Records the network, and makes the model's `plan` export what it reads.
+    pub(super) fn drafter(&self, model: &Model, plan: &mut Plan) -> Result<Option<Drafter>> {
+        match &self.network {
+            None => Ok(None),
+            Some(Network::DFlash(path)) => Drafter::dflash(path, &model.gguf, plan).map(Some),
+            Some(Network::Nextn(_)) => Drafter::nextn(&model.gguf, plan).inspect(|drafter| {
+                if drafter.is_none() {
+                    note!("note: --mtp is ignored: this file has no nextn layer that can draft");
+                }
+            }),
+        }
     }
 }
 
@@ -84,6 +118,7 @@ struct Round {
 pub struct Speculator {
     settings: Speculation,
     governor: Governor,
+    token_limit: usize,
     prompt_len: usize,
     round: Option<Round>,
     acceptance: Acceptance,
@@ -96,6 +131,7 @@ impl Speculator {
         Ok(Self {
             settings: settings.clone(),
             governor: Governor::new(streams),
+            token_limit: model.token_limit(),
             prompt_len: 0,
             round: None,
             acceptance: Acceptance::default(),
@@ -120,7 +156,7 @@ impl Speculator {
         self.end_round(sequence)?;
         let (started, shape) = (Instant::now(), sequence.layout.shape);
         let rows = more.min(shape.batch).min(shape.context - sequence.tokens().len());
-        let drafts = self.draft(sequence, token, self.settings.depth().min(rows - 1));
+        let drafts = self.draft(sequence, token, self.settings.depth().min(rows - 1))?;
         if drafts.is_empty() {
             sequence.step(&[token], Wanted::Last)?;
         } else {
@@ -152,14 +188,35 @@ impl Speculator {
     }
 
     /// At most `most` guesses at what follows `token`.
-    fn draft(&mut self, sequence: &Sequence, token: u32, most: usize) -> Drafts {
-        let Speculation { ngram, script } = &self.settings;
+    fn draft(&self, sequence: &mut Sequence, token: u32, most: usize) -> Result<Drafts> {
+        let Speculation { ngram, script, .. } = &self.settings;
         if !script.is_empty() {
             let rest = script.get(sequence.tokens().len() + 1 - self.prompt_len..).unwrap_or(&[]);
-            return Drafts::of(&rest[..most.min(rest.len())]);
+            return Ok(Drafts::of(&rest[..most.min(rest.len())]));
         }
-        let (length, mut drafts) = (self.governor.length(most), Drafts::default());
+        let length = self.governor.length(most);
+        let mut drafts = self.ask_network(sequence, token, length, &mut |_, _| Ok(()))?;
         ngram::extend(sequence.tokens(), token, &mut drafts, length.min(*ngram));
-        drafts
+        Ok(drafts)
+    }
+
+    /// At most `most` of the network's guesses. `watch` is shown the row that each comes from.
+    pub fn ask_network(
+        &self,
+        sequence: &mut Sequence,
+        token: u32,
+        most: usize,
+        watch: &mut dyn FnMut(&mut dyn Backend, usize) -> Result<()>,
+    ) -> Result<Drafts> {
+        let Some(pair) = Pair::of(sequence.backend.as_mut()).filter(|_| most > 0) else {
+            return Ok(Drafts::default());
+        };
+        pair.draft(token, most.min(self.settings.network_depth()), &mut |backend, row| {
+            let mut best = [(0, 0.0)];
+            watch(backend, row)?;
+            backend.best(row, self.token_limit, &mut best)?;
+            // A damaged drafter's logits may not be numbers, and then name no token.
+            Ok(best[0].0.min(self.token_limit as u32 - 1))
+        })
     }
 }

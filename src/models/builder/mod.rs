@@ -9,6 +9,7 @@ mod feed_forward;
 mod hashing;
 mod keys;
 mod latent;
+mod nextn;
 mod rotation;
 mod tensors;
 mod window;
@@ -45,6 +46,8 @@ pub struct Builder<'a> {
     plan: Plan,
     /// The block being recorded.
     layer: Option<usize>,
+    /// Whether the nextn block is being recorded in place of the trunk.
+    nextn: bool,
     /// Names of the file's tensors that have been used.
     consumed: HashSet<&'a str>,
     /// Whole matrices by name, so that one used twice is loaded once.
@@ -82,6 +85,7 @@ impl<'a> Builder<'a> {
             key_prefix,
             plan: Plan::default(),
             layer: None,
+            nextn: false,
             consumed: HashSet::new(),
             matrices: HashMap::new(),
             caveat: None,
@@ -104,7 +108,8 @@ impl<'a> Builder<'a> {
         mut x: T,
         mut record: impl FnMut(&mut Self, T) -> Result<T>,
     ) -> Result<T> {
-        for layer in 0..self.layer_count {
+        let count = self.layer_count;
+        for layer in if self.nextn { count..count + 1 } else { 0..count } {
             self.layer = Some(layer);
             x = record(self, x)?;
         }
@@ -123,6 +128,9 @@ impl<'a> Builder<'a> {
     }
 
     pub fn embedding(&mut self, scale: f32) -> Result<Value> {
+        if self.nextn {
+            return self.nextn_input(scale);
+        }
         let table = self.matrix("token_embd", self.width, self.rows("token_embd")?)?;
         Ok(self.embed(table, scale))
     }
@@ -159,9 +167,10 @@ impl<'a> Builder<'a> {
     /// [`Self::head`] for a model that does more to its logits before it calls `finish`.
     pub fn logits_of(&mut self, x: Value, factor: f32) -> Result<Value> {
         self.start_head(x);
-        let y = self.norm(x, "output_norm")?;
+        let y = self.norm(x, &self.nextn_or("shared_head_norm", "output_norm"))?;
         let matrix = if self.has("output") { "output" } else { "token_embd" };
-        self.project_onto(y, matrix, self.rows("token_embd")?, Residual { add: None, factor })
+        let matrix = self.nextn_or("shared_head_head", matrix);
+        self.project_onto(y, &matrix, self.rows("token_embd")?, Residual { add: None, factor })
     }
 
     /// Fails if a tensor was left out: a skipped bias or scale would give fluent, wrong text.
@@ -169,7 +178,12 @@ impl<'a> Builder<'a> {
         let needed = |name: &&str| {
             let draft = tensors::block_of(name).is_some_and(|block| block >= self.layer_count);
             let declared = draft && matches!(self.get("nextn_predict_layers"), Ok(Some(1usize..)));
-            !(declared || name.ends_with(".input_scale") || self.consumed.contains(name))
+            let elsewhere = if self.nextn {
+                tensors::block_of(name) != Some(self.layer_count)
+            } else {
+                declared
+            };
+            !(elsewhere || name.ends_with(".input_scale") || self.consumed.contains(name))
         };
         match self.gguf.tensors().iter().map(|tensor| tensor.name.as_str()).find(needed) {
             Some(name) => {

@@ -26,6 +26,7 @@ pub struct Layer<'a> {
     /// Each query's bias by distance, and how many distances that has.
     pub by_distance: Option<(&'a [f32], usize)>,
     pub sparse: Option<Sparse<'a>>,
+    pub whole_step: bool,
     pub position: usize,
     pub rows: usize,
 }
@@ -113,7 +114,8 @@ impl Layer<'_> {
     #[inline(always)]
     fn visible(&self, row: usize) -> Range<usize> {
         let end = self.position + row + 1;
-        self.spec.window.map_or(0, |window| end.saturating_sub(window))..end
+        let start = self.spec.window.map_or(0, |window| end.saturating_sub(window));
+        start..if self.whole_step { self.position + self.rows } else { end }
     }
 }
 

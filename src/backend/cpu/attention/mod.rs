@@ -74,6 +74,7 @@ pub fn run(cx: &mut Context, op: &Attention, buffers: &mut Buffers) {
         sinks: spec.sinks.map(|sinks| cx.weights.floats(sinks)),
         by_distance: op.by_distance.map(|table| (cx.values.read(table), table.width / spec.heads)),
         sparse: (!op.sparsity.is_dense()).then_some(sparse),
+        whole_step: op.whole_step,
         position: cx.position,
         rows: cx.rows,
     };

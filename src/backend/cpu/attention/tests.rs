@@ -82,6 +82,7 @@ impl Case {
                 sinks: self.sinks.as_deref(),
                 by_distance: None,
                 sparse: None,
+                whole_step: false,
                 position,
                 rows: batch.min(POSITIONS.end - position),
             };

@@ -268,6 +268,7 @@ impl Encoder<'_> {
             key_width: (op.q.width / spec.heads) as i32,
             value_width: spec.value_width as i32,
             window: spec.window.map_or(0, |window| window.min(self.resident.shape.context)) as i32,
+            whole_step: op.whole_step.into(),
             scale: spec.scale,
             by_distance: self.floats(op.by_distance),
             extent: op.by_distance.map_or(0, |table| table.width / spec.heads) as i32,

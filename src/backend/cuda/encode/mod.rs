@@ -92,6 +92,8 @@ impl Encoder<'_> {
             self.convert_inputs(index)?;
             match &plan.ops[index] {
                 Op::Embed(op) => self.embed(op)?,
+                Op::Import(port) => self.import(port)?,
+                Op::Export(port) => self.export(port)?,
                 Op::Norm(op) => self.norm(op)?,
                 Op::Pointwise(stages) => {
                     let norm = take_norm(plan, &mut ops, &plan.ops[index].writes());

@@ -1,0 +1,39 @@
+//! A nextn block is one more of the trunk's layers, between another input and another final norm.
+//! So an architecture records it with the same function.
+
+use super::Builder;
+use crate::error::Result;
+use crate::plan::Value;
+
+impl Builder<'_> {
+    /// From now on records the nextn block, if the file has one. Many have only its key.
+    pub fn start_nextn(&mut self) -> bool {
+        self.nextn = self.has(&self.nextn_name("eh_proj"));
+        self.nextn
+    }
+
+    pub fn in_nextn(&self) -> bool {
+        self.nextn
+    }
+
+    fn nextn_name(&self, name: &str) -> String {
+        format!("blk.{}.nextn.{name}", self.layer_count)
+    }
+
+    /// The name of the block's `own` tensor if it is to be used, or else the trunk's.
+    pub(super) fn nextn_or(&self, own: &str, trunk: &str) -> String {
+        let own = self.nextn_name(own);
+        if self.nextn && self.has(&own) { own } else { trunk.to_owned() }
+    }
+
+    /// Joins a token to the normalized hidden state that predicted it, which is imported.
+    pub(super) fn nextn_input(&mut self, scale: f32) -> Result<Value> {
+        let (width, table) = (self.width, self.nextn_or("embed_tokens", "token_embd"));
+        let table = self.matrix(&table, width, self.rows("token_embd")?)?;
+        let (token, hidden) = (self.embed(table, scale), self.import(width));
+        let token = self.norm(token, &self.nextn_name("enorm"))?;
+        let hidden = self.norm(hidden, &self.nextn_name("hnorm"))?;
+        let both = self.concat(&[token, hidden]);
+        self.project(both, &self.nextn_name("eh_proj"), width)
+    }
+}
