@@ -4,29 +4,9 @@ import numpy as np
 
 import harness
 from conformance.formats import F16, F32
-from conformance.gguf_writer import Tensor
+from edits import blocks, fuse, stored, values
 
 TOKENS = range(3, 27)
-
-
-def values(tensor):
-    return tensor.data.view(f"<f{tensor.format.block_bytes}").reshape(tensor.shape[::-1])
-
-
-def stored(array, format=F16):
-    return Tensor(array.shape[::-1], format, format.encode(array.ravel()))
-
-
-def blocks(w, name):
-    """The `blk.N.` of each block that has this tensor."""
-    return [key.removesuffix(name) for key in w.tensors if key.endswith(f".{name}")]
-
-
-def fuse(w, parts, whole, axis):
-    for suffix, format, shift in [("weight", F16, 0), ("bias", F32, 1)]:
-        for block in blocks(w, f"{parts[0]}.{suffix}"):
-            arrays = [values(w.tensors.pop(f"{block}{part}.{suffix}")) for part in parts]
-            w.add(f"{block}{whole}.{suffix}", stored(np.concatenate(arrays, axis + shift), format))
 
 
 def add_biases(w):

@@ -4,7 +4,7 @@ import numpy as np
 
 import harness
 from conformance.formats import F16, F32
-from test_model_files import blocks, fuse, stored, values
+from edits import blocks, fuse, remove, stored, values
 
 TOKENS = range(3, 27)
 NARROW = {"layers": 2, "width": 64, "heads": 2, "ffn_width": 64, "expert_width": 32}
@@ -21,11 +21,6 @@ class Recurrent(harness.TestCase):
     def after(self, name, *changes, **recipe):
         model = self.small(name, lambda w: [change(w) for change in changes], **recipe)
         return self.logits(model, TOKENS)
-
-
-def remove(w, *names):
-    for key in [key for key in w.tensors if key.removesuffix(".weight").endswith(names)]:
-        del w.tensors[key]
 
 
 class Files(Recurrent):

@@ -50,10 +50,22 @@ class Files(harness.TestCase):
 
         self.refused(self.altered("llama", change), "blk.1.attn_q.weight", "199")
 
-    def test_a_tensor_that_is_missing_misshapen_or_spare(self):
-        self.refused(
-            self.altered("hy_v3", lambda w: w.tensors.pop("blk.2.exp_probs_b")), "exp_probs_b"
-        )
+    def test_a_missing_tensor_is_named_even_if_it_tells_the_kind_of_its_layer(self):
+        for name, tensor in [
+            ("hy_v3", "blk.2.exp_probs_b"),
+            ("hy_v3", "blk.1.ffn_gate_inp.weight"),
+            ("hy_v3", "blk.1.ffn_gate_shexp.weight"),
+            ("minimax-m3", "blk.1.exp_probs_b.bias"),
+            ("gpt-oss", "output.weight"),
+        ]:
+            model = self.altered(name, lambda w, tensor=tensor: w.tensors.pop(tensor))
+            self.refused(model, f"lacks the tensor {tensor}")
+
+    def test_groups_of_experts_where_the_router_has_none(self):
+        groups = {"expert_group_count": 2, "expert_group_used_count": 1}
+        self.refused(self.altered("qwen3moe", lambda w: w.describe(groups)), "expert_group_count")
+
+    def test_a_tensor_that_is_misshapen_or_spare(self):
         self.refused(self.altered("llama", lambda w: w.norm("output_norm", 32)), "[32]", "[256]")
         self.refused(self.altered("llama", lambda w: w.norm("blk.0.extra", 32)), "blk.0.extra")
 

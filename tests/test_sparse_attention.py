@@ -5,23 +5,17 @@ import numpy as np
 import harness
 from conformance.formats import F32, Q8_0
 from conformance.gguf_writer import Tensor
-from test_model_files import blocks, stored, values
+from edits import blocks, keys, remove, stored, values
 
 # Past the 24 rows and the 3 blocks of 16 that the indexers keep.
 TOKENS = range(3, 63)
 
 
-def remove(w, *names):
-    """Takes keys and tensors out, wherever their names contain one of these."""
-    for table in (w.metadata, w.tensors):
-        for key in [key for key in table if any(name in key for name in names)]:
-            del table[key]
-
-
 def join_maps(w, format=None):
     for block in blocks(w, "attn_k_b.weight"):
-        keys, vals = (values(w.tensors[f"{block}attn_{role}_b.weight"]) for role in "kv")
-        joined = np.concatenate([keys.transpose(0, 2, 1), vals], 1).reshape(-1, keys.shape[1])
+        for_keys, for_values = (values(w.tensors[f"{block}attn_{role}_b.weight"]) for role in "kv")
+        joined = np.concatenate([for_keys.transpose(0, 2, 1), for_values], 1)
+        joined = joined.reshape(-1, joined.shape[-1])
         w.add(f"{block}attn_kv_b.weight", stored(joined) if format is None else q8_0(joined))
 
 
@@ -66,6 +60,20 @@ class Dialects(harness.TestCase):
         got, want = (self.after("deepseek2", change) for change in (none, idle_bottleneck))
         np.testing.assert_allclose(got, want, atol=0.01)
 
+    def test_only_glm_flash_means_a_sigmoid_when_it_names_no_scoring(self):
+        def routed(vocabulary, scoring):
+            def change(w):
+                w.matrix("token_embd", 32, vocabulary)
+                remove(w, "gating_func")
+                w.describe(scoring)
+
+            model = self.altered("deepseek2", change, layers=2, width=32, heads=1, tied=True)
+            return self.logits(model, [3, 4])
+
+        for vocabulary, usual in [(320, 1), (154_880, 2)]:
+            want = routed(vocabulary, {"expert_gating_func": usual})
+            np.testing.assert_array_equal(routed(vocabulary, {}), want)
+
     def test_a_shorter_trained_context_means_an_indexer_in_every_layer(self):
         every = self.after("glm-dsa", indexed_layers=(0, 1, 2, 3))
         np.testing.assert_array_equal(self.after("glm-dsa", context=202_752), every)
@@ -88,17 +96,14 @@ class Dialects(harness.TestCase):
         def without(name):
             return lambda w: remove(w, name)
 
-        def setting(key, value):
-            return lambda w: w.describe({key: value})
-
         for name, change, want in [
             ("deepseek2", without("blk.1.attn_v_b"), "blk.1.attn_v_b"),
             ("deepseek2", without("yarn_log_multiplier"), "yarn_log_multiplier"),
-            ("deepseek2", setting("attention.temperature_scale", 0.1), "Mistral Large 3"),
+            ("deepseek2", keys({"attention.temperature_scale": 0.1}), "Mistral Large 3"),
             ("glm-dsa", without("blk.2.indexer.proj"), "blk.2.indexer.proj"),
-            ("glm-dsa", setting("attention.indexer.types", [False] * 4), "first layer"),
+            ("glm-dsa", keys({"attention.indexer.types": [False] * 4}), "first layer"),
             ("minimax-m3", without("blk.2.indexer.k_norm"), "blk.2.indexer.k_norm"),
-            ("minimax-m3", setting("attention.indexer.head_count", 3), "3 heads"),
+            ("minimax-m3", keys({"attention.indexer.head_count": 3}), "3 heads"),
         ]:
             self.assertIn(want, self.refusal("-m", self.altered(name, change), "--tokens", 1))
 

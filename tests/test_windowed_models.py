@@ -4,8 +4,7 @@ import numpy as np
 
 import harness
 from conformance.formats import F32
-from test_model_files import blocks, stored, values
-from test_sparse_attention import remove
+from edits import blocks, keys, remove, stored, values
 
 TOKENS = range(3, 27)
 # One layer of each kind, with a window that is soon passed.
@@ -15,10 +14,6 @@ SMALL = {
     "laguna": {"layers": 2, "window": 5, "head_dim": 64},
     "inkling": {"layers": 2, "window": 5, "head_dim": 64},
 }
-
-
-def keys(settings):
-    return lambda w: w.describe(settings)
 
 
 class Windowed(harness.TestCase):

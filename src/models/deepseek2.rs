@@ -8,15 +8,21 @@ use crate::plan::{Activation::SwiGlu, Routing, Scoring, Value};
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["deepseek2"], record };
 
+/// GLM-4.7-Flash has this architecture too, and its first files fail to say that it uses a sigmoid.
+const GLM_VOCABULARY: usize = 154_880;
+
 fn record(m: &mut Builder) -> Result<()> {
     let tempered = m.get("attention.temperature_scale")?.is_some_and(|scale: f32| scale != 0.0);
     ensure!(!tempered, "attention.temperature_scale, as in Mistral Large 3, is not supported");
     let latent = Latent::read_rotated(m)?;
+    let usual =
+        if m.rows("token_embd")? == GLM_VOCABULARY { Scoring::Sigmoid } else { Scoring::Softmax };
     let x = m.embedding(1.0)?;
     let x = m.layers(x, |m, x| {
         let h = m.norm(x, "attn_norm")?;
-        let x = m.latent_attention(h, &latent, x)?;
-        feed_forward(m, Scoring::Softmax, x)
+        let heads = m.latent_heads(h, &latent, None)?;
+        let x = m.project_onto(heads, "attn_output", m.width, x)?;
+        feed_forward(m, usual, x)
     })?;
     m.head(x, 1.0)
 }

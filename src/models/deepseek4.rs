@@ -38,6 +38,7 @@ fn record(m: &mut Builder) -> Result<()> {
     }
     let count = m.count("hyper_connection.count")?;
     ensure!(count == STREAMS, "the residual has {count} streams, and only {STREAMS} are supported");
+    m.expect(&["output"])?;
     let (turns, vocabulary) = (turns(m)?, m.rows("token_embd")?);
 
     let x = m.embedding(1.0)?;
@@ -78,10 +79,6 @@ fn turned(width: usize, rope: Rope) -> HeadSpec {
     }
 }
 
-fn gains(m: &mut Builder, name: &str, width: usize) -> Result<Option<Rms>> {
-    Ok(Some(Rms { weight: Some(m.vector(name, width)?), eps: m.eps }))
-}
-
 fn gating(m: &mut Builder, name: &str, gates: usize) -> Result<Gating> {
     Ok(Gating {
         matrix: m.floats(&format!("{name}_fn"), &[STREAMS * m.width, gates])?,
@@ -96,8 +93,8 @@ fn gating(m: &mut Builder, name: &str, gates: usize) -> Result<Gating> {
 /// Makes a block's normalized input.
 fn enter(m: &mut Builder, streams: Streams, block: &str) -> Result<Mix> {
     let gating = gating(m, &format!("hc_{block}"), STREAM_GATES)?;
-    let rms = gains(m, &format!("{block}_norm"), m.width)?;
-    Ok(m.mix(streams, gating, rms))
+    let rms = m.rms(&format!("{block}_norm"), m.width)?;
+    Ok(m.mix(streams, gating, Some(rms)))
 }
 
 /// Steps of one kind stand together, so that they share launches.
@@ -123,7 +120,7 @@ fn attention(m: &mut Builder, h: Value, turns: [Turn; 2]) -> Result<Value> {
 
     let window = Some(m.count("attention.sliding_window")?);
     let (head, rounding) = (turned(width, rope), Some(Rounding::fp8(width - 2 * rope.pairs)));
-    let (unit, rms) = (Rms { weight: None, eps: m.eps }, gains(m, "attn_kv_a_norm", width)?);
+    let (unit, rms) = (Rms { weight: None, eps: m.eps }, Some(m.rms("attn_kv_a_norm", width)?));
     let q = m.heads(q, HeadSpec { rms: Some(unit), ..head });
     let keys = m.cache(key, HeadSpec { rms, rounding, ..head }, window);
     let pooled = summary.map(|Summary { pooled, spec }| {
@@ -132,16 +129,8 @@ fn attention(m: &mut Builder, h: Value, turns: [Turn; 2]) -> Result<Value> {
     let indexer = index.zip(index_q.zip(weights));
     let selection = indexer.map(|(keys, (q, weights))| select(m, keys, q, weights)).transpose()?;
 
-    let spec = AttentionSpec {
-        heads,
-        kv_heads: 1,
-        keys,
-        values: keys,
-        value_width: width,
-        scale: 1.0 / (width as f32).sqrt(),
-        window,
-        sinks: Some(m.vector("attn_sinks", heads)?),
-    };
+    let (scale, sinks) = (1.0 / (width as f32).sqrt(), Some(m.vector("attn_sinks", heads)?));
+    let spec = AttentionSpec { window, sinks, ..AttentionSpec::latent(heads, keys, width, scale) };
     let attended = m.sparse_attention(q, spec, Sparsity { pooled, selection });
     // Rows are values too, and bring their rotation along.
     let attended = m.heads(attended, turned(width, back));
@@ -165,7 +154,7 @@ fn compress(m: &mut Builder, h: Value, stride: usize, rope: Rope) -> Result<Vec<
     }
     let summarize = |((name, width), inputs)| {
         let biases = m.floats(&format!("{name}_ape"), &[blocks * width, stride])?;
-        let rms = gains(m, &format!("{name}_norm"), width)?;
+        let rms = Some(m.rms(&format!("{name}_norm"), width)?);
         let spec = HeadSpec { rms, ..turned(width, rope) };
         Ok(Summary { pooled: m.pool(inputs, biases, blocks), spec })
     };

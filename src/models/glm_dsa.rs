@@ -25,7 +25,7 @@ fn record(m: &mut Builder) -> Result<()> {
             ensure!(selection.is_some(), "the first layer must have an indexer");
             // Converters fill these layers with an indexer that was never trained.
             INDEXER_TENSORS.iter().for_each(|name| m.ignore(name));
-            m.latent_heads_among(h, &latent, selection)?
+            m.latent_heads(h, &latent, selection)?
         };
         let x = m.project_onto(heads, "attn_output", m.width, x)?;
         deepseek2::feed_forward(m, Scoring::Sigmoid, x)

@@ -12,6 +12,7 @@ pub const ARCHITECTURE: Architecture = Architecture { names: &["gpt-oss"], recor
 const PUBLISHED_YARN: (f64, f64) = (32.0, 4096.0);
 
 fn record(m: &mut Builder) -> Result<()> {
+    m.expect(&["output"])?;
     let attention = attention(m)?;
     let x = m.embedding(1.0)?;
     let x = m.layers(x, |m, x| {

@@ -38,9 +38,7 @@ fn convolve(m: &mut Builder, x: Value, name: &str, onto: Option<Value>) -> Resul
 }
 
 fn self_attention(m: &mut Builder, attention: &Attention, h: Value) -> Result<Value> {
-    let [heads, kv_heads] = m.head_counts()?;
-    let [q_rows, kv_rows] = [heads, kv_heads].map(|count| count * attention.head_width);
-    let [q, k, v] = m.qkv(h, [q_rows, kv_rows, kv_rows])?;
+    let ([heads, _], [q, k, v]) = (m.head_counts()?, m.project_heads(h, attention)?);
     let (extent, sharpening) = match attention.window {
         Some(window) => (m.count_or("rel_extent_swa", window)?, Sharpening::NONE),
         None => (m.count("rel_extent")?, sharpening(m)?),

@@ -46,6 +46,7 @@ impl Stream {
 }
 
 fn record(m: &mut Builder) -> Result<()> {
+    m.expect(&["output"])?;
     let latent = Latent::read(m)?;
     let activation = Activation::Situ {
         gate_bound: m.positive("activation.situ_beta")?,
@@ -103,7 +104,7 @@ fn decay_floor(m: &Builder) -> Result<Option<f32>> {
 }
 
 fn gated_attention(m: &mut Builder, latent: &Latent, h: Value) -> Result<Value> {
-    let heads = m.latent_heads(h, latent)?;
+    let heads = m.latent_heads(h, latent, None)?;
     if !m.has("attn_gate") {
         return Ok(heads);
     }
@@ -125,7 +126,7 @@ fn feed_forward(m: &mut Builder, activation: Activation, h: Value, x: Value) -> 
     let narrow = m.project(h, "ffn_routed_down", m.count("expert_latent_length")?)?;
     let bank = m.expert_bank(narrow.width, activation)?;
     let route = m.route(logits, routing, bank, narrow);
-    let x = if m.has("ffn_gate_shexp") { m.ffn(h, "_shexp", activation, x)? } else { x };
+    let x = if m.has_shared_expert() { m.ffn(h, "_shexp", activation, x)? } else { x };
     let mut routed = m.experts(route, 1.0, None);
     if m.has("ffn_routed_norm") {
         routed = m.norm(routed, "ffn_routed_norm")?;

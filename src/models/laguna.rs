@@ -4,7 +4,7 @@
 use super::Architecture;
 use super::builder::{Alternating, Attention, Builder, GlobalLayers, Rotation};
 use crate::error::Result;
-use crate::plan::{Activation::SwiGlu, Curve, Formula, Pairing::Neox, Scoring, Value};
+use crate::plan::{Activation::SwiGlu, Curve, Formula, Pairing::Neox, Value};
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["laguna"], record };
 
@@ -13,13 +13,10 @@ fn record(m: &mut Builder) -> Result<()> {
     let x = m.embedding(1.0)?;
     let x = m.layers(x, |m, x| {
         let x = gated_attention(m, attention.of_layer(m)?, x)?;
-        let h = m.norm(x, "ffn_norm")?;
-        if !m.is_moe() {
-            return m.ffn(h, "", SwiGlu, x);
+        if m.is_moe() {
+            m.expect(&["ffn_gate_shexp"])?;
         }
-        m.expect(&["ffn_gate_shexp"])?;
-        let routing = m.biased_routing(Scoring::Sigmoid)?;
-        m.moe(h, routing, SwiGlu, x)
+        m.dense_or_biased_moe(x, SwiGlu)
     })?;
     m.head(x, 1.0)
 }
@@ -37,12 +34,11 @@ fn attention(m: &mut Builder) -> Result<Alternating> {
 }
 
 fn gated_attention(m: &mut Builder, attention: &Attention, x: Value) -> Result<Value> {
-    let [heads, kv_heads] = m.head_counts()?;
-    let [q_rows, kv_rows] = [heads, kv_heads].map(|count| count * attention.head_width);
     let h = m.norm(x, "attn_norm")?;
-    let qkv = m.qkv(h, [q_rows, kv_rows, kv_rows])?;
+    let qkv = m.project_heads(h, attention)?;
+    let (channels, [heads, _]) = (qkv[0].width, m.head_counts()?);
     // Only its shape tells a gate for each channel from one for each head.
-    let gates = if m.rows("attn_gate")? == q_rows { q_rows } else { heads };
+    let gates = if m.rows("attn_gate")? == channels { channels } else { heads };
     let gate = m.project(h, "attn_gate", gates)?;
     let attended = m.attend(qkv, attention)?;
     let gated = m.pointwise(Formula::of(attended).gated(gate, Curve::Softplus));

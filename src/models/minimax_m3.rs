@@ -4,7 +4,7 @@
 use super::Architecture;
 use super::builder::{Attention, Builder};
 use crate::error::{Result, ensure};
-use crate::plan::{Activation::ClampGlu, HeadSpec, Pairing, Ranking, Scoring, Sparsity, Value};
+use crate::plan::{Activation::ClampGlu, HeadSpec, Pairing, Ranking, Sparsity, Value};
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["minimax-m3"], record };
 
@@ -12,6 +12,7 @@ pub const ARCHITECTURE: Architecture = Architecture { names: &["minimax-m3"], re
 const DENSE_POSITIONS: usize = 2048;
 
 fn record(m: &mut Builder) -> Result<()> {
+    m.expect(&["output"])?;
     let attention = Attention { qk_norm: true, ..Attention::read(m, Pairing::Neox)? };
     let indexed = m.get::<usize>("attention.indexer.top_k")?.is_some();
     if !indexed {
@@ -29,22 +30,17 @@ fn layer(m: &mut Builder, attention: &Attention, indexed: bool, x: Value) -> Res
     } else {
         m.self_attention(h, attention, x)?
     };
-    let h = m.norm(x, "ffn_norm")?;
-    if !m.is_moe() {
-        return m.ffn(h, "", ClampGlu, x);
-    }
-    let routing = m.biased_routing(Scoring::Sigmoid)?;
-    m.moe(h, routing, ClampGlu, x)
+    m.dense_or_biased_moe(x, ClampGlu)
 }
 
 /// Each of the indexer's steps stands beside attention's own, so that the two share launches.
 fn indexed_attention(m: &mut Builder, h: Value, attention: &Attention, x: Value) -> Result<Value> {
-    let [heads, kv_heads] = m.head_counts()?;
+    let [_, kv_heads] = m.head_counts()?;
     let lists = m.count_or("attention.indexer.head_count", kv_heads)?;
     ensure!(lists == kv_heads, "the indexer has {lists} heads for {kv_heads} key heads");
     let width = m.index_width(attention.rope.map_or(0, |rope| 2 * rope.pairs))?;
 
-    let qkv = m.qkv(h, [heads, kv_heads, kv_heads].map(|count| count * attention.head_width))?;
+    let qkv = m.project_heads(h, attention)?;
     let index_q = m.project(h, "indexer.q_proj", lists * width)?;
     let index_key = m.project(h, "indexer.k_proj", width)?;
 

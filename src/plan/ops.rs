@@ -343,6 +343,14 @@ impl Op {
     }
 }
 
+impl AttentionSpec {
+    /// All heads share the one of `keys`, whose start is also the value.
+    pub fn latent(heads: usize, keys: StateId, value_width: usize, scale: f32) -> Self {
+        let (window, sinks) = (None, None);
+        Self { heads, kv_heads: 1, keys, values: keys, value_width, scale, window, sinks }
+    }
+}
+
 impl HeadSpec {
     pub fn plain(width: usize) -> Self {
         Self { width, rms: None, shift: None, rope: None, spread: false, rounding: None }

@@ -40,8 +40,7 @@ impl Builder<'_> {
         attention: &Attention,
         onto: impl Into<Residual>,
     ) -> Result<Value> {
-        let [q_rows, kv_rows] = self.head_counts()?.map(|heads| heads * attention.head_width);
-        let qkv = self.qkv(h, [q_rows, kv_rows, kv_rows])?;
+        let qkv = self.project_heads(h, attention)?;
         let heads = self.attend(qkv, attention)?;
         self.project_onto(heads, "attn_output", self.width, onto)
     }
@@ -75,6 +74,12 @@ impl Builder<'_> {
         Ok(width)
     }
 
+    /// This layer's queries, keys and values.
+    pub fn project_heads(&mut self, h: Value, attention: &Attention) -> Result<[Value; 3]> {
+        let [q_rows, kv_rows] = self.head_counts()?.map(|heads| heads * attention.head_width);
+        self.qkv(h, [q_rows, kv_rows, kv_rows])
+    }
+
     /// The three projections, from separate matrices or a fused one.
     pub fn qkv(&mut self, h: Value, rows: [usize; 3]) -> Result<[Value; 3]> {
         let [q, k, v] = ["attn_q", "attn_k", "attn_v"];
@@ -102,8 +107,7 @@ impl Builder<'_> {
         qkv: [impl Into<Slice>; 3],
         attention: &Attention,
     ) -> Result<(Value, AttentionSpec)> {
-        let Attention { head_width: width, rope, qk_norm, value_norm, scale, window, .. } =
-            *attention;
+        let Attention { head_width: width, rope, qk_norm, value_norm, scale, window } = *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
             let rms = qk_norm.then(|| self.rms(norm, width)).transpose()?;
             Ok(HeadSpec { rms, rope, spread: width.is_power_of_two(), ..HeadSpec::plain(width) })

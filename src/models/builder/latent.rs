@@ -1,6 +1,6 @@
 //! Multi-head latent attention in absorbed form: one key head, whose start is also the value.
 
-use super::{Builder, Residual, Rotation};
+use super::{Builder, Rotation};
 use crate::error::{Result, ensure};
 use crate::formats::Format;
 use crate::plan::{
@@ -75,27 +75,11 @@ impl Latent {
     }
 }
 
-/// The whole block is [`Self::latent_attention`]. A model that has more to compute from the same
+/// The whole block is [`Self::latent_heads`]. A model that has more to compute from the same
 /// inputs calls the steps, and records its own ops between them, where they share launches.
 impl Builder<'_> {
-    /// From the normalized input `h` to the output projection.
-    pub fn latent_attention(
-        &mut self,
-        h: Value,
-        latent: &Latent,
-        onto: impl Into<Residual>,
-    ) -> Result<Value> {
-        let heads = self.latent_heads(h, latent)?;
-        self.project_onto(heads, "attn_output", self.width, onto)
-    }
-
-    /// From the normalized input `h` to the heads' outputs.
-    pub fn latent_heads(&mut self, h: Value, latent: &Latent) -> Result<Value> {
-        self.latent_heads_among(h, latent, None)
-    }
-
-    /// The same over the selected rows only, if there is a selection.
-    pub fn latent_heads_among(
+    /// From the normalized input `h` to the heads' outputs, over the selected rows or over all.
+    pub fn latent_heads(
         &mut self,
         h: Value,
         latent: &Latent,
@@ -156,16 +140,7 @@ impl Builder<'_> {
         selection: Option<Selection>,
     ) -> Result<Value> {
         let heads = self.count("attention.head_count")?;
-        let spec = AttentionSpec {
-            heads,
-            kv_heads: 1,
-            keys: cache,
-            values: cache,
-            value_width: latent.rank,
-            scale: latent.scale,
-            window: None,
-            sinks: None,
-        };
+        let spec = AttentionSpec::latent(heads, cache, latent.rank, latent.scale);
         let mixed = self.sparse_attention(q, spec, Sparsity { pooled: None, selection });
         let value_maps = self.head_maps(Role::Value, latent, heads)?;
         Ok(self.matmul(mixed, value_maps))

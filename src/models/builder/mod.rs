@@ -4,6 +4,7 @@
 //! inside [`Builder::layers`] without `blk.N.`; there, a key may also be an array over layers.
 
 mod attention;
+mod banks;
 mod delta;
 mod feed_forward;
 mod hashing;
@@ -11,6 +12,7 @@ mod keys;
 mod latent;
 mod nextn;
 mod rotation;
+mod routing;
 mod tensors;
 mod window;
 
@@ -18,9 +20,9 @@ use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
 
 pub use attention::Attention;
-pub use feed_forward::SOFTMAX;
 pub use latent::Latent;
 pub use rotation::{Rotation, Yarn};
+pub use routing::SOFTMAX;
 pub use window::{Alternating, GlobalLayers};
 
 use super::Caveat;
@@ -190,7 +192,7 @@ impl<'a> Builder<'a> {
                 let message = format!("tensor {name} has no place in a {} model", self.key_prefix);
                 Err(Error::new(message).cure("this variant of the architecture is not supported"))
             }
-            None => Ok(self.plan),
+            None => self.check_groups().map(|()| self.plan),
         }
     }
 }

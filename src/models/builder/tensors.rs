@@ -6,6 +6,9 @@ use crate::formats::{Format, decode};
 use crate::gguf::TensorInfo;
 use crate::plan::{Linear, Rms, Source, Tensor, Weight};
 
+/// The endings of names that files spell without `.weight`.
+const WHOLE_NAMES: [&str; 3] = [".bias", ".scale", "ssm_a"];
+
 /// The `N` of a name that starts with `blk.N.`.
 pub(super) fn block_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
@@ -48,8 +51,11 @@ impl<'a> Builder<'a> {
     }
 
     fn info(&self, name: &str) -> Result<&'a TensorInfo> {
-        let lacking = || Error::new(format!("the file lacks the tensor {}", self.full_name(name)));
-        self.find(name).ok_or_else(lacking)
+        self.find(name).ok_or_else(|| {
+            let suffix =
+                if WHOLE_NAMES.iter().any(|end| name.ends_with(end)) { "" } else { ".weight" };
+            Error::new(format!("the file lacks the tensor {}{suffix}", self.full_name(name)))
+        })
     }
 
     /// Fails unless the file has these tensors, which other architectures may do without.

@@ -71,16 +71,8 @@ fn pooled(
         let keys = lab.plan.cache(near, plain, window);
         let pooled = Some(lab.plan.store(far, plain, State::Pooled { width, stride }));
         let (scale, sinks) = (2.0 / (width as f32).sqrt(), Some(lab.vector(heads)));
-        let spec = AttentionSpec {
-            heads,
-            kv_heads: 1,
-            keys,
-            values: keys,
-            value_width: width,
-            scale,
-            window,
-            sinks,
-        };
+        let spec =
+            AttentionSpec { window, sinks, ..AttentionSpec::latent(heads, keys, width, scale) };
         lab.plan.sparse_attention(q, spec, Sparsity { pooled, selection })
     })
 }

@@ -1,0 +1,68 @@
+//! Binds the routed experts, which stay in the file.
+
+use super::Builder;
+use crate::error::Result;
+use crate::plan::{Activation, Bank, BankId, BankMatrix};
+
+const MAX_EXPERTS: usize = 4096;
+pub(super) const MAX_PICKS: usize = 32;
+
+impl Builder<'_> {
+    pub fn expert_count(&self) -> Result<usize> {
+        self.count_up_to("expert_count", MAX_EXPERTS)
+    }
+
+    /// This layer's routed experts, each of which maps `width` channels to as many.
+    pub fn expert_bank(&mut self, width: usize, activation: Activation) -> Result<BankId> {
+        let experts = self.expert_count()?;
+        let top_k = self.count_up_to("expert_used_count", experts.min(MAX_PICKS))?;
+        let [gate, up] = if self.has("ffn_gate_up_exps") {
+            self.fused_halves("ffn_gate_up_exps", width, experts)?
+        } else {
+            let shape = [width, self.rows("ffn_gate_exps")?, experts];
+            [self.bank_matrix("ffn_gate_exps", shape)?, self.bank_matrix("ffn_up_exps", shape)?]
+        };
+        let down = self.bank_matrix("ffn_down_exps", [gate.rows, width, experts])?;
+        let (layer, matrices) = (self.layer(), [gate, up, down]);
+        Ok(self.add_bank(Bank { layer, experts, top_k, matrices, activation }))
+    }
+
+    fn bank_matrix(&mut self, name: &str, shape: [usize; 3]) -> Result<BankMatrix> {
+        let matrix = self.unbiased_bank_matrix(name, shape)?;
+        let bias = format!("{name}.bias");
+        let biases = self.has(&bias).then(|| self.floats(&bias, &shape[1..])).transpose()?;
+        Ok(BankMatrix { biases, ..matrix })
+    }
+
+    fn unbiased_bank_matrix(&mut self, name: &str, shape: [usize; 3]) -> Result<BankMatrix> {
+        let [cols, rows, experts] = shape;
+        let info = self.take(name, &shape)?;
+        Ok(BankMatrix {
+            format: info.format,
+            cols,
+            rows,
+            shard: info.shard,
+            offset: info.offset,
+            stride: (rows * info.row_bytes()) as u64,
+            scales: self.optional_vector(&format!("{name}.scale"), experts)?,
+            biases: None,
+        })
+    }
+
+    /// Within each expert, the gate's rows come first and the up matrix's after them.
+    fn fused_halves(&mut self, name: &str, cols: usize, experts: usize) -> Result<[BankMatrix; 2]> {
+        let rows = self.rows(name)?.div_ceil(2);
+        let gate =
+            BankMatrix { rows, ..self.unbiased_bank_matrix(name, [cols, 2 * rows, experts])? };
+        let mut halves = [gate, BankMatrix { offset: gate.offset + gate.stride / 2, ..gate }];
+        let bias = format!("{name}.bias");
+        if self.has(&bias) {
+            let both = self.read(&bias, &[2 * rows, experts])?;
+            for (index, half) in halves.iter_mut().enumerate() {
+                let own: Vec<&[f32]> = both.chunks(rows).skip(index).step_by(2).collect();
+                half.biases = Some(self.constant(&bias, &own.concat()));
+            }
+        }
+        Ok(halves)
+    }
+}
