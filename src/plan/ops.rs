@@ -1,8 +1,8 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
 use super::{
-    Activation, BankId, Blend, Concat, Convolve, DeltaRule, Distances, Linear, Mix, Plan, Pooling,
-    Port, Rounding, Select, Slice, Sparsity, Stage, StateId, Value, Weight,
+    Activation, Blend, Concat, Convolve, DeltaRule, Distances, Experts, HeadTransform, Linear, Mix,
+    Plan, Pooling, Port, Route, Select, Sparsity, Stage, StateId, Value, Weight,
 };
 
 #[derive(Clone, Debug)]
@@ -71,61 +71,6 @@ pub struct Product {
     pub out: Value,
 }
 
-/// What happens to each head of a query, key or value: the norm, the rotation, the rounding.
-#[derive(Clone, Copy, Debug)]
-pub struct HeadSpec {
-    pub width: usize,
-    pub rms: Option<Rms>,
-    /// Makes the norm a layer norm: the mean is taken away before it, and this is added after it.
-    pub shift: Option<Weight>,
-    pub rope: Option<Rope>,
-    /// Passes the rotated head through a Hadamard matrix. Done to both queries and keys it changes
-    /// no score, and a key's few large channels no longer set the scale of an integer cache.
-    pub spread: bool,
-    pub rounding: Option<Rounding>,
-}
-
-/// Each head is that head of `body`, then that of `tail`, which the norm leaves alone.
-#[derive(Clone, Copy, Debug)]
-pub struct HeadInput {
-    pub body: Slice,
-    pub tail: Option<Slice>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct HeadTransform {
-    pub x: HeadInput,
-    pub spec: HeadSpec,
-    pub to: Destination,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Destination {
-    Value(Value),
-    /// The cache's row for the token's position. Where a row stands for several positions, only
-    /// the last of them writes it, with the rotation of the first.
-    Cache(StateId),
-}
-
-/// Rotates `pairs` pairs among the `2 * pairs` channels from `first` on.
-#[derive(Clone, Copy, Debug)]
-pub struct Rope {
-    /// Turns per position for each pair, as two f32 whose sum keeps far positions exact.
-    pub turns: Weight,
-    pub pairs: usize,
-    pub first: usize,
-    pub pairing: Pairing,
-    pub magnitude: f32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    /// Channels `2i` and `2i + 1`.
-    Adjacent,
-    /// Channels `i` and `i + pairs`.
-    Neox,
-}
-
 /// Causal grouped-query attention over caches that already hold this step's rows.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionSpec {
@@ -159,77 +104,6 @@ pub struct Glu {
     pub gate: Value,
     pub up: Value,
     pub activation: Activation,
-    pub out: Value,
-}
-
-/// Turns a router's logit into a score.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scoring {
-    /// Over all experts.
-    Softmax,
-    Sigmoid,
-    SqrtSoftplus,
-}
-
-/// Picks the experts with the highest `score + bias`, the lower index on a tie. A pick's weight is
-/// its score, over the picks' sum (at least 2^-14) if `normalize`, times `scale`.
-#[derive(Clone, Copy, Debug)]
-pub struct Routing {
-    pub scoring: Scoring,
-    pub bias: Option<Weight>,
-    pub normalize: bool,
-    pub scale: f32,
-    pub groups: Option<Groups>,
-}
-
-/// Experts form `count` equal runs, each ranked by the sum of its two best. Picks come only from
-/// the best `used` runs.
-#[derive(Clone, Copy, Debug)]
-pub struct Groups {
-    pub count: usize,
-    pub used: usize,
-}
-
-/// Picks experts and starts to fetch them. Ops before the matching [`Experts`] hide the wait.
-#[derive(Clone, Copy, Debug)]
-pub struct Route {
-    /// Only a guess at `given` picks does without.
-    pub logits: Option<Value>,
-    /// Picks that are already made, laid out as `picks` are. Each weight multiplies a score.
-    pub given: Option<Value>,
-    pub routing: Routing,
-    pub bank: BankId,
-    /// What the experts will read. `None` marks a guess, made only to read ahead.
-    pub x: Option<Value>,
-    /// `top_k` expert indices as floats, best first, then their `top_k` weights.
-    pub picks: Value,
-    pub shared: Option<SharedWeights>,
-}
-
-/// Experts that every token uses, but that compete with the picks for weight. The weights of both
-/// are then their sigmoid scores over the sum of all those, however small, times the scale.
-#[derive(Clone, Copy, Debug)]
-pub struct SharedWeights {
-    pub logits: Value,
-    pub weights: Value,
-}
-
-/// A shared expert's output, whose weight is the sigmoid of a row's one `logit`.
-#[derive(Clone, Copy, Debug)]
-pub struct GatedExpert {
-    pub out: Value,
-    pub logit: Value,
-}
-
-/// `out = add + factor * sum of weight * expert(x)`, summed in pick order, then `shared`.
-#[derive(Clone, Copy, Debug)]
-pub struct Experts {
-    pub x: Value,
-    pub picks: Value,
-    pub bank: BankId,
-    pub shared: Option<GatedExpert>,
-    pub factor: f32,
-    pub add: Option<Value>,
     pub out: Value,
 }
 
@@ -348,54 +222,5 @@ impl AttentionSpec {
     pub fn latent(heads: usize, keys: StateId, value_width: usize, scale: f32) -> Self {
         let (window, sinks) = (None, None);
         Self { heads, kv_heads: 1, keys, values: keys, value_width, scale, window, sinks }
-    }
-}
-
-impl HeadSpec {
-    pub fn plain(width: usize) -> Self {
-        Self { width, rms: None, shift: None, rope: None, spread: false, rounding: None }
-    }
-
-    fn weights(&self) -> Vec<Weight> {
-        operands!(self.rms.and_then(|rms| rms.weight), self.shift, self.rope.map(|rope| rope.turns))
-    }
-}
-
-impl<T: Into<Slice>> From<T> for HeadInput {
-    fn from(body: T) -> Self {
-        Self { body: body.into(), tail: None }
-    }
-}
-
-impl HeadInput {
-    pub fn joined(body: Slice, tail: Slice) -> Self {
-        assert_eq!(body.heads, tail.heads);
-        Self { body, tail: Some(tail) }
-    }
-
-    /// Of all heads together.
-    pub fn width(&self) -> usize {
-        self.body.heads * (self.body.width + self.tail.map_or(0, |tail| tail.width))
-    }
-
-    pub fn values(&self) -> Vec<Value> {
-        operands!([self.body.x], self.tail.map(|tail| tail.x))
-    }
-}
-
-impl Destination {
-    /// The positions that one of its rows stands for.
-    pub fn stride(self, plan: &Plan) -> usize {
-        match self {
-            Self::Value(_) => 1,
-            Self::Cache(cache) => plan.state(cache).stride(),
-        }
-    }
-
-    pub fn value(self) -> Option<Value> {
-        match self {
-            Self::Value(value) => Some(value),
-            Self::Cache(_) => None,
-        }
     }
 }

@@ -1,20 +1,16 @@
 //! What models do to a row between their products: norms, gates, scales and sums. Formulas that
 //! follow one another become one op, and so one launch.
 
-use super::{HeadSpec, Op, Plan, Rms, Slice, Value, Weight, exp, sigmoid};
+use super::{Op, Plan, Rms, Slice, Value, Weight, exp, sigmoid};
 
 /// The most stages in one op.
 pub const MAX_STAGES: usize = 4;
-/// The widest head that a stage normalizes by itself.
-const MAX_HEAD_WIDTH: usize = 128;
 
 /// `cap(add + factor * norm(x) * gate)`, of which every part but `x` may be left out.
 #[derive(Clone, Copy, Debug)]
 pub struct Formula {
     pub x: Value,
     pub rms: Option<Rms>,
-    /// How many channels are normalized together. They share the gains with every other such run.
-    pub norm_width: usize,
     pub gate: Option<Gate>,
     pub factor: f32,
     pub add: Option<Value>,
@@ -64,16 +60,11 @@ impl Gate {
 
 impl Formula {
     pub fn of(x: Value) -> Self {
-        Self { x, rms: None, norm_width: x.width, gate: None, factor: 1.0, add: None, cap: None }
+        Self { x, rms: None, gate: None, factor: 1.0, add: None, cap: None }
     }
 
     pub fn normed(self, rms: Rms) -> Self {
         Self { rms: Some(rms), ..self }
-    }
-
-    pub fn normed_in_heads(self, rms: Rms, norm_width: usize) -> Self {
-        assert!(self.x.width.is_multiple_of(norm_width));
-        Self { norm_width, ..self.normed(rms) }
     }
 
     pub fn gated(self, input: impl Into<Slice>, curve: Curve) -> Self {
@@ -114,12 +105,8 @@ fn made_by(stages: &[Stage], value: Value) -> bool {
 }
 
 impl Plan {
-    pub fn pointwise(&mut self, mut formula: Formula) -> Value {
-        let (width, head) = (formula.x.width, formula.norm_width);
-        if head < width && !(head.is_power_of_two() && (4..=MAX_HEAD_WIDTH).contains(&head)) {
-            let x = self.heads(formula.x, HeadSpec { rms: formula.rms, ..HeadSpec::plain(head) });
-            formula = Formula { x, rms: None, norm_width: width, ..formula };
-        }
+    pub fn pointwise(&mut self, formula: Formula) -> Value {
+        let width = formula.x.width;
         let stage = Stage { formula, out: self.value(width) };
         match self.open_op() {
             Some(Op::Pointwise(stages))

@@ -3,7 +3,7 @@
 use super::{Op, Plan, State, StateId, Value, Weight};
 
 /// The most poolings that share one op.
-const MAX_POOLINGS: usize = 2;
+pub const MAX_POOLINGS: usize = 2;
 
 /// At the last position of each block of `stride`, each channel becomes an average of the latest
 /// blocks' `values`, under a softmax of that channel's `scores`. Other rows are zero.

@@ -1,14 +1,11 @@
 //! The calls with which a model records its ops. Shapes are checked when tensors are bound, so a
 //! mismatch here is our bug.
 
-use std::f64::consts::TAU;
-
 use super::*;
 use crate::formats::Format;
 
-/// The most products, and the most head transforms, that share one op.
-const MAX_PRODUCTS: usize = 4;
-const MAX_TRANSFORMS: usize = 5;
+/// The most products that share one op.
+pub const MAX_PRODUCTS: usize = 4;
 
 impl Plan {
     pub fn add_tensor(&mut self, tensor: Tensor) -> Weight {
@@ -26,14 +23,6 @@ impl Plan {
         let source = Source::Bytes(values.iter().flat_map(|value| value.to_le_bytes()).collect());
         let (name, rows) = (name.to_owned(), values.len() / cols);
         self.add_tensor(Tensor { name, format: Format::F32, cols, rows, source })
-    }
-
-    /// A rotation of a head's first channels, given each pair's radians per position.
-    pub fn rope(&mut self, frequencies: &[f64], pairing: Pairing, magnitude: f32) -> Rope {
-        let split = |turns: f64| [turns as f32, (turns - f64::from(turns as f32)) as f32];
-        let table: Vec<f32> = frequencies.iter().flat_map(|radians| split(radians / TAU)).collect();
-        let turns = self.constant("rope turns", &table);
-        Rope { turns, pairs: frequencies.len(), first: 0, pairing, magnitude }
     }
 
     pub fn add_bank(&mut self, bank: Bank) -> BankId {
@@ -96,55 +85,6 @@ impl Plan {
         product.out
     }
 
-    /// Normalizes and rotates each head of `x`, which may be a value or parts of values.
-    pub fn heads(&mut self, x: impl Into<HeadInput>, spec: HeadSpec) -> Value {
-        let x = x.into();
-        let out = self.value(x.width());
-        self.transform(x, spec, Destination::Value(out));
-        out
-    }
-
-    /// Like [`Self::heads`], but the result goes to a new cache.
-    pub fn cache(
-        &mut self,
-        x: impl Into<HeadInput>,
-        spec: HeadSpec,
-        window: Option<usize>,
-    ) -> StateId {
-        let x = x.into();
-        self.store(x, spec, State::Cache { width: x.width(), window })
-    }
-
-    /// Like [`Self::cache`], for the keys of an indexer.
-    pub fn index_cache(&mut self, x: Value, spec: HeadSpec) -> StateId {
-        self.store(x, spec, State::Index { width: x.width, stride: 1 })
-    }
-
-    /// Like [`Self::cache`], for any kind of cache.
-    pub fn store(&mut self, x: impl Into<HeadInput>, spec: HeadSpec, kind: State) -> StateId {
-        let cache = self.add_state(kind);
-        self.transform(x.into(), spec, Destination::Cache(cache));
-        cache
-    }
-
-    fn transform(&mut self, mut x: HeadInput, spec: HeadSpec, to: Destination) {
-        if x.tail.is_none() {
-            x.body = x.body.in_heads(spec.width);
-        }
-        assert_eq!(x.width(), x.body.heads * spec.width);
-        let item = HeadTransform { x, spec, to };
-        let independent =
-            |other: &HeadTransform| other.to.value().is_none_or(|out| !x.values().contains(&out));
-        match self.open_op() {
-            Some(Op::Heads(items))
-                if items.len() < MAX_TRANSFORMS && items.iter().all(independent) =>
-            {
-                items.push(item);
-            }
-            _ => self.ops.push(Op::Heads(vec![item])),
-        }
-    }
-
     /// The last op, unless it is on the other side of the head's start.
     pub(super) fn open_op(&mut self) -> Option<&mut Op> {
         self.ops[self.head_start..].last_mut()
@@ -164,65 +104,6 @@ impl Plan {
     pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
         assert_eq!(gate.width, up.width);
         self.push(gate.width, |out| Op::Glu(Glu { gate, up, activation, out }))
-    }
-
-    /// Picks the experts of `bank` that will read `x`.
-    pub fn route(&mut self, logits: Value, routing: Routing, bank: BankId, x: Value) -> Route {
-        self.route_given(None, logits, routing, bank, x)
-    }
-
-    /// Like [`Self::route`], but if picks are `given`, the router only weighs them.
-    pub fn route_given(
-        &mut self,
-        given: Option<Value>,
-        logits: Value,
-        routing: Routing,
-        bank: BankId,
-        x: Value,
-    ) -> Route {
-        let route = Route { given, ..self.plain_route(logits, routing, bank, x) };
-        self.ops.push(Op::Route(route));
-        route
-    }
-
-    /// Like [`Self::route`], and also returns the [`SharedWeights`] for the second `logits`.
-    pub fn route_sharing(
-        &mut self,
-        [routed, logits]: [Value; 2],
-        routing: Routing,
-        bank: BankId,
-        x: Value,
-    ) -> (Route, Value) {
-        assert_eq!(routing.scoring, Scoring::Sigmoid);
-        let weights = self.value(logits.width);
-        let shared = Some(SharedWeights { logits, weights });
-        let route = Route { shared, ..self.plain_route(routed, routing, bank, x) };
-        self.ops.push(Op::Route(route));
-        (route, weights)
-    }
-
-    fn plain_route(&mut self, logits: Value, routing: Routing, bank: BankId, x: Value) -> Route {
-        let picks = self.value(2 * self.bank(bank).top_k);
-        Route { logits: Some(logits), given: None, routing, bank, x: Some(x), picks, shared: None }
-    }
-
-    /// `add + factor *` the weighted sum of the picked experts.
-    pub fn experts(&mut self, route: Route, factor: f32, add: impl Into<Option<Value>>) -> Value {
-        self.experts_beside(route, None, factor, add.into())
-    }
-
-    /// [`Self::experts`] with a shared expert in the sum.
-    pub fn experts_beside(
-        &mut self,
-        route: Route,
-        shared: Option<GatedExpert>,
-        factor: f32,
-        add: Option<Value>,
-    ) -> Value {
-        let Route { picks, bank, x, .. } = route;
-        let x = x.expect("models record no guesses");
-        let width = self.bank(bank).matrices[2].rows;
-        self.push(width, |out| Op::Experts(Experts { x, picks, bank, shared, factor, add, out }))
     }
 
     /// Ends the trunk. The head may read no other value than `hidden`, and no state.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Op, Plan, Value};
 
 /// The most parts in one [`Concat`].
-const MAX_PARTS: usize = 4;
+pub const MAX_CONCAT_PARTS: usize = 4;
 
 /// In each row of `x`, `heads` runs of `width` channels. Run `i` starts at `first + i * stride`.
 #[derive(Clone, Copy, Debug)]
@@ -74,8 +74,8 @@ impl Plan {
         let mut parts: Vec<Slice> = parts.iter().map(|&part| part.into()).collect();
         let heads = parts[0].heads;
         assert!(parts.iter().all(|part| part.heads == heads));
-        if parts.len() > MAX_PARTS {
-            let rest = self.concat(&parts.split_off(MAX_PARTS - 1));
+        if parts.len() > MAX_CONCAT_PARTS {
+            let rest = self.concat(&parts.split_off(MAX_CONCAT_PARTS - 1));
             parts.push(rest.in_heads(rest.width / heads));
         }
         let width = heads * parts.iter().map(|part| part.width).sum::<usize>();

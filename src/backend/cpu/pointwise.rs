@@ -15,12 +15,11 @@ pub fn run(cx: &mut Context, stages: &[Stage]) {
         let (x, add) = (read(formula.x), formula.add.map(&mut read));
         let gate = formula.gate.map(|gate| (gate, read(gate.input.x)));
         let gains = formula.gains().map(|gains| cx.weights.floats(gains));
-        let (width, head, out) = (out.width, formula.norm_width, cx.values.write(*out));
+        let (width, out) = (out.width, cx.values.write(*out));
         each_row(cx.workers, out, width, |index, out| {
             let x = row(x, index, width);
             match formula.rms {
-                Some(rms) => (x.chunks_exact(head).zip(out.chunks_exact_mut(head)))
-                    .for_each(|(x, out)| rms_norm(x, gains, rms.eps, out)),
+                Some(rms) => rms_norm(x, gains, rms.eps, out),
                 None => out.copy_from_slice(x),
             }
             if let Some((gate, inputs)) = gate {

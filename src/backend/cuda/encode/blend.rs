@@ -2,12 +2,10 @@
 
 use super::Encoder;
 use super::rows::by_rows;
-use crate::backend::cuda::args::{BlendArgs, MAX_BLEND_INPUTS};
+use crate::backend::cuda::args::BlendArgs;
 use crate::backend::cuda::gpu::Kernel;
 use crate::error::Result;
-use crate::plan::{Blend, MAX_BLENDED};
-
-const _: () = assert!(MAX_BLENDED == MAX_BLEND_INPUTS as usize);
+use crate::plan::Blend;
 
 impl Encoder<'_> {
     pub(super) fn blend(&mut self, op: &Blend) -> Result<()> {

@@ -6,6 +6,7 @@ mod convolution;
 mod delta;
 mod distance;
 mod experts;
+mod heads;
 mod history;
 mod matmul;
 mod pointwise;
@@ -20,14 +21,25 @@ pub use experts::{JobList, Posting, PostingRoute, log_entries, max_entries};
 use std::ops::Range;
 
 use super::Gpu;
-use super::args::{Control, Rows};
+use super::args::{self, Control, Rows};
 use super::gpu::{Kernel, Launch};
 use super::inputs::Inputs;
 use super::resident::Resident;
 use super::scratch::{Path, Scratch};
 use crate::error::Result;
-use crate::plan::{Norm, Op, Plan, Value};
+use crate::plan::{self, Norm, Op, Plan, Value};
 use crate::sys::cuda::{Address, Dimensions};
+
+// A kernel's argument has room for all that the plan puts in one op.
+const _: () = {
+    assert!(plan::MAX_BLENDED <= args::MAX_BLEND_INPUTS as usize);
+    assert!(plan::MAX_CONCAT_PARTS <= args::MAX_CONCAT_PARTS as usize);
+    assert!(plan::MAX_HEAD_TRANSFORMS <= args::MAX_TRANSFORMS as usize);
+    assert!(plan::MAX_POOLINGS <= args::MAX_POOLINGS as usize);
+    assert!(plan::MAX_PRODUCTS <= args::MAX_PARTS as usize);
+    // The next norm may join them.
+    assert!(plan::MAX_STAGES < args::MAX_POINTWISE_STAGES as usize);
+};
 
 /// Whether the op's last kernel can round its output to codes as well.
 pub fn writes_codes(op: &Op, path: &Path) -> bool {
@@ -61,7 +73,7 @@ pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
         Op::Blend(op) => rows::obstacle(op.out.width),
         Op::Convolve(op) => rows::obstacle(op.out.width),
         Op::DeltaRule(op) => delta::obstacle(&op.spec),
-        Op::Heads(items) => attention::heads_obstacle(plan, items, path),
+        Op::Heads(items) => heads::obstacle(plan, items, path),
         Op::Select(op) => select::obstacle(plan, op),
         Op::Attention(op) => attention::obstacle(op),
         Op::Route(op) => experts::route_obstacle(op),

@@ -5,9 +5,7 @@ use super::rows::{by_rows, by_runs};
 use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::error::Result;
-use crate::plan::{Curve, Formula, MAX_STAGES, Norm, Stage};
-
-const _: () = assert!(MAX_STAGES < MAX_POINTWISE_STAGES as usize);
+use crate::plan::{Curve, Formula, Norm, Stage};
 
 pub fn curve_code(curve: Curve) -> i32 {
     let code = match curve {
@@ -38,7 +36,7 @@ impl Encoder<'_> {
         PointwiseStage {
             x: self.floats(formula.x),
             gains: self.resident.weight(formula.gains()),
-            norm_width: formula.rms.map_or(0, |_| formula.norm_width as i32),
+            norm_width: formula.rms.map_or(0, |_| out.width as i32),
             eps: formula.rms.map_or(0.0, |rms| rms.eps),
             gate: formula.gate.map(|gate| self.strided(gate.input)).unwrap_or_default(),
             gate_span: formula.gate.map_or(0, |gate| (out.width / gate.count()) as i32),

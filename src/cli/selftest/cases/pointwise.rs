@@ -17,9 +17,9 @@ fn gate(width: usize, gates: usize, curve: Curve) -> Case {
 /// The gates are the second half of each head of another value.
 fn gated_heads(heads: usize, width: usize) -> Case {
     Case::new(format!("pointwise {heads} heads of {width}"), [Case::EXACT; 2], move |lab| {
-        let (x, rms) = (lab.input(heads * width), rms(lab, width));
+        let x = lab.input(heads * width);
         let gates = lab.input(2 * heads * width).in_heads(2 * width).part(width..2 * width);
-        lab.plan.pointwise(Formula::of(x).normed_in_heads(rms, width).gated(gates, Curve::Silu))
+        lab.plan.pointwise(Formula::of(x).gated(gates, Curve::Silu))
     })
 }
 
@@ -43,7 +43,6 @@ pub fn cases() -> Vec<Case> {
         gate(30, 5, Curve::Identity),
         gated_heads(3, 128),
         gated_heads(5, 16),
-        gated_heads(2, 96),
         chain(200),
         chain(2816).large(),
         chain(7168).large(),

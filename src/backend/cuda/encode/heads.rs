@@ -1,0 +1,102 @@
+//! Head transforms, and the caches that they write.
+
+use super::{Encoder, blocks};
+use crate::backend::cuda::args::*;
+use crate::backend::cuda::gpu::Kernel;
+use crate::backend::cuda::scratch::Path;
+use crate::error::Result;
+use crate::plan::{Destination, HeadTransform, KvFormat, Pairing, Plan, StateId};
+use crate::sys::cuda::Dimensions;
+
+/// A warp's share of 48 KB of shared memory.
+const MAX_WARP_FLOATS: usize = (48 << 10) / size_of::<f32>() / HEADS_WARPS as usize;
+
+fn warp_floats(item: &HeadTransform) -> usize {
+    item.spec.width.next_multiple_of(2) + item.spec.rope.map_or(0, |rope| 2 * rope.pairs)
+}
+
+pub fn obstacle(plan: &Plan, items: &[HeadTransform], path: &Path) -> Option<String> {
+    let scaled =
+        |id| !matches!(plan.state(id).format(path.shape.kv), KvFormat::F32 | KvFormat::F16);
+    items.iter().find_map(|item| match (item.spec.width, item.to) {
+        (width, _) if warp_floats(item) > MAX_WARP_FLOATS => {
+            Some(format!("a head of {width} channels is too wide"))
+        }
+        (width, Destination::Cache(id)) if scaled(id) && !width.is_multiple_of(32) => Some(
+            format!("a quantized KV cache needs heads in multiples of 32 channels, not {width}"),
+        ),
+        _ => None,
+    })
+}
+
+impl Encoder<'_> {
+    pub(super) fn cache(&self, id: StateId) -> Cache {
+        let (state, shape) = (self.plan.state(id), &self.resident.shape);
+        let format = match state.format(shape.kv) {
+            KvFormat::F32 => KV_F32,
+            KvFormat::F16 => KV_F16,
+            KvFormat::Fp8 => KV_FP8,
+            KvFormat::Q8 => KV_Q8,
+            KvFormat::Q4 => KV_Q4,
+        };
+        Cache {
+            data: self.resident.state(id),
+            format: format as i32,
+            rows: state.rows(shape) as i32,
+            row_bytes: state.row_bytes(shape) as i32,
+            width: state.width() as i32,
+        }
+    }
+
+    fn transform(&self, item: &HeadTransform) -> Transform {
+        let mut transform = Transform {
+            body: self.strided(item.x.body),
+            tail: item.x.tail.map(|tail| self.strided(tail)).unwrap_or_default(),
+            shift: self.resident.weight(item.spec.shift),
+            stride: item.to.stride(self.plan) as i32,
+            heads: item.x.body.heads as i32,
+            width: item.spec.width as i32,
+            spread: item.spec.spread.into(),
+            ..Transform::default()
+        };
+        match item.to {
+            Destination::Value(out) => transform.out = self.floats(out),
+            Destination::Cache(cache) => transform.cache = self.cache(cache),
+        }
+        if let Some(rms) = item.spec.rms {
+            (transform.normalize, transform.eps) = (1, rms.eps);
+            transform.weight = self.resident.weight(rms.weight);
+        }
+        if let Some(rope) = item.spec.rope {
+            transform.turns = self.resident.weight(rope.turns);
+            (transform.pairs, transform.first_channel) = (rope.pairs as i32, rope.first as i32);
+            (transform.neox, transform.magnitude) =
+                ((rope.pairing == Pairing::Neox).into(), rope.magnitude);
+        }
+        if let Some(rounding) = item.spec.rounding {
+            transform.rounding = HeadRounding {
+                channels: rounding.channels as i32,
+                hadamard: rounding.hadamard.into(),
+                block: rounding.block as i32,
+                least_peak: rounding.least_peak,
+                largest: rounding.largest,
+                least_normal: rounding.least_normal,
+                epsilon: rounding.epsilon,
+            };
+        }
+        transform
+    }
+
+    pub(super) fn heads(&mut self, items: &[HeadTransform]) -> Result<()> {
+        let mut argument = HeadsArgs { control: self.control(), ..HeadsArgs::default() };
+        for (index, item) in items.iter().enumerate() {
+            argument.items[index] = self.transform(item);
+            argument.total_heads += argument.items[index].heads;
+            argument.warp_floats = argument.warp_floats.max(warp_floats(item) as i32);
+        }
+        let warps = HEADS_WARPS as usize;
+        let size = blocks(self.rows, (argument.total_heads as usize).div_ceil(warps), 32 * warps);
+        let size = Dimensions { shared_bytes: warps * argument.warp_floats as usize * 4, ..size };
+        self.launch(Kernel("heads", "transform_heads", None), size, &argument)
+    }
+}
