@@ -188,6 +188,8 @@ def on_backends(*backends):
 
 on_each_backend = on_backends("cpu", "gpu", "emulated")
 on_cuda = on_backends("gpu", "emulated")
+on_hardware = on_backends("cpu", "gpu")
+"""For what would take the emulator too long."""
 
 
 def for_each(values):

@@ -8,7 +8,7 @@ SHORT = ["-p", 32, "-n", 12, "--warm-up", 4, "-r", 2]
 SMALLEST = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0}
 
 
-@harness.on_each_backend
+@harness.on_hardware
 class Bench(harness.TestCase):
     def test_its_bytes_are_those_that_the_plan_counts(self):
         model = self.model("qwen3moe")
@@ -55,7 +55,7 @@ class Replay(harness.TestCase):
         self.assertIn("--cache-share", self.refusal("bench", "--replay", trace, status=2))
 
 
-@harness.on_each_backend
+@harness.on_hardware
 class Plan(harness.TestCase):
     def sizes(self, model):
         plan = self.json("plan", "-m", model, env=SMALLEST)

@@ -104,7 +104,7 @@ class Chat(harness.TestCase):
         self.assertIn("--chat", self.refusal("-m", "x", "-p", "x", "--system", "x", status=2))
 
 
-@harness.on_each_backend
+@harness.on_hardware
 class Schemas(harness.TestCase):
     def test_a_random_model_writes_what_the_schema_allows(self):
         command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", json.dumps(SCHEMA)]

@@ -61,7 +61,7 @@ class Emulated(ConformanceCase):
         self.conforms(name, model, {"PULSAR_BATCH": 20, **tiny_caches(model)}, length=23)
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 @harness.for_each(SUPPORTED)
 class Conformance(ConformanceCase):
     def check_in_one_batch(self, name):
@@ -79,7 +79,7 @@ class Conformance(ConformanceCase):
 
 
 # The emulator would have to compile each format's kernels.
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 @harness.for_each(["mixed", *(stored.name for stored in QUANTISED if stored.name not in FORMATS)])
 class OtherFormats(ConformanceCase):
     def check_in_prefill_and_decode(self, stored):

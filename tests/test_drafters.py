@@ -87,7 +87,7 @@ class Drafting(harness.TestCase):
         return PROMPT[:5] + drafted["tokens"]
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 @harness.for_each(NEXTN)
 class Nextn(Drafting):
     def check_a_chain_of_drafts(self, name):
@@ -103,7 +103,7 @@ class DFlash(Drafting):
         self.drafts_are(want, model, PROMPT[:20], "--dflash", path, "--batch", 19)
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 class Following(Drafting):
     def test_the_nextn_cache_follows_a_reply_and_is_saved_with_it(self):
         model, target = self.target("qwen35", nextn=True, **QWEN)

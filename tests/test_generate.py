@@ -50,6 +50,9 @@ class Picking(Generating):
             top = [[i, row[i]] for i in np.argsort(-row, kind="stable")[:5]]
             np.testing.assert_array_equal(np.float32(line["top"]), top)
 
+
+@harness.on_hardware
+class Resuming(Generating):
     def test_a_saved_state_spares_the_prompt_and_changes_nothing(self):
         saving = ["--batch", 1, "--ignore-eos", "--state-dir", self.scratch / "states"]
         first = self.generate("--tokens", harness.token_list(range(40)), *saving)

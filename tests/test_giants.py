@@ -53,7 +53,7 @@ class TrueSize(harness.TestCase):
         self.frugally("plan", "-m", self.sparse("hy3")[0], "--dense-type", "q3_K", status=0)
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 class Loading(harness.TestCase):
     def test_tensors_past_four_gib_are_read_from_there(self):
         model, gap = self.model("deepseek2"), 5 << 30

@@ -108,7 +108,7 @@ class Dialects(harness.TestCase):
             self.assertIn(want, self.refusal("-m", self.altered(name, change), "--tokens", 1))
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 @harness.for_each(["glm-dsa-types", "minimax-m3"])
 class Exactness(harness.TestCase):
     def check_rows_of_a_decode_step_do_not_affect_each_other(self, name):

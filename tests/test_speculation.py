@@ -46,7 +46,7 @@ class Replay(Speculation):
         self.assertEqual(drafts, {"rounds": 3, "drafted": 6 + 5 + 2, "accepted": 0 + 2 + 2})
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 @harness.for_each(ARCHITECTURES.split())
 class Architectures(Speculation):
     def check_every_length_of_accepted_run(self, name):

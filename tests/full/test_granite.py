@@ -9,7 +9,7 @@ STREAMING = {"PULSAR_CACHE_GB": 0.5, "PULSAR_DEV_CACHE_GB": 0.25, "PULSAR_NO_WAR
 REAL = harness.TESTS / "real"
 
 
-@harness.on_backends("cpu", "gpu")
+@harness.on_hardware
 class Granite(harness.TestCase):
     def agrees_with_transformers(self, env):
         command = [sys.executable, REAL / "check.py", harness.BINARY, harness.GRANITE_Q8_0]
