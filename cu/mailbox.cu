@@ -106,7 +106,8 @@ KERNEL(fetch_experts, FetchArgs, 256, 1) {
         __syncthreads();
         for (; done < int(progress & PROGRESS_COUNT); done++) {
             const Order order = load_order(&a.relay->orders[done]);
-            if (!(order.flags & ORDER_LANE)) carry_out(a, order);
+            // The lane's orders, and those for an expert that is read in place, move nothing.
+            if (order.source != order.target) carry_out(a, order);
         }
         if (progress & PROGRESS_CLOSED) return;
     }

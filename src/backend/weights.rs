@@ -97,6 +97,7 @@ fn convert(stored: Format, bytes: &[u8], tensor: &Tensor, out: &mut [u8]) -> Res
 }
 
 /// The tables of a plan's [`Op::Embed`]s. A token needs one row, so they stay on the host.
+#[derive(Default)]
 pub struct Embeddings {
     tables: Vec<(Weight, Buffer)>,
 }

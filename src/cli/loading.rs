@@ -54,11 +54,32 @@ const PROFILE: Setting =
         .variable("PULSAR_PROFILE");
 
 pub const GPU: Setting =
-    Setting::value("--gpu", "INDEX", "The GPU to run on, or off for the CPU (default: the best)")
+    Setting::value("--gpu", "INDEX", "The main GPU, or off for the CPU (default: the best)")
         .variable("PULSAR_GPU");
-const DEVICES: Setting =
-    Setting::value("--devices", "LIST", "The GPU to use and a VRAM cap in GiB, as in 0:12")
-        .variable("PULSAR_DEVICES");
+const DEVICES: Setting = Setting::value(
+    "--devices",
+    "LIST",
+    "The GPUs to use, each with an optional VRAM cap in GiB, as in 0:12,1 (default: all)",
+)
+.variable("PULSAR_DEVICES");
+const ATTENTION_GPU: Setting = Setting::value(
+    "--attn-gpu",
+    "INDEX",
+    "A second GPU for attention's weights and KV, or off (default: where that helps)",
+)
+.variable("PULSAR_ATTN_GPU");
+const ATTENTION_VRAM: Setting =
+    Setting::value("--attn-vram-gb", "GIB", "The most that they may take there (default: all)")
+        .variable("PULSAR_ATTN_VRAM_GB");
+const TIERS: Setting =
+    Setting::value("--tiers", "on|off", "Whether spare GPUs hold and compute the hottest experts")
+        .variable("PULSAR_TIERS");
+const UNIFIED: Setting = Setting::value(
+    "--unified",
+    "0|1",
+    "Whether the GPU's memory is taken to be the host's (default: as the driver says)",
+)
+.variable("PULSAR_UNIFIED");
 const CPU_LANE: Setting = Setting::value(
     "--cpu",
     "0|1",
@@ -121,6 +142,10 @@ pub const ENGINE: Group = Group {
         NO_DEEP_BATCH,
         GPU,
         DEVICES,
+        ATTENTION_GPU,
+        ATTENTION_VRAM,
+        TIERS,
+        UNIFIED,
         CPU_LANE,
         NO_MAILBOX,
         THREADS,
@@ -186,7 +211,6 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         Options::new(args.within(CONTEXT, 1..=MAX_CONTEXT)?.map_or(context, ContextSize::Exactly));
     let look_ahead = args.within(LOOK_AHEAD, 0..=8)?.unwrap_or(usual.look_ahead);
     let hotlist = args.get(HOTLIST)?.map_or(Hotlist::Found, Hotlist::File);
-    let device: Option<Device> = args.get(DEVICES)?;
     Ok(Options {
         batch: args.within(BATCH, 1..=1 << 16)?.or(args.has(NO_DEEP_BATCH).then_some(1)),
         kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
@@ -194,11 +218,12 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         dense_format: args.get_with(DENSE_TYPE, |text| quant::format(text, DENSE_FORMATS))?,
         threads: common::threads(args)?,
         profile: args.has(PROFILE),
-        gpu: match (gpu(args)?, device) {
-            (Gpu::Off, _) => Gpu::Off,
-            (gpu, device) => device.map_or(gpu, |device| Gpu::Index(device.index)),
-        },
-        devices: device.into_iter().collect(),
+        gpu: gpu(args)?,
+        devices: args.get(DEVICES)?.unwrap_or_default(),
+        attention_gpu: args.get(ATTENTION_GPU)?.unwrap_or(Gpu::Any),
+        attention_vram: args.get(ATTENTION_VRAM)?,
+        tiers: args.get(TIERS)?.unwrap_or(true),
+        unified: args.get(UNIFIED)?,
         device_cache: args.get(DEVICE_CACHE)?,
         cpu_lane: args.get(CPU_LANE)?,
         mailbox: !args.has(NO_MAILBOX),
@@ -236,14 +261,15 @@ pub fn fit_context(options: &mut Options, model: &Model, prompt_len: usize, more
     context
 }
 
-impl FromArg for Device {
+impl FromArg for Vec<Device> {
     fn from_arg(text: &OsStr) -> Result<Self, String> {
-        let text = text.to_string_lossy();
-        let (index, cap) = text.split_once(':').map_or((&*text, None), |(a, b)| (a, Some(b)));
-        match (index.trim().parse(), cap.map(str::parse).transpose()) {
-            (Ok(index), Ok(cap)) => Ok(Self { index, cap }),
-            _ => Err("a GPU's index with an optional cap in GiB, such as 0:12".into()),
-        }
+        let device = |text: &str| {
+            let (index, cap) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
+            let cap = cap.map(str::parse).transpose().ok()?;
+            Some(Device { index: index.trim().parse().ok()?, cap })
+        };
+        let devices = text.to_string_lossy().split(',').map(device).collect::<Option<_>>();
+        devices.ok_or_else(|| "GPUs' indices with optional caps in GiB, such as 0:12,1".into())
     }
 }
 

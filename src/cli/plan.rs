@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::common::{JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS};
 use super::{Args, Command, Group, report};
-use crate::engine::{Forecast, Model, Placement, open_gpu};
+use crate::engine::{Cards, Forecast, Model, Placement};
 use crate::error::{Result, note};
 use crate::json::object;
 use crate::util::Size;
@@ -29,10 +29,11 @@ fn run(args: &Args) -> Result<()> {
         count => note!("note: {count} shards are missing, and taken to be like the layers here"),
     }
     let plan = model.plan(&options)?;
-    let mut gpu = open_gpu(options.gpu)?;
-    let placement = Placement::new(&model, &plan, gpu.as_ref(), &options)?;
+    let mut cards = Cards::open(&options)?;
+    let placement = Placement::new(&model, &plan, &cards.offers, &options)?;
     placement.note_overflow(&options);
-    let forecast = Forecast::new(&model, &plan, &placement, gpu.as_mut(), &options)?;
+    let forecast =
+        Forecast::new(&model, &plan, &placement, placement.main_gpu(&mut cards), &options)?;
     let expert_bytes: usize =
         plan.banks.iter().map(|bank| bank.experts * bank.expert_bytes()).sum();
     let out = &mut stdout().lock();
@@ -40,7 +41,8 @@ fn run(args: &Args) -> Result<()> {
         return Ok(write_text(out, &placement, &forecast, expert_bytes)?);
     }
     let result = object! {
-        "backend": placement.processor.name(),
+        "backend": placement.backend_name(),
+        "devices": report::devices(&placement),
         "threads": placement.threads,
         "context": placement.budget.shape.context,
         "batch": placement.budget.shape.batch,
@@ -62,10 +64,14 @@ fn write_text(
 ) -> io::Result<()> {
     let budget = &placement.budget;
     writeln!(out, "{placement}")?;
-    if let Some(vram) = placement.processor.vram() {
+    if let Some(roles) = placement.roles.as_ref().filter(|roles| roles.are_news()) {
+        writeln!(out, "\n{roles}")?;
+    }
+    if let Some(vram) = placement.vram().filter(|_| !placement.is_unified()) {
         write_memory(out, "VRAM", vram.free_bytes, &vram.parts())?;
     }
-    write_memory(out, "RAM", budget.available_bytes, &budget.parts())?;
+    let kind = if placement.is_unified() { "Unified memory" } else { "RAM" };
+    write_memory(out, kind, budget.available_bytes, &budget.parts())?;
     if expert_bytes > 0 {
         let place = if placement.streams() { "stream from disk" } else { "all fit in memory" };
         writeln!(out, "\nRouted experts take {} and {place}.", Size::from(expert_bytes))?;

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use crate::engine::{Acceptance, Budget, Engine, Finish, Outcome, Prefill, Traffic};
+use crate::engine::{Acceptance, Budget, Engine, Finish, Outcome, Placement, Prefill, Traffic};
 use crate::error::{Result, note};
 use crate::experts::Snapshot;
 use crate::json::{Value, object};
@@ -114,11 +114,17 @@ pub fn memory_plan(budget: &Budget) -> Value {
         .with("available_bytes", budget.available_bytes)
 }
 
+/// Each GPU with its roles.
+pub fn devices(placement: &Placement) -> Value {
+    placement.roles.as_ref().map_or(Value::Array(Vec::new()), |roles| roles.json())
+}
+
 /// Adds to a result what every `--json` run has.
 pub fn with_statistics(result: Value, engine: &Engine) -> Value {
     let memory = memory_plan(&engine.placement.budget);
     result
-        .with("backend", engine.placement.processor.name())
+        .with("backend", engine.placement.backend_name())
+        .with("devices", devices(&engine.placement))
         .with("context", engine.context())
         .with("batch", engine.batch())
         .with("memory", memory.with("peak_rss_bytes", memory::peak_rss_bytes()))

@@ -54,10 +54,9 @@ impl Forecast {
             best * (1.0 - LEARNING_LOSS * (1.0 - best))
         };
 
-        let vram = placement.processor.vram();
-        let in_vram = vram.map_or(0.0, |vram| hit_rate(vram.cache_bytes));
-        let in_memory =
-            hit_rate(placement.budget.cache_bytes + vram.map_or(0, |vram| vram.cache_bytes));
+        let vram = placement.vram();
+        let in_vram = hit_rate(placement.vram_expert_bytes());
+        let in_memory = hit_rate(placement.budget.cache_bytes + placement.vram_expert_bytes());
         let shares = [in_vram, in_memory - in_vram, 1.0 - in_memory];
         let expert_bytes = shares.map(|share| share * plan.expert_bytes_per_token() as f64);
         let disk = placement.streams().then(|| {
@@ -95,6 +94,9 @@ fn gpu_time_s(
     };
     let kernels_s =
         traffic.total_bytes() / rates.vram_bytes_per_s + plan.ops.len() as f64 * OP_LATENCY_S;
+    if placement.is_unified() {
+        return Ok(kernels_s);
+    }
     let bus_s = (overflow_bytes + on_disk) / rates.bus_bytes_per_s;
     Ok(kernels_s + bus_s + in_ram / (rates.bus_bytes_per_s + LANE_EFFICIENCY * lane))
 }

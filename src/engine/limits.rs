@@ -86,7 +86,7 @@ impl Limits {
     pub fn channels(&self, placement: &Placement, traffic: &Traffic) -> Vec<Channel> {
         let channel =
             |name, bytes_per_s, bytes_per_token| Channel { name, bytes_per_s, bytes_per_token };
-        let mut channels = match self.gpu.zip(placement.processor.vram()) {
+        let mut channels = match self.gpu.zip(placement.vram()) {
             None => vec![channel("RAM", self.ram, traffic.total_bytes())],
             Some((gpu, vram)) => {
                 let ([cached, in_ram, on_disk], overflow) =

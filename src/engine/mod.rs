@@ -4,6 +4,7 @@
 //! whole prompt each time, computing only what earlier prompts have not.
 
 mod budget;
+mod cards;
 mod drafter;
 mod forecast;
 mod generate;
@@ -12,7 +13,9 @@ mod limits;
 mod load;
 mod model;
 mod options;
+mod placement;
 mod reuse;
+mod roles;
 mod sampler;
 mod sequence;
 mod speculation;
@@ -25,12 +28,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 pub use budget::Budget;
+pub use cards::{Cards, open_gpu};
 pub use forecast::{Forecast, share_of_hottest};
 pub use generate::{Event, Finish, Outcome, Request, Token};
 pub use limits::{Channel, Limits, Traffic, speed_limit};
-pub use load::{Placement, open_gpu};
 pub use model::Model;
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options};
+pub use placement::Placement;
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};
 pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};

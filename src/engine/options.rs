@@ -33,13 +33,6 @@ pub struct Device {
     pub cap: Option<Size>,
 }
 
-/// Memory that is free but spoken for.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SetAside {
-    pub vram_bytes: usize,
-    pub host_bytes: usize,
-}
-
 #[derive(Clone, Debug)]
 pub struct Options {
     pub context: ContextSize,
@@ -56,6 +49,13 @@ pub struct Options {
     pub gpu: Gpu,
     /// Empty for all that there are.
     pub devices: Vec<Device>,
+    /// `Any` is a second GPU where that helps, and `Off` is the main one.
+    pub attention_gpu: Gpu,
+    pub attention_vram: Option<Size>,
+    /// Whether spare GPUs hold resident sets of experts.
+    pub tiers: bool,
+    /// `None` asks the driver.
+    pub unified: Option<bool>,
     pub device_cache: Option<Size>,
     pub cpu_lane: Option<bool>,
     pub mailbox: bool,
@@ -71,7 +71,8 @@ pub struct Options {
     pub hotlist: Hotlist,
 
     pub speculation: Speculation,
-    pub set_aside: SetAside,
+    /// RAM that a drafter will take.
+    pub set_aside_bytes: usize,
 
     /// RAM for checkpoints and parked conversations. `None` is a share of what is free.
     pub reuse: Option<Size>,
@@ -94,6 +95,10 @@ impl Options {
             profile: false,
             gpu: Gpu::Any,
             devices: Vec::new(),
+            attention_gpu: Gpu::Any,
+            attention_vram: None,
+            tiers: true,
+            unified: None,
             device_cache: None,
             cpu_lane: None,
             mailbox: true,
@@ -105,7 +110,7 @@ impl Options {
             census: true,
             hotlist: Hotlist::default(),
             speculation: Speculation::default(),
-            set_aside: SetAside::default(),
+            set_aside_bytes: 0,
             reuse: None,
             state_dir: None,
             state_dir_cap: Size(16 * GIB),

@@ -10,12 +10,14 @@ use crate::plan::StateShape;
 use crate::util::{GIB, Size};
 
 /// For kernels, graphs and whatever else the driver and the desktop ask for later.
-const MARGIN_BYTES: usize = 384 << 20;
+pub const MARGIN_BYTES: usize = 384 << 20;
 const USUAL_BATCH: usize = 4096;
 const LEAST_BATCH: usize = 256;
 
 pub struct VramDemand<'a> {
     pub free_bytes: usize,
+    /// The part of that which is left alone.
+    pub margin_bytes: usize,
     pub trained_context: usize,
     /// The size of a cache that holds every expert.
     pub full_cache_bytes: usize,
@@ -27,6 +29,7 @@ pub struct VramBudget {
     pub shape: StateShape,
     pub footprint: Footprint,
     pub free_bytes: usize,
+    margin_bytes: usize,
     /// The dense weights that fit. The others stay in pinned host memory.
     pub dense_bytes: usize,
     pub cache_bytes: usize,
@@ -52,7 +55,7 @@ impl VramBudget {
     }
 
     fn divide(context: usize, options: &Options, demand: &VramDemand) -> Self {
-        let room = demand.free_bytes.saturating_sub(MARGIN_BYTES);
+        let room = demand.free_bytes.saturating_sub(demand.margin_bytes);
         let shape =
             |batch: usize| StateShape { context, batch: batch.min(context), kv: options.kv };
         // The chunk decides the order of sums, so it follows the card and never the cache's size.
@@ -70,7 +73,8 @@ impl VramBudget {
         let left = if resident { full } else { room.saturating_sub(footprint.dense_bytes) };
         let cache_bytes = asked.unwrap_or(left);
         let dense_bytes = footprint.dense_bytes.min(room.saturating_sub(cache_bytes));
-        Self { shape, footprint, free_bytes: demand.free_bytes, dense_bytes, cache_bytes, resident }
+        let VramDemand { free_bytes, margin_bytes, .. } = *demand;
+        Self { shape, footprint, free_bytes, margin_bytes, dense_bytes, cache_bytes, resident }
     }
 
     /// The parts, which add up to [`Self::total_bytes`].
@@ -79,7 +83,7 @@ impl VramBudget {
         [
             ("weights", self.dense_bytes),
             ("KV cache", self.footprint.state_bytes),
-            ("scratch", self.footprint.scratch_bytes + transit_bytes + MARGIN_BYTES),
+            ("scratch", self.footprint.scratch_bytes + transit_bytes + self.margin_bytes),
             ("expert cache", self.cache_bytes),
         ]
     }

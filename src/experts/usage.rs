@@ -100,6 +100,8 @@ counters! {
     mailbox_timeouts,
     /// Experts computed by the CPU beside a GPU.
     lane_experts,
+    /// Experts computed by a spare GPU, which count as VRAM hits too.
+    spare_experts,
     upload_bytes,
     /// Experts named by look-ahead, cached or not.
     guesses,

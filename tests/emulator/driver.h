@@ -77,6 +77,9 @@ T& owned(T* handle) {
     return *handle;
 }
 
+// Until the next call, touching another context's device memory faults: there is no peer access.
+void reach_memory_of(CUcontext context);
+
 using Work = std::function<void()>;
 
 // Adds work to a stream, or to the graph that it is capturing.

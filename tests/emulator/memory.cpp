@@ -24,6 +24,7 @@ struct Region {
     size_t bytes;
     Kind kind;
     CUcontext owner;
+    bool closed = false;
 };
 
 auto& regions = *new std::map<uintptr_t, Region>;
@@ -65,6 +66,11 @@ uint8_t* device_range(CUdeviceptr start, size_t bytes) {
     return pointer(start);
 }
 
+void protect(uintptr_t start, size_t bytes, bool open) {
+    const uintptr_t first_page = start / PAGE_BYTES * PAGE_BYTES;
+    mprotect(pointer(first_page), start + bytes - first_page, open ? PROT_READ | PROT_WRITE : 0);
+}
+
 void pin(size_t bytes) {
     require(pinned_bytes + bytes <= gib_setting("PINNED_GB", 1 << 20), CUDA_ERROR_OUT_OF_MEMORY);
     pinned_bytes += bytes;
@@ -93,6 +99,7 @@ void release(uintptr_t start, Kind kind) {
             kind == Kind::REGISTERED ? NOT_REGISTERED : INVALID_VALUE,
             "no such allocation starts there");
     const Region region = found->second;
+    if (kind == Kind::DEVICE) protect(start, region.bytes, true);
     regions.erase(found);
     (kind == Kind::DEVICE ? region.owner->used_bytes : pinned_bytes) -= region.bytes;
     if (kind == Kind::REGISTERED) return;
@@ -107,6 +114,14 @@ void release(uintptr_t start, Kind kind) {
 }
 
 }  // namespace
+
+void reach_memory_of(CUcontext context) {
+    for (auto& [start, region] : regions) {
+        const bool closed = region.kind == Kind::DEVICE && region.owner != context;
+        if (closed != region.closed) protect(start, region.bytes, !closed);
+        region.closed = closed;
+    }
+}
 
 uint8_t* map_guarded(size_t bytes) {
     bytes = round_up(bytes, PAGE_BYTES);

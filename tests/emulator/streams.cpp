@@ -97,6 +97,7 @@ CUstream newest_runnable() {
     for (driver_lock.lock();;) {
         if (CUstream stream = newest_runnable()) {
             const Work work = std::move(stream->tasks[0].work);
+            reach_memory_of(stream->owner);
             driver_lock.unlock();
             work();
             driver_lock.lock();

@@ -85,10 +85,9 @@ impl Driver {
         let plan = machine.plan.clone();
         for (index, op) in plan.ops[..plan.head_start].iter().enumerate().skip(first) {
             let Op::Experts(op) = op else { continue };
-            machine.queue(rows, |encoder| {
-                encoder.ops(first..index).and(encoder.convert_inputs(index))
-            })?;
-            let path = machine.scratch(rows).path;
+            machine.queue_ops(rows, first..index)?;
+            machine.queue(rows, |encoder| encoder.convert_inputs(index))?;
+            let path = machine.main().scratch(rows).path;
             let max_entries = encode::max_entries(plan.bank(op.bank), &path);
             let mut layer = Layer { machine, index, op, rows, max_entries };
             let demands = self.sort(&layer, tiers)?;
@@ -100,15 +99,15 @@ impl Driver {
             machine.queue(rows, |encoder| encoder.combine(index, op, None))?;
             first = index + 1;
         }
-        machine.queue(rows, |encoder| encoder.ops(first..plan.head_start))
+        machine.queue_ops(rows, first..plan.head_start)
     }
 
     /// Lists the pairs by expert: those in VRAM first, then those in RAM, each in file order.
     fn sort(&mut self, layer: &Layer, tiers: &mut Tiers) -> Result<Vec<Demand>> {
-        let (op, stream) = (layer.op, &layer.machine.gpu.stream);
+        let (op, stream) = (layer.op, &layer.machine.main().gpu.stream);
         let Bank { experts, top_k, .. } = *layer.machine.plan.bank(op.bank);
         let picks = &mut self.picks[..layer.rows * op.picks.width];
-        stream.download(layer.machine.scratch(layer.rows).input(op.picks).floats, picks)?;
+        stream.download(layer.machine.main().scratch(layer.rows).input(op.picks).floats, picks)?;
         let picked = picks
             .chunks_exact(2 * top_k)
             .flat_map(|row| &row[..top_k])
@@ -154,7 +153,7 @@ impl Driver {
         self.launch(layer)?;
 
         // A prompt leaves the cache as it is, apart from filling free slots.
-        let evict = !layer.machine.scratch(layer.rows).path.bulk;
+        let evict = !layer.machine.main().scratch(layer.rows).path.bulk;
         let slots = tiers.transit_slots(demands[0].id).max(1);
         for (turn, group) in missing.chunks(slots).enumerate() {
             let buffer = turn % 2;
@@ -166,12 +165,12 @@ impl Driver {
             };
             let addresses = (0..group.len()).map(copy).collect::<Result<Vec<_>>>()?;
             feed.stream.record(&self.copied)?;
-            layer.machine.gpu.stream.wait_for(&self.copied)?;
+            layer.machine.main().gpu.stream.wait_for(&self.copied)?;
             for (demand, address) in group.iter().zip(addresses) {
                 self.add(layer, tiers, demand, address)?;
             }
             self.launch(layer)?;
-            layer.machine.gpu.stream.record(&self.used[buffer])?;
+            layer.machine.main().gpu.stream.record(&self.used[buffer])?;
         }
         Ok(())
     }

@@ -107,6 +107,11 @@ impl Gpu {
         self.context.free_bytes()
     }
 
+    /// Whether its memory is the host's.
+    pub fn is_integrated(&self) -> Result<bool> {
+        self.context.is_integrated()
+    }
+
     fn find(&mut self, Kernel(file, name, format): Kernel) -> Result<Function> {
         let suffixed = |stem: &str| format.map_or(stem.into(), |format| format!("{stem}_{format}"));
         let file = if file == "matmul" { suffixed(file) } else { file.into() };
@@ -193,7 +198,7 @@ impl Gpu {
     }
 
     /// The measured rate of copies from pinned host memory.
-    pub(super) fn upload_bytes_per_s(&self) -> Result<f64> {
+    pub fn upload_bytes_per_s(&self) -> Result<f64> {
         const BYTES: usize = 16 << 20;
         let (from, to) =
             (HostBuf::new(&self.context, BYTES)?, DeviceBuf::new(&self.context, BYTES)?);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::args::{HALT_DECLINED, Halt, Job, MAX_PAIRS, Relay};
 use super::encode::{Posting, PostingRoute, log_entries};
-use super::gpu::Launch;
+use super::legs::Leg;
 use super::tiers::{Lane, Mailboxes, Responder, Tiers};
 use super::{Machine, Options};
 use crate::error::Result;
@@ -22,7 +22,7 @@ const WATCH: Duration = Duration::from_millis(20);
 
 pub struct Graphs {
     /// By the step's rows and those that go through the head.
-    graphs: HashMap<(usize, Range<usize>), Graph>,
+    graphs: HashMap<(usize, Range<usize>), Vec<Leg<Graph>>>,
     posting: Posting,
     post: Post,
     directory: DeviceBuf,
@@ -59,14 +59,14 @@ impl Graphs {
         arena: Option<Address>,
         options: &Options,
     ) -> Result<Self> {
-        let (context, catalog) = (&machine.gpu.context, Catalog::new(&machine.plan.banks));
+        let (context, catalog) = (&machine.main().gpu.context, Catalog::new(&machine.plan.banks));
         let (post, route) = match arena {
             Some(arena) => Mail::start(machine, gguf, tiers, arena, options)?,
             None => {
                 let bytes = 2 * log_entries(machine.plan.banks.len(), DECODE_ROWS);
                 let (device, host) =
                     (DeviceBuf::new(context, bytes)?, HostBuf::new(context, bytes)?);
-                machine.gpu.stream.zero(&device, 0..bytes)?;
+                machine.main().gpu.stream.zero(&device, 0..bytes)?;
                 let route = PostingRoute::Log { device: device.address(), host: host.address() };
                 (Post::Log { _device: device, host }, route)
             }
@@ -95,25 +95,25 @@ impl Graphs {
     ) -> Result<Option<Declined>> {
         if let Some(directory) = Tiers::lock(tiers).fresh_directory().filter(|all| !all.is_empty())
         {
-            machine.gpu.stream.upload(&self.directory, 0, &directory)?;
+            machine.main().gpu.stream.upload(&self.directory, 0, &directory)?;
         }
         let (posting, key) = (&self.posting, (rows, head.clone()));
         let from = |machine: &mut Machine, first: usize| {
             encode(machine, posting, first, rows, head.clone())
         };
         if machine.profile.is_none() && !self.graphs.contains_key(&key) {
-            let launches = from(machine, 0)?;
-            self.graphs.insert(key.clone(), machine.gpu.capture(&launches, true)?);
+            let legs = from(machine, 0)?;
+            self.graphs.insert(key.clone(), machine.capture(legs)?);
         }
         let start = |machine: &mut Machine, first: usize| match self.graphs.get(&key) {
-            Some(graph) if first == 0 => machine.gpu.stream.replay(graph),
-            _ => from(machine, first).and_then(|launches| machine.submit(rows, &launches)),
+            Some(legs) if first == 0 => machine.replay(legs),
+            _ => from(machine, first).and_then(|legs| machine.submit_legs(rows, &legs)),
         };
 
         match &mut self.post {
             Post::Log { host, .. } => {
                 start(machine, 0)?;
-                machine.gpu.stream.synchronize()?;
+                machine.main().gpu.stream.synchronize()?;
                 // SAFETY: the step has ended.
                 count_picks(
                     &mut Tiers::lock(tiers),
@@ -140,17 +140,16 @@ fn encode(
     first: usize,
     rows: usize,
     head: Range<usize>,
-) -> Result<Vec<Launch>> {
-    let trunk = first..machine.plan.head_start;
-    let mut launches = machine.encode(rows, Some(posting), |encoder| {
-        encoder.begin_step()?;
-        encoder.ops(trunk)?;
-        encoder.send_log()
-    })?;
+) -> Result<Vec<Leg>> {
+    let mut legs = machine.encode_legs(rows, Some(posting), first..machine.plan.head_start)?;
+    let start = machine.encode_on(0, rows, Some(posting), |encoder| encoder.begin_step())?;
+    legs[0].work.splice(..0, start);
+    let end = &mut legs.last_mut().expect("there is a first").work;
+    end.extend(machine.encode_on(0, rows, Some(posting), |encoder| encoder.send_log())?);
     if !head.is_empty() {
-        launches.extend(machine.encode_head(rows, head, Some(posting))?);
+        end.extend(machine.encode_head(rows, head, Some(posting))?);
     }
-    Ok(launches)
+    Ok(legs)
 }
 
 fn count_picks(tiers: &mut Tiers, catalog: &Catalog, log: &mut [u16], rows: usize) {
@@ -171,15 +170,19 @@ impl Mail {
         arena: Address,
         options: &Options,
     ) -> Result<(Post, PostingRoute)> {
-        let (gpu, plan, context) = (&machine.gpu, &*machine.plan, &machine.gpu.context);
+        let (gpu, plan, context) =
+            (&machine.main().gpu, &*machine.plan, &machine.main().gpu.context);
         let mut shared = vec![HostBuf::new(context, Mailboxes::bytes(plan.banks.len()))?];
         // SAFETY: the buffer is new and of the right size, and outlives the responder.
         let mailboxes = unsafe { Mailboxes::new(shared[0].pointer(), plan.banks.len()) };
         let mut lane = None;
-        if options.lane != Some(false) && plan.banks.iter().any(Lane::can_run) {
-            for bytes in Lane::buffer_bytes(plan) {
-                shared.push(HostBuf::new(context, bytes)?);
-            }
+        let has_lane = options.lane != Some(false) && plan.banks.iter().any(Lane::can_run);
+        // Spare cards leave their outputs in the lane's buffer.
+        let collects = has_lane || machine.cards.iter().any(|card| card.spare.is_some());
+        for bytes in Lane::buffer_bytes(plan).into_iter().filter(|_| collects) {
+            shared.push(HostBuf::new(context, bytes)?);
+        }
+        if has_lane {
             let (buffers, rate) =
                 ([shared[1].pointer(), shared[2].pointer()], gpu.upload_bytes_per_s()?);
             // SAFETY: these buffers have the sizes asked for, and outlive the responder too.
@@ -195,7 +198,7 @@ impl Mail {
             mailboxes: shared[0].address(),
             relay: relay.address(),
             halt: halt.address(),
-            lane: lane.as_ref().map(|_| [shared[1].address(), shared[2].address()]),
+            lane: collects.then(|| [shared[1].address(), shared[2].address()]),
         };
         let (usage, ended) = (Arc::clone(Tiers::lock(tiers).store.usage()), Event::new(context)?);
         let responder = Responder::start(plan, Arc::clone(tiers), mailboxes, arena, lane)?;
@@ -211,7 +214,7 @@ impl Mail {
         let mut first = 0;
         loop {
             start(machine, first)?;
-            let stream = &machine.gpu.stream;
+            let stream = &machine.main().gpu.stream;
             stream.record(&self.ended)?;
             while !self.ended.is_reached()? && !self.responder.has_finished_within(WATCH) {}
             stream.synchronize()?;

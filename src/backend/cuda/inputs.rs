@@ -12,6 +12,8 @@ use crate::sys::workers::Workers;
 /// The position, the halt flag, the sequence number and whether the step is tentative.
 type Header = [u32; 4];
 
+pub const HEADER_BYTES: usize = size_of::<Header>();
+
 /// Tokens that one worker looks up at a time.
 const TOKENS_PER_TASK: usize = 32;
 
@@ -37,9 +39,18 @@ impl Inputs {
         let buffer = |op: Embed| Ok((op, HostBuf::new(&gpu.context, bytes(op))?));
         Ok(Self {
             embeddings: Embeddings::load(gguf, plan)?,
-            host_header: HostBuf::new(&gpu.context, size_of::<Header>())?,
-            header: DeviceBuf::new(&gpu.context, size_of::<Header>())?,
             embedded: embeds(plan).map(buffer).collect::<Result<_>>()?,
+            ..Self::without_embeddings(gpu)?
+        })
+    }
+
+    /// For a card that gets its header and its rows from another.
+    pub fn without_embeddings(gpu: &Gpu) -> Result<Self> {
+        Ok(Self {
+            embeddings: Embeddings::default(),
+            host_header: HostBuf::new(&gpu.context, HEADER_BYTES)?,
+            header: DeviceBuf::new(&gpu.context, HEADER_BYTES)?,
+            embedded: Vec::new(),
         })
     }
 
@@ -64,7 +75,7 @@ impl Inputs {
 
     /// The copy that starts a step, and clears its halt flag: from, to and bytes.
     pub fn header_copy(&self) -> (Address, Address, usize) {
-        (self.host_header.address(), self.header.address(), size_of::<Header>())
+        (self.host_header.address(), self.header.address(), HEADER_BYTES)
     }
 
     pub fn position(&self) -> Address {

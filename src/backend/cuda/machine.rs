@@ -1,88 +1,66 @@
-//! A plan's weights, state and scratch on one card, and the means to run ops on them.
+//! A plan on one card or several, and the means to run its ops there.
 
-use std::collections::HashMap;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
+use super::card::Card;
+use super::crossings::Crossings;
 use super::encode::{Encoder, Posting};
 use super::gpu::Launch;
-use super::inputs::Inputs;
 use super::logits::Logits;
-use super::resident::Resident;
-use super::scratch::{Path, Scratch};
-use super::{Gpu, Options, Traits};
+use super::{Gpu, Options};
 use crate::backend::Profile;
 use crate::error::Result;
 use crate::gguf::Gguf;
-use crate::plan::{DECODE_ROWS, Plan, StateShape};
-use crate::sys::cuda::{DeviceBuf, Graph};
+use crate::plan::{BankId, DECODE_ROWS, Plan, StateId};
 
 pub struct Machine {
-    /// For [`Self::keep`], by rows. A plan with no recurrence needs none.
-    replays: HashMap<usize, Option<Graph>>,
     pub plan: Arc<Plan>,
-    pub resident: Resident,
-    pub inputs: Inputs,
     pub logits: Logits,
     pub profile: Option<Profile>,
-    /// Decode's, then prefill's if the batch is large enough to need one.
-    layouts: Vec<Scratch>,
-    _scratch: DeviceBuf,
-    pub gpu: Gpu,
-}
-
-/// The paths that steps of this shape can take.
-pub fn paths(traits: Traits, shape: StateShape) -> impl Iterator<Item = Path> {
-    [false, true]
-        .into_iter()
-        .take(1 + usize::from(shape.batch > DECODE_ROWS))
-        .map(move |bulk| Path { traits, shape, bulk })
+    pub crossings: Rc<Crossings>,
+    /// The main one first.
+    pub cards: Vec<Card>,
 }
 
 impl Machine {
-    pub fn new(mut gpu: Gpu, gguf: &Gguf, plan: Arc<Plan>, options: &Options) -> Result<Self> {
-        let mut layouts: Vec<_> =
-            paths(gpu.traits, options.shape).map(|path| Scratch::new(&plan, path)).collect();
-        let memory = DeviceBuf::new(&gpu.context, layouts.iter().map(|layout| layout.bytes).sum())?;
-        let mut offset = 0;
-        for layout in &mut layouts {
-            layout.base = memory.at(offset, layout.bytes);
-            offset += layout.bytes;
-        }
+    pub fn new(gpus: Vec<Gpu>, gguf: &Gguf, plan: Arc<Plan>, options: &Options) -> Result<Self> {
+        let cards = gpus.into_iter().enumerate();
+        let cards = cards.map(|(card, gpu)| Card::new(gpu, card, gguf, &plan, options));
+        let mut cards = cards.collect::<Result<Vec<_>>>()?;
+        let (logits, main) = (cards[0].scratch(1).input(plan.logits()), &mut cards[0].gpu);
         Ok(Self {
-            resident: Resident::load(&gpu, gguf, &plan, options.shape, options.dense_vram_bytes)?,
-            inputs: Inputs::new(&gpu, gguf, &plan, options.shape.batch)?,
-            logits: Logits::new(&mut gpu, layouts[0].input(plan.logits()))?,
+            logits: Logits::new(main, logits)?,
             profile: options.profile.then(Profile::default),
-            replays: HashMap::new(),
-            layouts,
-            _scratch: memory,
+            crossings: Rc::new(Crossings::new(main, &plan, &options.split, options.shape.batch)?),
+            cards,
             plan,
-            gpu,
         })
     }
 
-    pub fn scratch(&self, rows: usize) -> &Scratch {
-        &self.layouts[usize::from(rows > DECODE_ROWS)]
+    pub fn main(&self) -> &Card {
+        &self.cards[0]
     }
 
-    pub fn encode(
+    pub fn owner(&self, state: StateId) -> &Card {
+        self.cards.iter().find(|card| card.resident.holds(state)).expect("each state has a card")
+    }
+
+    /// The cards whose resident sets have some of this bank's experts.
+    pub fn holders(&self, bank: BankId) -> Vec<usize> {
+        let holds = |card: &Card| card.spare.as_ref().is_some_and(|set| set.holds_any(bank));
+        (0..self.cards.len()).filter(|&card| holds(&self.cards[card])).collect()
+    }
+
+    pub fn encode_on(
         &mut self,
+        card: usize,
         rows: usize,
         posting: Option<&Posting>,
         build: impl FnOnce(&mut Encoder) -> Result<()>,
     ) -> Result<Vec<Launch>> {
-        let mut encoder = Encoder {
-            gpu: &mut self.gpu,
-            plan: &self.plan,
-            resident: &self.resident,
-            scratch: &self.layouts[usize::from(rows > DECODE_ROWS)],
-            inputs: &self.inputs,
-            rows,
-            hidden: None,
-            posting,
-            launches: Vec::new(),
-        };
+        let mut encoder = self.cards[card].encoder(&self.plan, rows, posting);
         build(&mut encoder).map(|()| encoder.launches)
     }
 
@@ -94,45 +72,34 @@ impl Machine {
         posting: Option<&Posting>,
     ) -> Result<Vec<Launch>> {
         let (hidden, ops) = (self.plan.hidden(), self.plan.head_start..self.plan.ops.len());
-        let start =
-            self.scratch(rows).input(hidden).floats + (4 * wanted.start * hidden.width) as u64;
+        let floats = self.main().scratch(rows).input(hidden).floats;
         let segments = self.logits.segment_args();
-        self.encode(wanted.len(), posting, |encoder| {
-            encoder.hidden = Some(start);
+        self.encode_on(0, wanted.len(), posting, |encoder| {
+            encoder.hidden = Some(floats + (4 * wanted.start * hidden.width) as u64);
             encoder.ops(ops)?;
             encoder.best_of_segments(segments)
         })
     }
 
-    /// Takes the first `rows` of a tentative step into the recurrent state.
-    pub fn keep(&mut self, rows: usize) -> Result<()> {
-        if !self.replays.contains_key(&rows) {
-            let launches = self.encode(rows, None, |encoder| encoder.replay_journals())?;
-            let graph = (!launches.is_empty()).then(|| self.gpu.capture(&launches, true));
-            self.replays.insert(rows, graph.transpose()?);
-        }
-        let Some(graph) = &self.replays[&rows] else { return Ok(()) };
-        self.gpu.stream.replay(graph)?;
-        self.gpu.stream.synchronize()
-    }
-
     /// Queues launches that belong to a step of `rows`. Under the profile it waits for them too.
-    pub fn submit(&mut self, rows: usize, launches: &[Launch]) -> Result<()> {
+    pub fn submit(&mut self, card: usize, rows: usize, launches: &[Launch]) -> Result<()> {
+        let gpu = &mut self.cards[card].gpu;
         let Some(profile) = &mut self.profile else {
-            return launches.iter().try_for_each(|launch| self.gpu.queue(launch, false));
+            return launches.iter().try_for_each(|launch| gpu.queue(launch, false));
         };
-        for (launch, time) in launches.iter().zip(self.gpu.time(launches, rows <= DECODE_ROWS)?) {
+        for (launch, time) in launches.iter().zip(gpu.time(launches, rows <= DECODE_ROWS)?) {
             profile.add(rows, launch.stage.0, time, launch.stage.1);
         }
         Ok(())
     }
 
+    /// On the main card.
     pub fn queue(
         &mut self,
         rows: usize,
         build: impl FnOnce(&mut Encoder) -> Result<()>,
     ) -> Result<()> {
-        let launches = self.encode(rows, None, build)?;
-        self.submit(rows, &launches)
+        let launches = self.encode_on(0, rows, None, build)?;
+        self.submit(0, rows, &launches)
     }
 }

@@ -1,10 +1,13 @@
 //! The weights that every token reads, and the sequence's state.
 
+use std::ops::Range;
+
 use super::Gpu;
+use super::split::Share;
 use crate::backend::weights;
 use crate::error::Result;
 use crate::gguf::Gguf;
-use crate::plan::{Plan, StateId, StateShape, Weight};
+use crate::plan::{Cut, Op, Plan, StateId, StateShape, Weight};
 use crate::sys::cuda::{Address, DeviceBuf, HostBuf};
 use crate::util::Progress;
 
@@ -21,14 +24,50 @@ pub fn state_bytes(plan: &Plan, shape: &StateShape) -> usize {
     plan.states.iter().map(|state| padded(state.bytes(shape))).sum()
 }
 
+/// What leaves the main card with a section.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SectionBytes {
+    pub dense_bytes: usize,
+    pub state_bytes: usize,
+}
+
+impl SectionBytes {
+    pub fn total(&self) -> usize {
+        self.dense_bytes + self.state_bytes
+    }
+}
+
+/// Leaves out the weights that other ops read too: small tables, which each card copies.
+pub fn section_bytes(plan: &Plan, cut: Cut, shape: &StateShape) -> Vec<SectionBytes> {
+    let mut readers = vec![None::<[usize; 2]>; plan.tensors.len()];
+    for (index, op) in plan.ops.iter().enumerate() {
+        op.weights(plan).iter().for_each(|id| readers[id.0].get_or_insert([index; 2])[1] = index);
+    }
+    let measure = |ops: Range<usize>| {
+        let own = |readers: &Option<[usize; 2]>| {
+            readers.is_some_and(|ends| ends.iter().all(|end| ops.contains(end)))
+        };
+        let tensors = plan.tensors.iter().zip(&readers).filter(|(_, readers)| own(readers));
+        let mut states: Vec<_> = plan.ops[ops.clone()].iter().flat_map(Op::states).collect();
+        states.sort_unstable_by_key(|state| state.0);
+        states.dedup();
+        SectionBytes {
+            dense_bytes: tensors.map(|(tensor, _)| padded(tensor.bytes())).sum(),
+            state_bytes: states.iter().map(|&id| padded(plan.state(id).bytes(shape))).sum(),
+        }
+    };
+    plan.sections(cut).into_iter().map(measure).collect()
+}
+
+/// One card's. To ask it for another card's weight or state is a bug, and panics.
 pub struct Resident {
     _dense: DeviceBuf,
     _overflow: HostBuf,
     /// By weight: where prefill brings one that overflowed, since it reads each many times.
     staging: Vec<Option<Address>>,
-    addresses: Vec<Address>,
+    addresses: Vec<Option<Address>>,
     pub states: DeviceBuf,
-    state_offsets: Vec<usize>,
+    state_offsets: Vec<Option<usize>>,
     pub shape: StateShape,
 }
 
@@ -38,15 +77,18 @@ impl Resident {
         gpu: &Gpu,
         gguf: &Gguf,
         plan: &Plan,
+        share: &Share,
         shape: StateShape,
         vram_bytes: usize,
     ) -> Result<Self> {
         // The largest overflow, since they cross the bus in the fewest, longest reads.
-        let mut order = plan.resident_weights();
+        let mut order = share.weights(plan);
+        let total_bytes: usize = order.iter().map(|&weight| plan.tensor(weight).bytes()).sum();
         order.sort_by_key(|&weight| plan.tensor(weight).bytes());
         let trunk = plan.ops[..plan.head_start].iter().flat_map(|op| op.weights(plan));
         let largest = trunk.map(|weight| padded(plan.tensor(weight).bytes())).max().unwrap_or(0);
-        let staged = (largest..dense_bytes(plan)).contains(&vram_bytes);
+        let needed = order.iter().map(|&weight| padded(plan.tensor(weight).bytes())).sum();
+        let staged = (largest..needed).contains(&vram_bytes);
         let mut ends = [if staged { largest } else { 0 }, 0];
         let mut place = |weight: Weight| {
             let bytes = padded(plan.tensor(weight).bytes());
@@ -60,9 +102,9 @@ impl Resident {
 
         let dense = DeviceBuf::new(&gpu.context, ends[0])?;
         let mut overflow = HostBuf::new(&gpu.context, ends[1])?;
-        let mut addresses = vec![0; plan.tensors.len()];
+        let mut addresses = vec![None; plan.tensors.len()];
         let mut staging = vec![None; plan.tensors.len()];
-        let mut progress = Progress::bytes("loading weights", plan.dense_bytes() as u64);
+        let mut progress = Progress::bytes("loading weights", total_bytes as u64);
         let mut done = 0;
         for (weight, overflows, offset) in places {
             let tensor = plan.tensor(weight);
@@ -71,24 +113,23 @@ impl Resident {
                 weights::read(gguf, tensor, unsafe {
                     &mut overflow.items()[offset..][..tensor.bytes()]
                 })?;
-                addresses[weight.0] = overflow.address() + offset as u64;
+                addresses[weight.0] = Some(overflow.address() + offset as u64);
                 staging[weight.0] = staged.then(|| dense.address());
             } else {
                 weights::read_pieces(gguf, tensor, |at, piece| {
                     gpu.stream.upload(&dense, offset + at, piece)
                 })?;
-                addresses[weight.0] = dense.at(offset, tensor.bytes());
+                addresses[weight.0] = Some(dense.at(offset, tensor.bytes()));
             }
             done += tensor.bytes();
             progress.update(done as u64);
         }
 
-        let mut end = 0;
-        let starts = plan.states.iter().map(|state| {
-            end += padded(state.bytes(&shape));
-            end - padded(state.bytes(&shape))
-        });
-        let state_offsets = starts.collect();
+        let (mut state_offsets, mut end) = (vec![None; plan.states.len()], 0);
+        for state in share.states(plan) {
+            state_offsets[state.0] = Some(end);
+            end += padded(plan.state(state).bytes(&shape));
+        }
         let states = DeviceBuf::new(&gpu.context, end)?;
         gpu.stream.zero(&states, 0..end)?;
         Ok(Self {
@@ -104,7 +145,11 @@ impl Resident {
 
     /// Null for `None`.
     pub fn weight(&self, weight: impl Into<Option<Weight>>) -> Address {
-        weight.into().map_or(0, |weight| self.addresses[weight.0])
+        weight.into().map_or(0, |weight| self.addresses[weight.0].expect("a weight of this card"))
+    }
+
+    pub fn holds(&self, state: StateId) -> bool {
+        self.state_offsets[state.0].is_some()
     }
 
     pub fn staging(&self, weight: Weight) -> Option<Address> {
@@ -112,7 +157,7 @@ impl Resident {
     }
 
     pub fn state_offset(&self, state: StateId) -> usize {
-        self.state_offsets[state.0]
+        self.state_offsets[state.0].expect("a state of this card")
     }
 
     pub fn state(&self, state: StateId) -> Address {

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::args::{GroupScale, HALVES_STEP, Rows};
+use super::split::Share;
 use super::{Traits, encode};
 use crate::formats::Format;
 use crate::plan::{DECODE_ROWS, Lifetime, Op, Plan, StateShape, Value, pack};
@@ -87,7 +88,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(plan: &Plan, path: Path) -> Self {
+    pub fn new(plan: &Plan, path: Path, share: &Share) -> Self {
         let lifetimes = plan.lifetimes();
         let mut buffers: Vec<(Lifetime, usize)> = Vec::new();
         let mut versions = vec![Vec::<Version>::new(); plan.values.len()];
@@ -97,7 +98,10 @@ impl Scratch {
         for (index, op) in plan.ops[..end].iter().enumerate() {
             op.writes().iter().for_each(|value| writers[value.id] = index);
             let written = op.writes().into_iter().map(|value| (value, Form::Floats));
-            for (value, form) in written.chain(product_inputs(plan, op, &path)) {
+            // Of another card's op, only the floats that it writes may come here.
+            let own = share.works_on(plan, index, path.bulk);
+            let read = product_inputs(plan, op, &path).into_iter().filter(|_| own);
+            for (value, form) in written.chain(read) {
                 if versions[value.id].iter().any(|version| version.form == form) {
                     continue;
                 }
@@ -106,6 +110,7 @@ impl Scratch {
                 let by_writer = form == Form::Floats
                     || (form == Form::Codes
                         && same_side
+                        && share.runs(writer)
                         && encode::writes_codes(&plan.ops[writer], &path));
                 let made_before = (!by_writer).then_some(index);
                 versions[value.id].push(Version { form, buffer: buffers.len(), made_before });
@@ -113,7 +118,7 @@ impl Scratch {
                 buffers.extend(sizes.map(|bytes| (lifetimes[value.id].clone(), bytes)));
             }
             let (first, lifetime) = (buffers.len(), index..=index + usize::from(!path.bulk));
-            let sizes = encode::temporaries(plan, op, &path);
+            let sizes = if own { encode::temporaries(plan, op, &path) } else { Vec::new() };
             buffers.extend(sizes.into_iter().map(|bytes| (lifetime.clone(), bytes)));
             temporaries.push(first..buffers.len());
         }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::common::{self, JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS};
 use super::{Args, Command, Group, Setting, report};
-use crate::engine::{ContextSize, Engine, Limits, MAX_CONTEXT, Placement, open_gpu};
+use crate::engine::{Cards, ContextSize, Engine, Limits, MAX_CONTEXT, Placement, open_gpu};
 use crate::error::{Context, Error, Result};
 use crate::experts::Trace;
 use crate::json::object;
@@ -105,10 +105,10 @@ fn run(args: &Args) -> Result<()> {
 
     let model = loading::open_model(args)?;
     let plan = model.plan(&options)?;
-    let mut gpu = open_gpu(options.gpu)?;
-    let placement = Placement::new(&model, &plan, gpu.as_ref(), &options)?;
-    let limits = Limits::measure(&model, &placement, gpu.as_mut())?;
-    let mut engine = Engine::load_on(gpu, Arc::clone(&model), &options)?;
+    let mut cards = Cards::open(&options)?;
+    let placement = Placement::new(&model, &plan, &cards.offers, &options)?;
+    let limits = Limits::measure(&model, &placement, placement.main_gpu(&mut cards))?;
+    let mut engine = Engine::load_on(cards, Arc::clone(&model), &options)?;
     engine.leave_census_alone();
     let tests = workload.run(&mut engine)?;
     report::profile(&mut engine);

@@ -56,7 +56,7 @@ impl Summary<'_> {
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let placement = &self.engine.placement;
         writeln!(out, "{}: {placement}", self.engine.model.gguf.path().display())?;
-        if let Some(vram) = placement.processor.vram() {
+        if let Some(vram) = placement.vram() {
             writeln!(out, "VRAM: {vram}")?;
         }
         writeln!(out, "RAM: {}", placement.budget)?;

@@ -68,7 +68,7 @@ pub fn product_bytes_per_s(format: Format, gpu: usize) -> Result<f64> {
     gpu.traits.early_starts = false;
     let options = cuda::Options { profile: true, ..trial.resident(1) };
     let mut backend =
-        Cuda::new(gpu, &trial.gguf, Arc::clone(&trial.plan), trial.store(0)?, &options)?;
+        Cuda::new(vec![gpu], &trial.gguf, Arc::clone(&trial.plan), trial.store(0)?, &options)?;
     trial.rows(&mut backend)?;
     Ok(backend.profile().and_then(Profile::heaviest_bytes_per_s).expect("it was profiled"))
 }
@@ -86,7 +86,7 @@ pub fn run(case: &Case, gpu: usize, threads: usize) -> Result<String> {
     let resident = trial.resident(threads);
     let on_gpu = |store: Store, options: &cuda::Options| {
         trial.rows(&mut Cuda::new(
-            Gpu::open(gpu)?,
+            vec![Gpu::open(gpu)?],
             &trial.gguf,
             Arc::clone(&trial.plan),
             store,
@@ -124,6 +124,8 @@ impl<'a> Trial<'a> {
             shape: self.shape,
             dense_vram_bytes: usize::MAX,
             cache_bytes: usize::MAX,
+            in_place: false,
+            split: cuda::Split::default(),
             threads,
             lane: Some(false),
             mailbox: true,

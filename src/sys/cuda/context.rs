@@ -74,6 +74,10 @@ impl Context {
         self.attribute(raw::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
+    pub fn is_integrated(&self) -> Result<bool> {
+        Ok(self.attribute(raw::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0)
+    }
+
     /// For instance 12030 for CUDA 12.3.
     pub fn driver_version(&self) -> Result<usize> {
         let mut version = 0;

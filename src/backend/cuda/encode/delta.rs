@@ -47,10 +47,13 @@ impl Encoder<'_> {
         self.launch(kernel("delta_finish"), by_heads(heads), &argument)
     }
 
-    /// Makes the updates of a tentative step's first rows, in every layer.
+    /// Makes the updates of a tentative step's first rows, in every layer of this card.
     pub fn replay_journals(&mut self) -> Result<()> {
         for (index, op) in self.plan.ops.iter().enumerate() {
             let Op::DeltaRule(op) = op else { continue };
+            if !self.resident.holds(op.matrices) {
+                continue;
+            }
             let by_channel = op.spec.decays_by_channel();
             let name = if by_channel { "delta_replay_by_channel" } else { "delta_replay" };
             let size = blocks(op.spec.heads(), 1, THREADS * op.spec.head_width);

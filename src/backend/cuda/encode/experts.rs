@@ -16,6 +16,9 @@ const INNER_BYTES: usize = 256 << 20;
 /// Far below a desktop's watchdog, and above all but a stalled disk's reads.
 const PATIENCE_NS: u32 = 250_000_000;
 
+/// The kernel that takes in the outputs of experts which were computed elsewhere.
+pub const COLLECT_LANE: &str = "collect_lane";
+
 /// The addresses through which decode finds its experts without the host's driving it.
 pub struct Posting {
     pub catalog: Catalog,
@@ -43,7 +46,7 @@ impl Posting {
         matches!(self.route, PostingRoute::Mail { .. })
     }
 
-    fn layout(&self, id: BankId, bank: &Bank) -> SlotLayout {
+    pub(super) fn layout(&self, id: BankId, bank: &Bank) -> SlotLayout {
         // Only the offset within a sector matters, so these may wrap.
         SlotLayout {
             part_starts: self.catalog.part_starts(id).map(|start| start as u32),
@@ -214,7 +217,7 @@ impl Encoder<'_> {
         self.launch(Kernel("mailbox", "fetch_experts", None), blocks(count, 1, 256), &argument)?;
         self.expert_products(index, op, list)?;
         if lane.is_some() {
-            self.launch(Kernel("mailbox", "collect_lane", None), blocks(1, 1, 1024), &argument)?;
+            self.launch(Kernel("mailbox", COLLECT_LANE, None), blocks(1, 1, 1024), &argument)?;
         }
         self.combine(index, op, norm)
     }

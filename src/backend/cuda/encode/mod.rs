@@ -2,6 +2,7 @@
 
 mod attention;
 mod blend;
+mod cards;
 mod convolution;
 mod delta;
 mod distance;
@@ -16,7 +17,7 @@ mod select;
 mod slice;
 mod streams;
 
-pub use experts::{JobList, Posting, PostingRoute, log_entries, max_entries};
+pub use experts::{COLLECT_LANE, JobList, Posting, PostingRoute, log_entries, max_entries};
 
 use std::ops::Range;
 

@@ -40,8 +40,12 @@ pub fn gated_unit(activation: Activation) -> GatedUnit {
 impl Encoder<'_> {
     /// Copies between mapped host memory and the device, whether or not the step is halted.
     pub fn copy(&mut self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        let count = bytes.div_ceil(16 * 256).clamp(1, 4 * self.path().traits.multiprocessors);
-        let argument = CopyArgs { control: Control::default(), from, to, bytes: bytes as u64 };
+        self.launch_copy(CopyArgs { control: Control::default(), from, to, bytes: bytes as u64 })
+    }
+
+    pub(super) fn launch_copy(&mut self, argument: CopyArgs) -> Result<()> {
+        let most = 4 * self.path().traits.multiprocessors;
+        let count = (argument.bytes as usize).div_ceil(16 * 256).clamp(1, most);
         self.launch(Kernel("rows", "copy", None), blocks(count, 1, 256), &argument)
     }
 

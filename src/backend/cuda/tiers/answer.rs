@@ -80,7 +80,10 @@ impl Answerer {
             let id = tiers.catalog().id(bank, expert.into());
             match self.demands.iter_mut().find(|demand| demand.id == id) {
                 Some(demand) => demand.rows += 1,
-                None => self.demands.push(Demand { id, job, rows: 1, tier: tiers.tier(id) }),
+                None => {
+                    let tier = if tiers.is_on_spare(id) { Tier::Vram } else { tiers.tier(id) };
+                    self.demands.push(Demand { id, job, rows: 1, tier });
+                }
             }
         }
         let score = |demand: &Demand| tiers.store.heat().score(demand.id);
@@ -105,7 +108,8 @@ impl Answerer {
     /// Starts the reads, and returns whether there is room for every miss.
     fn lease_misses(&mut self, tiers: &mut Tiers, on_lane: usize) -> bool {
         let mut missing = self.demands.iter().filter(|demand| demand.tier != Tier::Vram);
-        missing.clone().count() - on_lane <= 2 * tiers.transit_slots(self.demands[0].id)
+        let crossing = if tiers.in_place { 0 } else { missing.clone().count() - on_lane };
+        crossing <= 2 * tiers.transit_slots(self.demands[0].id)
             && missing.all(|demand| {
                 tiers.store.fetch(demand.id).map(|lease| self.misses.push(lease)).is_some()
             })
@@ -127,9 +131,13 @@ impl Answerer {
         for _ in 0..self.in_ram() - on_lane {
             self.order_copy(tiers, 0, mailbox);
         }
-        for lease in &self.misses[..on_lane] {
+        let on_spares = self.demands.iter().copied().filter(|demand| tiers.is_on_spare(demand.id));
+        let spared = on_spares.clone().count();
+        for demand in
+            self.misses[..on_lane].iter().map(|lease| self.demand(lease.id)).chain(on_spares)
+        {
             mailbox.order(Order {
-                job: self.demand(lease.id).job as i32,
+                job: demand.job as i32,
                 flags: ORDER_LANE as i32,
                 ..Order::default()
             });
@@ -141,7 +149,11 @@ impl Answerer {
             unsafe { lane.run(&tiers.store, bank, &self.misses[..on_lane], picks) };
             mailbox.finish_lane();
             self.misses.drain(..on_lane).for_each(|lease| tiers.store.release(lease));
+        } else if spared > 0 {
+            // It is an event that makes the GPU wait for the spare cards.
+            mailbox.finish_lane();
         }
+        tiers.store.usage().spare_experts.add(spared);
         while !self.misses.is_empty() {
             let index = tiers.store.wait_any(&self.misses)?;
             self.order_copy(tiers, index, mailbox);
@@ -152,6 +164,13 @@ impl Answerer {
 
     fn order_copy(&mut self, tiers: &mut Tiers, miss: usize, mailbox: &mut Mailbox) {
         let lease = self.misses.remove(miss);
+        let source = self.arena + tiers.store.offset(lease) as u64;
+        let (job, expert) =
+            (self.demand(lease.id).job as i32, tiers.catalog().locate(lease.id).1 as i32);
+        if tiers.in_place {
+            mailbox.order(Order { source, target: source, job, expert, evicted: -1, flags: 0 });
+            return tiers.lent.push((lease, Fate::Stays));
+        }
         let (offset, victim, fate) = match tiers.admit(lease.id, true) {
             Some((slot, Some(victim))) if tiers.exclusive && !tiers.store.holds(victim) => {
                 tiers.store.usage().write_backs.add(1);
@@ -166,10 +185,10 @@ impl Answerer {
         let cached = if offset < tiers.vram.bytes() { ORDER_CACHE } else { 0 };
         let swapped = if matches!(fate, Fate::Holds(_)) { ORDER_WRITE_BACK } else { 0 };
         mailbox.order(Order {
-            source: self.arena + tiers.store.offset(lease) as u64,
+            source,
             target: tiers.base + offset as u64,
-            job: self.demand(lease.id).job as i32,
-            expert: tiers.catalog().locate(lease.id).1 as i32,
+            job,
+            expert,
             evicted: victim.map_or(-1, |victim| victim.0 as i32),
             flags: (cached | swapped) as i32,
         });

@@ -5,12 +5,14 @@ mod feed;
 mod lane;
 mod mailbox;
 mod responder;
+mod spare;
 mod warm;
 
 pub use feed::{Feed, Target};
 pub use lane::Lane;
 pub use mailbox::Mailboxes;
 pub use responder::Responder;
+pub use spare::{Spare, SpareAddresses};
 pub use warm::Warm;
 
 use std::sync::{Mutex, MutexGuard};
@@ -45,7 +47,11 @@ enum Fate {
 /// Bookkeeping only: it makes no driver call, so the thread that answers the GPU may hold it.
 pub struct Tiers {
     pub store: Store,
+    /// Whether decode's misses are read in the host cache, and never copied.
+    pub in_place: bool,
     vram: Pool,
+    /// By expert: whether a spare card holds it.
+    on_spare: Vec<bool>,
     /// Of the device memory that holds the cache's slots and then the two transit buffers.
     base: Address,
     transit_buffer_bytes: usize,
@@ -61,7 +67,18 @@ impl Tiers {
     pub fn new(store: Store, vram: Pool, base: Address, transit_buffer_bytes: usize) -> Self {
         let exclusive = !store.holds_everything();
         let lent = Vec::with_capacity(MAX_PAIRS as usize);
-        Self { store, vram, base, transit_buffer_bytes, exclusive, directory_is_stale: true, lent }
+        let on_spare = vec![false; store.catalog().len()];
+        Self {
+            store,
+            in_place: false,
+            vram,
+            on_spare,
+            base,
+            transit_buffer_bytes,
+            exclusive,
+            directory_is_stale: true,
+            lent,
+        }
     }
 
     pub fn lock(shared: &Mutex<Self>) -> MutexGuard<'_, Self> {
@@ -121,6 +138,7 @@ impl Tiers {
     /// Gives the expert a free slot or, if `evict`, a colder expert's. The slot starts protected.
     fn admit(&mut self, id: ExpertId, evict: bool) -> Option<(Slot, Option<ExpertId>)> {
         let (slot, victim) = match evict {
+            _ if self.is_on_spare(id) => return None,
             true => self.vram.admit(id, self.store.heat())?,
             false => (self.vram.take_free(id)?, None),
         };

@@ -16,11 +16,15 @@ pub struct Warm {
 impl Warm {
     pub fn start(tiers: &mut Tiers) -> Self {
         let classes = tiers.catalog().classes().iter().enumerate();
-        let all_fit = classes
-            .clone()
-            .all(|(at, class)| tiers.vram.slots(at) + tiers.store.slots(at) >= class.experts);
+        let mut homes: Vec<usize> =
+            classes.clone().map(|(at, _)| tiers.vram.slots(at) + tiers.store.slots(at)).collect();
+        for id in tiers.catalog().ids().filter(|&id| tiers.is_on_spare(id)) {
+            homes[tiers.catalog().class(id)] += 1;
+        }
+        let all_fit = classes.clone().all(|(at, class)| homes[at] >= class.experts);
         let mut room: Vec<usize> = classes.map(|(class, _)| tiers.vram.slots(class)).collect();
-        let (for_vram, for_ram) = tiers.store.hottest(all_fit).into_iter().partition(|&id| {
+        let wanted = tiers.store.hottest(all_fit).into_iter().filter(|&id| !tiers.is_on_spare(id));
+        let (for_vram, for_ram) = wanted.partition(|&id| {
             let room = &mut room[tiers.catalog().class(id)];
             std::mem::replace(room, room.saturating_sub(1)) > 0
         });
