@@ -99,13 +99,7 @@ pub fn replay(op: &DeltaRule, count: usize, states: &mut States, workers: &mut W
 }
 
 fn set_length(head: &mut [f32], length: f32, eps: f32) {
-    rows::scale_and_add(head, length / (squares(head) + eps).sqrt(), None);
-}
-
-vectorized! {
-    fn squares(x: &[f32]) -> f32 {
-        simd::dot(x, x)
-    }
+    rows::scale_and_add(head, length / (rows::dot(head, head) + eps).sqrt(), None);
 }
 
 vectorized! {

@@ -97,3 +97,9 @@ vectorized! {
         sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = term.mul_add(weight, *sum));
     }
 }
+
+vectorized! {
+    pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+        simd::dot(a, b)
+    }
+}

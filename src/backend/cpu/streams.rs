@@ -1,8 +1,7 @@
 //! Hyper-connections.
 
 use super::Context;
-use super::rows::{add_scaled, each_row, row};
-use super::simd::{self, vectorized};
+use super::rows::{add_scaled, dot, each_row, row};
 use crate::plan::{Gating, Mix, STREAM_GATES, STREAMS, exp, sigmoid};
 
 type Carry = [[f32; STREAMS]];
@@ -93,11 +92,5 @@ fn weighted_sum(streams: &[f32], gates: &[f32], out: &mut [f32]) {
     out.fill(0.0);
     for (stream, &gate) in streams.chunks_exact(out.len()).zip(gates) {
         add_scaled(out, stream, gate);
-    }
-}
-
-vectorized! {
-    fn dot(a: &[f32], b: &[f32]) -> f32 {
-        simd::dot(a, b)
     }
 }
