@@ -1,5 +1,6 @@
 """What the tests that drive the binary share. See README.md."""
 
+import ctypes
 import fcntl
 import functools
 import json
@@ -73,6 +74,12 @@ def backend_variables(backend):
     return {"PULSAR_GPU": "0"}
 
 
+def give_up_capability(number):
+    """In a `preexec_fn`, makes root obey what binds other users. For them it does nothing."""
+    drop_from_bounding_set = 24
+    ctypes.CDLL(None).prctl(drop_from_bounding_set, ctypes.c_ulong(number))
+
+
 def conformance_case(name):
     """A conformance case and its reference."""
     return SUITE.select([name])[0], Reference.load(SUITE.references, name)
@@ -103,7 +110,7 @@ class TestCase(unittest.TestCase):
         return {name: str(value) for name, value in variables.items() if value is not None}
 
     def pulsar(self, *arguments, env=None, stdin="", status=0, timeout=HANG_SECONDS, **options):
-        """Runs the binary to its end and checks the exit status. Output is text."""
+        """Runs the binary to its end and checks its status, one or a tuple. Output is text."""
         command = [str(BINARY), *map(str, arguments)]
         done = subprocess.run(
             command,
@@ -116,7 +123,8 @@ class TestCase(unittest.TestCase):
         done.stdout = done.stdout.decode(errors="surrogateescape")
         done.stderr = done.stderr.decode(errors="replace")
         shown = " ".join(word[:100] for word in command)
-        self.assertEqual(done.returncode, status, f"\n{env or ''} {shown}\n{done.stderr[-3000:]}")
+        allowed = status if isinstance(status, tuple) else (status,)
+        self.assertIn(done.returncode, allowed, f"\n{env or ''} {shown}\n{done.stderr[-3000:]}")
         return done
 
     def json(self, *arguments, **options):
@@ -130,6 +138,17 @@ class TestCase(unittest.TestCase):
         stderr = self.pulsar(*arguments, status=status, **options).stderr
         self.assertEqual(stderr.count("error:"), 1, stderr)
         return stderr[stderr.index("error:") :]
+
+    def frugally(self, *arguments, status):
+        """Runs the binary, checks its peak memory, and returns what it says on stderr."""
+        command = [BINARY, *map(str, arguments)]
+        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=self.environment(), **streams) as run:
+            said = run.stderr.read().decode()
+            _, ended, usage = os.wait4(run.pid, 0)
+        self.assertEqual(os.waitstatus_to_exitcode(ended), status, said)
+        self.assertLess(usage.ru_maxrss * 1024, 100e6)
+        return said
 
     def model(self, name):
         """A private copy of a conformance model, with no census yet. The test may damage it."""

@@ -1,9 +1,7 @@
 """Models at their true size, as sparse files, and dense weights that are narrowed to fit."""
 
-import os
 import re
 import struct
-import subprocess
 
 import numpy as np
 
@@ -19,17 +17,6 @@ class TrueSize(harness.TestCase):
         self.assertEqual(len(paths), shards)
         self.assertLess(sum(path.stat().st_blocks for path in paths) * 512, 50e6)
         return paths
-
-    def frugally(self, *arguments, status):
-        """Runs the binary, checks its peak memory, and returns what it says on stderr."""
-        command = [harness.BINARY, *map(str, arguments)]
-        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        with subprocess.Popen(command, env=self.environment(), **streams) as run:
-            said = run.stderr.read().decode()
-            _, ended, usage = os.wait4(run.pid, 0)
-        self.assertEqual(os.waitstatus_to_exitcode(ended), status, said)
-        self.assertLess(usage.ru_maxrss * 1024, 100e6)
-        return said
 
     def says_what_it_needs(self, path, dense_weights):
         """No machine has room for this context, so the run ends with its bookkeeping done."""

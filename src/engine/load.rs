@@ -109,6 +109,8 @@ impl Engine {
             let member = Member { backend, states, shape: budget.shape };
             backend = Box::new(drafter.join(&model, member)?);
         }
+        // What the kernel read ahead of the dense weights would set it reading ahead of experts.
+        model.gguf.shards().iter().for_each(|shard| shard.forget(0, shard.len_bytes as usize));
         let sequence = Sequence::new(backend, layout, budget.checkpoints);
         let speculator = Speculator::new(&options.speculation, &model, placement.streams())?;
         Ok(Self { model, usage, placement, sequence, speculator, archive, warm_start })

@@ -41,6 +41,8 @@ fn common_needs(plan: &Plan, catalog: &Catalog, shape: &StateShape) -> Needs {
 impl Placement {
     /// With no offer, the CPU runs the plan.
     pub fn new(model: &Model, plan: &Plan, offers: &[Offer], options: &Options) -> Result<Self> {
+        // Look-ahead always has its room, as the chunk must not depend on whether it is used.
+        let plan = &plan.with_look_ahead(1);
         let threads = options.threads.unwrap_or_else(Workers::default_count);
         let unknown = || Error::new("cannot tell how much memory is free").cure("mount /proc");
         let available_bytes =

@@ -47,6 +47,12 @@ impl Plan {
         }
     }
 
+    pub fn with_look_ahead(&self, depth: usize) -> Self {
+        let mut plan = self.clone();
+        plan.add_look_ahead(depth);
+        plan
+    }
+
     /// Picks that the token alone decides are known before the first layer.
     fn announce_given_picks(&mut self) {
         let routes = self.ops.iter().filter_map(|op| match op {

@@ -60,7 +60,7 @@ pub struct Value {
     pub width: usize,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Plan {
     pub ops: Vec<Op>,
     pub tensors: Vec<Tensor>,

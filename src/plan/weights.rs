@@ -8,6 +8,7 @@ use crate::formats::Format;
 pub struct Weight(pub usize);
 
 /// A matrix of `rows` rows, each of `cols` weights. A vector is one row of f32.
+#[derive(Clone)]
 pub struct Tensor {
     pub name: String,
     /// The format that ops see. The loader converts from the stored one if they differ.
@@ -17,6 +18,7 @@ pub struct Tensor {
     pub source: Source,
 }
 
+#[derive(Clone)]
 pub enum Source {
     File {
         shard: usize,
