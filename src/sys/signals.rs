@@ -14,8 +14,8 @@ extern "C" fn on_signal(signal: i32) {
 /// It also makes a blocking call on the thread that takes it fail as `Interrupted`.
 pub fn catch_stop() {
     for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: all zeroes is a valid `sigaction`, with no flags and an empty mask. The calls get
-        // live locals or null, and the handler does only what is allowed in one.
+        // SAFETY: all zeroes is a valid `sigaction`, the calls get a live local or null, and the
+        // handler takes one argument, as no flag survives `exec`, and does only what is allowed.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
             libc::sigaction(signal, std::ptr::null(), &mut action);

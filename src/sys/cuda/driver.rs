@@ -35,15 +35,19 @@ pub fn check(driver: &raw::CUdriver, name: &str, status: raw::CUresult) -> Resul
     };
     let error = Error::new(format!("{name}: {} (CUDA error {status})", text.to_string_lossy()));
     Err(match status as u32 {
+        raw::CUDA_ERROR_OUT_OF_MEMORY if name.starts_with("cuMemHost") => {
+            error.cure("the system will not pin that much RAM: free some, or lower --cache-gb")
+        }
         raw::CUDA_ERROR_OUT_OF_MEMORY => {
             error.cure("close other programs that use the GPU, or lower --dev-cache-gb")
         }
         raw::CUDA_ERROR_NO_BINARY_FOR_GPU | raw::CUDA_ERROR_INVALID_PTX => {
             error.cure("this build has no kernels for the card: run `make` on this machine (Pascal and Volta need CUDA 12)")
         }
-        raw::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+        raw::CUDA_ERROR_INVALID_IMAGE | raw::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
             error.cure("the driver is older than the toolkit that built the kernels: update it")
         }
+        raw::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => error.cure("reboot, if the driver was updated"),
         _ => error,
     })
 }
