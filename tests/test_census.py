@@ -1,6 +1,8 @@
 """The census that a run leaves beside its model, and the hotlists made from it."""
 
+import os
 import re
+import resource
 import signal
 import struct
 import subprocess
@@ -12,6 +14,7 @@ import harness
 
 TOKENS = harness.token_list(range(3, 23))
 SMALL_CACHES = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0}
+OVERRIDE_PERMISSIONS = 1
 
 
 def census_of(model):
@@ -75,6 +78,29 @@ class Census(Runs):
         model = self.model("qwen3moe")
         census_of(model).mkdir()
         self.assertEqual(self.run_prompt(model).stderr.count("cannot be written"), 1)
+
+    def test_a_read_only_folder_is_fine(self):
+        model, once = self.warm_model()
+        model.parent.chmod(0o555)
+        self.addCleanup(model.parent.chmod, 0o755)
+        done = self.run_prompt(
+            model, preexec_fn=lambda: harness.give_up_capability(OVERRIDE_PERMISSIONS)
+        )
+        self.assertEqual(done.stderr.count("cannot be written"), 1, done.stderr)
+        np.testing.assert_array_equal(counts(census_of(model).read_text()), once)
+
+    def test_death_in_the_middle_of_a_write_leaves_the_old_one_and_in_time_no_litter(self):
+        def die_at_byte_100():
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+        model, once = self.warm_model()
+        self.run_prompt(model, preexec_fn=die_at_byte_100, status=-signal.SIGXFSZ)
+        (draft,) = set(model.parent.iterdir()) - {model, census_of(model)}
+        os.utime(draft, (0, 0))
+        self.run_prompt(model)
+        np.testing.assert_array_equal(counts(census_of(model).read_text()), 2 * once)
+        self.assertFalse(draft.exists())
 
     def test_it_is_saved_on_sigint_and_sigterm(self):
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -3,7 +3,6 @@
 import os
 import re
 import struct
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +32,33 @@ class Files(harness.TestCase):
         for length in [model.stat().st_size - 1000, 20_000, 3000, 10]:
             os.truncate(model, length)
             self.refused(model, "truncated")
+
+    def test_a_download_that_has_its_full_length_but_is_unfinished(self):
+        model = self.model("qwen3moe")
+        self.assertNotIn("unfinished", self.pulsar("-m", model, "-p", "a").stderr)
+        length = model.stat().st_size
+        os.truncate(model, length // 2)
+        os.truncate(model, length)
+        with open(model, "rb") as file:
+            if file.seek(0, os.SEEK_HOLE) < length:
+                said = self.pulsar("-m", model, "-p", "a", status=(0, 1)).stderr
+                self.assertRegex(said, "warning: .* is empty, as in an unfinished download")
+        model.with_name(f"{model.name}.aria2").touch()
+        self.refused(model, "unfinished download")
+
+    def test_links_with_odd_names_into_a_download_cache(self):
+        first = self.model("split")
+        want = self.json("-m", first, "-p", "a", "--no-warm")["tokens"]
+        snapshot = self.scratch / os.fsdecode(b"-my 'models' \xff\n%s")
+        snapshot.mkdir()
+        for index, shard in enumerate(sorted(first.parent.iterdir())):
+            blob = shard.rename(self.scratch / f"blob{index}")
+            (snapshot / shard.name).symlink_to(f"../{blob.name}")
+        run = ["-m", snapshot / first.name, "-p", "a"]
+        self.assertEqual(self.json(*run)["tokens"], want)
+        self.assertTrue((snapshot / f"{first.name}.warm").exists())
+        blob.unlink()
+        self.assertIn(f"{shard.name} is missing", self.refusal(*run))
 
     def test_a_foreign_file(self):
         model = self.scratch / "page.gguf"
@@ -77,23 +103,28 @@ class Files(harness.TestCase):
                 self.assertIn("not finite", self.refusal("-m", model, "-p", "ab", *sampling))
 
 
-@harness.for_each(["granitemoe", "hy_v3"])
-class Metadata(harness.TestCase):
-    def check_no_number_makes_it_crash(self, name):
-        model = self.altered(name, **SMALL)
-        sound = model.read_bytes()
-        keys = list(re.finditer(name.encode() + rb"\.[a-z_.]+[\x04\x06]\0\0\0", sound))
-        self.assertGreater(len(keys), 10)
+def try_every_number(test, model):
+    """Runs the model with each 32-bit key of its architecture changed in turn."""
+    sound = model.read_bytes()
+    prefix = test.json("inspect", model)["metadata"]["general.architecture"].encode()
+    keys = list(re.finditer(prefix + rb"\.[a-z_.]+[\x04\x06]\0\0\0", sound))
+    test.assertGreater(len(keys), 8)
+    with open(model, "r+b", buffering=0) as file:
         for key in keys:
             (usual,) = struct.unpack_from("<I", sound, key.end())
             for value in [0, 1, usual + 1, 2 * usual % 2**32, 0x7F80_0000, 2**32 - 1]:
-                model.write_bytes(
-                    sound[: key.end()] + struct.pack("<I", value) + sound[key.end() + 4 :]
-                )
-                command = [harness.BINARY, "-m", model, "--tokens", "1,2", "-n", "2", "--no-warm"]
-                done = subprocess.run(command, env=self.environment(), capture_output=True)
-                self.assertIn(done.returncode, (0, 1), f"{key[0]} = {value}: {done.stderr}")
-                self.assertEqual(done.stderr.count(b"error:"), done.returncode)
+                os.pwrite(file.fileno(), struct.pack("<I", value), key.end())
+                with test.subTest(key=key[0], value=value):
+                    run = ["-m", model, "--tokens", "1,2", "-n", 2, "--no-warm"]
+                    done = test.pulsar(*run, status=(0, 1))
+                    test.assertEqual(done.stderr.count("error:"), done.returncode)
+            os.pwrite(file.fileno(), struct.pack("<I", usual), key.end())
+
+
+@harness.for_each(["granitemoe", "hy_v3"])
+class Metadata(harness.TestCase):
+    def check_no_number_makes_it_crash(self, name):
+        try_every_number(self, self.altered(name, **SMALL))
 
 
 class Requests(harness.TestCase):

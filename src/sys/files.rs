@@ -1,7 +1,7 @@
 //! Files that are read past the page cache, and files that are replaced in one step.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Metadata};
+use std::fs::{self, DirEntry, File, Metadata};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -13,6 +13,10 @@ use super::memory::Arena;
 
 /// Direct reads keep their offset, length and address to multiples of this.
 pub const SECTOR_BYTES: usize = 4096;
+
+const DRAFT_PREFIX: &str = ".pulsar-";
+/// A younger draft may be about to be locked.
+const ORPHAN_AGE: Duration = Duration::from_secs(60);
 
 /// A file whose reads do not fill the page cache.
 pub struct UncachedFile {
@@ -42,6 +46,21 @@ impl UncachedFile {
 
     pub fn metadata(&self) -> io::Result<Metadata> {
         self.file.metadata()
+    }
+
+    /// How much of the file has never been written, where the file system can tell.
+    pub fn hole_bytes(&self) -> u64 {
+        let next = |from, kind| {
+            // SAFETY: the call takes no pointer, and no read depends on the position that it moves.
+            let found = unsafe { libc::lseek(self.file.as_raw_fd(), from, kind) };
+            (found >= from).then_some(found)
+        };
+        let (mut total, mut at, end) = (0, 0, next(0, libc::SEEK_END).unwrap_or(0));
+        while let Some(hole) = next(at, libc::SEEK_HOLE).filter(|&hole| hole < end) {
+            at = next(hole + 1, libc::SEEK_DATA).unwrap_or(end);
+            total += at - hole;
+        }
+        total as u64
     }
 
     /// One `pread`, which may return fewer bytes.
@@ -140,8 +159,11 @@ pub fn write_atomically<E: From<io::Error>>(
     // Processes in different containers can share an id, but hardly the nanosecond too.
     let clock = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
     let (process, serial) = (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
-    let draft = path.with_file_name(format!(".pulsar-{process}-{serial}-{clock}.tmp"));
+    let draft = path.with_file_name(format!("{DRAFT_PREFIX}{process}-{serial}-{clock}.tmp"));
+    remove_orphaned_drafts(&draft);
     let mut out = BufWriter::new(File::create_new(&draft)?);
+    // The lock only tells others that the draft's writer lives.
+    let _ = out.get_ref().try_lock();
     let written = (|| {
         if let Some(old) = old {
             // Some file systems have no permissions to keep.
@@ -156,6 +178,21 @@ pub fn write_atomically<E: From<io::Error>>(
         let _ = fs::remove_file(&draft);
     }
     written
+}
+
+/// A writer that was killed leaves its draft, which for a saved state can take gigabytes.
+fn remove_orphaned_drafts(beside: &Path) {
+    let is_orphan = |entry: &DirEntry| -> Option<bool> {
+        entry.file_name().to_str()?.strip_prefix(DRAFT_PREFIX)?.strip_suffix(".tmp")?;
+        let age = entry.metadata().ok().filter(Metadata::is_file)?.modified().ok()?.elapsed();
+        Some(age.ok()? > ORPHAN_AGE && File::open(entry.path()).ok()?.try_lock().is_ok())
+    };
+    let folder = Path::new(".").join(beside).with_file_name("");
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if is_orphan(&entry) == Some(true) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
 }
 
 #[cfg(test)]

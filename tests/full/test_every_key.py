@@ -1,0 +1,13 @@
+"""No number in any architecture's metadata makes a run crash."""
+
+import harness
+import test_refusals
+
+ARCHITECTURES = """llama qwen3moe minimax-m3 gemma4 gpt-oss laguna inkling qwen35 qwen35moe
+    deepseek2 glm-dsa deepseek4 kimi-k3""".split()
+
+
+@harness.for_each(ARCHITECTURES)
+class EveryKey(harness.TestCase):
+    def check_no_number_makes_it_crash(self, name):
+        test_refusals.try_every_number(self, self.model(name))
