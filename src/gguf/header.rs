@@ -32,7 +32,8 @@ impl Header {
         let mut start = Vec::new();
         file.by_ref().take(64).read_to_end(&mut start)?;
         let Some(rest) = start.strip_prefix(MAGIC) else { return Err(foreign::explain(&start)) };
-        let mut parser = Parser { input: rest.chain(file), position: MAGIC.len() as u64 };
+        let mut parser =
+            Parser { input: rest.chain(file), position: MAGIC.len() as u64, repair_bytes: 0 };
         parser.version()?;
         let tensor_count = parser.count("tensors", MAX_TENSORS as u64)?;
         let key_count = parser.count("keys", MAX_KEYS)?;
@@ -83,6 +84,8 @@ fn damaged(cause: String) -> Error {
 struct Parser<R> {
     input: R,
     position: u64,
+    /// What mending invalid text may have taken, which counts against the limit too.
+    repair_bytes: u64,
 }
 
 impl<R: Read> Parser<R> {
@@ -104,7 +107,7 @@ impl<R: Read> Parser<R> {
 
     fn advance(&mut self, len: u64) -> Result<()> {
         self.position = self.position.saturating_add(len);
-        if self.position > MAX_HEADER_BYTES {
+        if self.position > MAX_HEADER_BYTES.saturating_sub(self.repair_bytes) {
             let limit_mib = MAX_HEADER_BYTES >> 20;
             return Err(damaged(format!("the header passes the limit of {limit_mib} MiB")));
         }
@@ -144,8 +147,10 @@ impl<R: Read> Parser<R> {
     fn text(&mut self, len: u64) -> Result<String> {
         let mut bytes = Vec::new();
         self.read_into(len, &mut bytes)?;
-        Ok(String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+        String::from_utf8(bytes).or_else(|error| {
+            self.repair_bytes += len * char::REPLACEMENT_CHARACTER.len_utf8() as u64;
+            self.advance(0).map(|()| String::from_utf8_lossy(error.as_bytes()).into_owned())
+        })
     }
 
     /// Names appear in messages, so they may hold nothing that a terminal would act on.

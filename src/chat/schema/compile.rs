@@ -167,6 +167,9 @@ impl<'a> Compiler<'a> {
                 if !idle {
                     self.cannot_enforce(format_args!("the keyword '{keyword}'"))?;
                 }
+                if !is_well_typed(keyword, value) {
+                    self.cannot_enforce(format_args!("'{keyword}' is {}, so it", value.kind()))?;
+                }
             }
             added.extend(schema["allOf"].items().iter().rev());
             if let Some(reference) = schema["$ref"].as_str() {
@@ -339,6 +342,23 @@ impl<'a> Compiler<'a> {
         }
         Ok(())
     }
+}
+
+/// A bound in quotes, say, must not pass for no bound. Generators write null for what is unset.
+fn is_well_typed(keyword: &str, value: &Value) -> bool {
+    let is_number = value.as_f64().is_some();
+    value.is_null()
+        || match keyword {
+            "minimum" | "maximum" | "multipleOf" | "minLength" | "maxLength" | "minItems"
+            | "maxItems" | "minProperties" | "maxProperties" => is_number,
+            "exclusiveMinimum" | "exclusiveMaximum" => is_number || value.as_bool().is_some(),
+            "allOf" | "anyOf" | "oneOf" | "enum" | "prefixItems" | "required" => {
+                value.as_array().is_some()
+            }
+            "pattern" | "$ref" => value.as_str().is_some(),
+            "properties" => value.as_object().is_some(),
+            _ => true,
+        }
 }
 
 impl<'a> Demands<'a> {
