@@ -3,6 +3,7 @@
 # make check                is the gate; with MODEL= it also checks decoding on that model
 # make check-full           runs the tests that need Granite, real clients or a browser
 # make check-gpu            runs the GPU tests on the built binary, without cargo
+# make fuzz                 fuzzes each parser for SECONDS, or those whose tests match ONLY
 # make install              installs into PREFIX/bin
 # make static               builds one file that needs no libraries, for machines without a GPU
 # make dist                 packs a tarball with kernels for every supported card
@@ -26,7 +27,7 @@ ALIASES := pulsar-cli pulsar-serve pulsar-quant
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pulsar
 TOOLCHAIN := $(CACHE)/toolchain
 
-.PHONY: build run check check-full check-gpu lint install static dist clean libclang nvcc granite
+.PHONY: build run check check-full check-gpu fuzz lint install static dist clean libclang nvcc granite
 .NOTPARALLEL:
 
 build: libclang nvcc
@@ -37,17 +38,21 @@ clean:
 
 # ---- Tools. What the machine lacks goes into the user's cache, without root.
 
-PIP_ZIPAPP ?= https://bootstrap.pypa.io/pip/pip.pyz
 NVCC_PACKAGES := $(addsuffix ==13.0.*,nvidia-nvvm $(addprefix nvidia-cuda-,nvcc crt runtime cccl))
 
 # $(call download,URL,FILE) does it once, and resumes where it was interrupted.
 download = test -e "$(2)" || { echo "downloading $(1)" >&2 && \
     curl -fL --progress-bar --retry 5 --create-dirs -C - -o "$(2).part" "$(1)" && mv "$(2).part" "$(2)"; }
 
-# $(call pip,FOLDER,PACKAGES) also works on a Python that came without pip.
+# A Python without pip may still have the wheel that ensurepip installs, which runs as it is.
+BUNDLED_PIP = import ensurepip, pathlib; \
+    print(next(pathlib.Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl")) / "pip")
+
+# $(call pip,FOLDER,PACKAGES)
 pip = { echo "fetching $(2) into $(1)" >&2; \
     if $(PYTHON) -m pip --version >/dev/null 2>&1; then set -- -m pip; \
-    else $(call download,$(PIP_ZIPAPP),$(CACHE)/pip.pyz) && set -- "$(CACHE)/pip.pyz"; fi && \
+    elif pip=$$($(PYTHON) -c '$(BUNDLED_PIP)' 2>/dev/null); then set -- "$$pip"; \
+    else echo "$(PYTHON) has no pip: install it (python3-pip), or set PYTHON" >&2; false; fi && \
     PIP_ROOT_USER_ACTION=ignore $(PYTHON) "$$@" install --quiet --no-user --upgrade \
         --only-binary :all: --target "$(1)" $(2:%='%'); }
 
@@ -137,6 +142,18 @@ check-full: granite python-numpy python-openai python-anthropic python-playwrigh
 check-gpu: python-numpy
 	@PULSAR_TEST_MODEL="$$MODEL" PULSAR_TEST_BACKENDS=gpu $(WITH_PACKAGES) tests/run.py _on_gpu
 
+HOST = $(shell $(CARGO) -vV | sed -n 's/^host: //p')
+SECONDS = 45
+ONLY = fuzzed
+FUZZ_FLAGS := -Copt-level=1 -Cdebuginfo=0 -Cdebug-assertions -Cpasses=sancov-module \
+    -Cllvm-args=-sanitizer-coverage-level=3 -Cllvm-args=-sanitizer-coverage-inline-8bit-counters
+
+# The runner makes an input that demands too much memory fail.
+fuzz: libclang
+	PULSAR_CUDA_ARCH=off PULSAR_FUZZ_SECONDS=$(SECONDS) RUSTFLAGS='$(FUZZ_FLAGS)' $(CARGO) test \
+	    --config 'target.$(HOST).runner="prlimit --data=600000000"' --locked --target $(HOST) \
+	    -- --test-threads=1 $(ONLY)
+
 # ---- Packaging
 
 # $(call install_to,FOLDER,BINARY)
@@ -145,8 +162,6 @@ install_to = install -D -m 755 $(2) "$(1)/pulsar" && \
 
 install: build
 	$(call install_to,$(DESTDIR)$(PREFIX)/bin,$(BINARY))
-
-HOST = $(shell $(CARGO) -vV | sed -n 's/^host: //p')
 
 # Naming the target keeps the flag away from the build script, which must load libclang.
 static: libclang

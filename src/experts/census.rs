@@ -166,7 +166,7 @@ fn checksum_of(text: &str) -> String {
 mod tests {
     use super::*;
     use crate::experts::catalog::byte_bank;
-    use crate::util::Rng;
+    use crate::util::fuzz;
 
     fn sample() -> (Catalog, Census) {
         let catalog = Catalog::new(&[byte_bank(1, 3, 1, 64, 32), byte_bank(4, 3, 1, 64, 608)]);
@@ -187,20 +187,26 @@ mod tests {
     }
 
     #[test]
-    fn no_damage_changes_a_census_unnoticed() {
-        let (_, census) = sample();
-        let mut rng = Rng::new(1);
-        for _ in 0..20_000 {
-            let mut bytes = census.to_text().into_bytes();
-            let at = rng.below(bytes.len());
-            match rng.below(3) {
-                0 => bytes.truncate(at),
-                1 => bytes[at] = rng.next_u64() as u8,
-                _ => bytes.insert(at, b"0 :#\n"[rng.below(5)]),
-            }
-            let text = String::from_utf8_lossy(&bytes);
-            assert!(Census::parse(&text, true).ok().is_none_or(|read| read == census), "{text}");
-        }
+    fn a_fuzzed_list_is_safe_to_use_and_a_sealed_one_never_changes_unnoticed() {
+        let (catalog, census) = sample();
+        let original = [96_u64, 64, 7, 736, 64, 3].map(u64::to_le_bytes).concat();
+        fuzz(
+            "experts",
+            10_000,
+            [census.to_text().into(), census.body().into(), original],
+            |bytes| {
+                let text = String::from_utf8_lossy(bytes);
+                assert!(Census::parse(&text, true).ok().is_none_or(|read| read == census));
+                let import = |_| Census::import(bytes, census.identity.clone(), &catalog, &[2000]);
+                let Ok(mut list) = Census::parse(&text, false).or_else(import) else {
+                    return false;
+                };
+                list.add(&catalog, &list.counts(&catalog));
+                let again = Census::parse(&list.to_text(), true).unwrap();
+                assert_eq!(again.counts(&catalog), list.counts(&catalog));
+                true
+            },
+        );
     }
 
     #[test]

@@ -1,6 +1,6 @@
 use super::*;
 use crate::formats::Format;
-use crate::util::{Rng, TestFolder};
+use crate::util::{TestFolder, fuzz};
 
 fn sample_metadata() -> Metadata {
     let mut metadata = Metadata::default();
@@ -116,20 +116,15 @@ fn an_unsupported_type_is_named_with_its_tensor() {
 }
 
 #[test]
-fn a_damaged_header_is_refused_or_describes_sound_tensors() {
-    let sound = file_of(&sample_metadata(), &["a", "b"]);
-    let mut accepted = 0;
-    for seed in 0..20_000 {
-        let (mut rng, mut file) = (Rng::new(seed), sound.clone());
-        for _ in 0..=rng.below(3) {
-            let (at, len) = (rng.below(file.len() - 8), [1, 1, 4, 8][rng.below(4)]);
-            file[at..at + len].fill([0, 1, 0x7f, 0xff, rng.next_u64() as u8][rng.below(5)]);
-        }
-        let Ok(header) = Header::parse(&file[..]) else { continue };
-        accepted += 1;
-        for tensor in header.tensors {
-            assert!(tensor.offset < tensor.end() && tensor.bytes() > 0, "seed {seed}");
-        }
-    }
-    assert!((1..20_000).contains(&accepted));
+fn a_fuzzed_header_is_refused_or_describes_sound_tensors() {
+    let mut shard = sample_metadata();
+    Split { index: 1, count: 3 }.describe(2, &mut shard);
+    shard.set("general.alignment", 8u32);
+    let seeds = [sample_metadata(), shard].map(|metadata| file_of(&metadata, &["a", "b"]));
+    fuzz("gguf", 10_000, seeds, |file| {
+        let Ok(Header { metadata, tensors }) = Header::parse(file) else { return false };
+        assert!(tensors.iter().all(|tensor| tensor.offset < tensor.end() && tensor.bytes() > 0));
+        assert!(metadata.iter().all(|(_, value)| !value.to_string().contains('\x1b')));
+        Split::from_metadata(&metadata).is_ok()
+    });
 }

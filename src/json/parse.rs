@@ -224,12 +224,22 @@ fn without_repeats(mut members: Vec<(String, Value)>) -> Vec<(String, Value)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::util::fuzz_text;
 
     const SAMPLE: &str = r#"{"b":[1,1.0,-2.5e-07,true,null,[],{}],"a":"é\n\"\u0001😀"}"#;
 
     #[test]
     fn order_and_number_kinds_survive_a_round_trip() {
         assert_eq!(parse(SAMPLE).unwrap().to_string(), SAMPLE);
+    }
+
+    #[test]
+    fn fuzzed_text_is_refused_or_survives_a_round_trip() {
+        fuzz_text("json", 10_000, [SAMPLE, r#" ["\ud83d\ude00\/", -0, 1E+2] "#], |text| {
+            let Ok(value) = parse(text) else { return false };
+            assert_eq!(parse(&format!("{value:#}")).unwrap(), value);
+            true
+        });
     }
 
     #[test]

@@ -1,7 +1,7 @@
 use super::vocabulary::spell;
 use super::*;
-use crate::gguf::Strings;
-use crate::util::Rng;
+use crate::gguf::{Header, Layout, Strings};
+use crate::util::{fuzz, fuzz_text};
 
 const AB: u32 = 256;
 const END: u32 = 258;
@@ -22,6 +22,13 @@ fn byte_level(pre: &str) -> Metadata {
     metadata.set("tokenizer.ggml.pre", pre);
     metadata.set("tokenizer.ggml.merges", Strings::from_iter(["a b", "ab ab"]));
     metadata.set("tokenizer.ggml.bos_token_id", END);
+    metadata
+}
+
+fn sentencepiece() -> Metadata {
+    let tokens = [("▁", 1), ("a", 1), ("b", 1), ("▁a", 1), ("ab", 1), ("<0x0A>", 6)];
+    let mut metadata = metadata("llama", tokens.map(|(text, kind)| (text.into(), kind)).into());
+    metadata.set("tokenizer.ggml.scores", vec![0.0f32, 0.0, 0.0, -2.0, -1.0, 0.0]);
     metadata
 }
 
@@ -53,24 +60,36 @@ fn bos_follows_the_family_and_is_never_doubled() {
 }
 
 #[test]
-fn any_text_survives_a_round_trip_in_every_family() {
-    let parts = ["a", "b", "B", " ", "\n", "\r", "'", "1", "\u{301}", "字", "😀", "\0", "<think>"];
-    let mut rng = Rng::new(1);
-    for pre in ["gpt-2", "smollm", "glm4", "qwen35", "hy_v4", "kimi-k2", "gpt-4o", "laguna"] {
-        let tokenizer = Tokenizer::new(&byte_level(pre)).unwrap();
-        for _ in 0..200 {
-            let text: String = (0..rng.below(20)).map(|_| parts[rng.below(parts.len())]).collect();
-            assert_eq!(decode(&tokenizer, &tokenizer.encode(&text, Controls::AsText)), text);
+fn fuzzed_text_survives_a_round_trip_in_every_family() {
+    let families = ["gpt-2", "smollm", "glm4", "qwen35", "hy_v4", "kimi-k2", "gpt-4o", "laguna"];
+    let tokenizers = families.map(|pre| Tokenizer::new(&byte_level(pre)).unwrap());
+    let seeds = ["abab B'll 12345\r\n\n  ?!/", "e\u{301}字😀\0<think>ǅ\u{a0}", "<|im_end|> A'S"];
+    fuzz_text("tokenizer", 200, seeds, |text| {
+        for tokenizer in &tokenizers {
+            assert_eq!(decode(tokenizer, &tokenizer.encode(text, Controls::AsText)), text);
         }
-    }
+        true
+    });
+}
+
+#[test]
+fn a_fuzzed_vocabulary_is_refused_or_gives_only_its_own_ids() {
+    let mut normalizing = byte_level("qwen2");
+    normalizing.set("tokenizer.ggml.normalizer.nfc", true);
+    let seeds = [normalizing, sentencepiece()].map(|it| Layout::new(&it, vec![]).unwrap().header);
+    fuzz("tokenizer", 500, seeds, |file| {
+        let tokenizer = Header::parse(file).and_then(|header| Tokenizer::new(&header.metadata));
+        let Ok(tokenizer) = tokenizer else { return false };
+        let tokens = tokenizer.encode_prompt("abab a\n<think>e\u{301}<|im_end|>", Some(true));
+        let mut ids = tokens.iter().chain(tokenizer.end_tokens());
+        assert!(ids.all(|&id| (id as usize) < tokenizer.vocabulary_size()));
+        !decode(&tokenizer, &tokens).is_empty()
+    });
 }
 
 #[test]
 fn sentencepiece_joins_by_score_and_falls_back_to_bytes() {
-    let tokens = [("▁", 1), ("a", 1), ("b", 1), ("▁a", 1), ("ab", 1), ("<0x0A>", 6)];
-    let mut metadata = metadata("llama", tokens.map(|(text, kind)| (text.into(), kind)).into());
-    metadata.set("tokenizer.ggml.scores", vec![0.0f32, 0.0, 0.0, -2.0, -1.0, 0.0]);
-    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    let tokenizer = Tokenizer::new(&sentencepiece()).unwrap();
     let tokens = tokenizer.encode("ab a\n", Controls::AsText);
     assert_eq!(tokens, [0, 4, 3, 5]);
     assert_eq!(decode(&tokenizer, &tokens), " ab a\n");

@@ -2,6 +2,8 @@
 
 #[cfg(test)]
 mod allocations;
+#[cfg(test)]
+mod fuzz;
 mod hash;
 mod progress;
 mod rng;
@@ -12,6 +14,8 @@ mod test_folder;
 
 #[cfg(test)]
 pub use allocations::allocations_during;
+#[cfg(test)]
+pub use fuzz::{fuzz, fuzz_text};
 pub use hash::hash_bytes;
 pub use progress::Progress;
 pub use rng::Rng;

@@ -24,6 +24,8 @@ impl TestFolder {
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.0.join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
+        // Some file systems flush a file that is overwritten, which is slow.
+        let _ = fs::remove_file(&path);
         fs::write(&path, contents).unwrap();
         path
     }

@@ -1,9 +1,9 @@
 //! Limits and robustness. The language itself is tested against jinja2's answers in `tests/chat`.
 
-use super::Template;
+use super::{Rendered, Template};
 use crate::error::Result;
-use crate::json::{Value, object};
-use crate::util::Rng;
+use crate::json::{self, Value, object};
+use crate::util::{Rng, fuzz_text};
 
 fn render(source: &str, variables: &Value) -> Result<String> {
     Ok(Template::parse(source)?.render(&Value::Null, variables)?.text)
@@ -76,4 +76,18 @@ fn random_expressions_give_text_or_an_error_and_never_a_panic() {
         rendered += usize::from(render(&source, &Value::Null).is_ok());
     }
     assert!(rendered > 20, "only {rendered} were valid, so little was tried");
+}
+
+#[test]
+fn a_fuzzed_template_gives_an_error_or_text_whose_foreign_parts_are_inside_it() {
+    let variables = json::parse(include_str!("../../../tests/chat/variables.json")).unwrap();
+    let source = |case| json::parse(case).unwrap()["source"].as_str().unwrap().to_owned();
+    let sources = include_str!("../../../tests/chat/language.jsonl").lines().map(source);
+    fuzz_text("chat/jinja", 500, sources, |source| {
+        let rendered = Template::parse(source).and_then(|it| it.render(&Value::Null, &variables));
+        let Ok(Rendered { text, foreign }) = rendered else { return false };
+        assert!(foreign.is_sorted_by(|a, b| a.end <= b.start));
+        assert!(foreign.into_iter().all(|range| text.get(range).is_some()));
+        true
+    });
 }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use super::{Grammar, Matcher};
 use crate::json;
-use crate::util::Rng;
+use crate::util::{Rng, fuzz_text};
 
 fn grammar(schema: &str) -> crate::error::Result<Arc<Grammar>> {
     Grammar::strict(&json::parse(schema).unwrap())
@@ -57,30 +57,41 @@ fn documents_are_taken_or_refused_as_the_schema_says() {
     }
 }
 
+/// Writes what the grammar allows, which must never be a dead end, and must be JSON at its end.
+fn walk(grammar: &Arc<Grammar>, seed: u64, most_bytes: usize) {
+    let (mut rng, mut matcher) = (Rng::new(seed), Matcher::new(grammar.clone()));
+    let mut text = Vec::new();
+    while !(matcher.is_finished() || matcher.may_end() && rng.below(3) == 0)
+        && text.len() < most_bytes
+    {
+        // Favouring the bytes that close things keeps documents short.
+        let bytes = (0..=255).chain(b"\"]}".repeat(20));
+        let allowed: Vec<u8> = bytes.filter(|&byte| matcher.allows(&[byte])).collect();
+        if allowed.is_empty() {
+            assert!(matcher.may_end(), "a dead end with seed {seed}: {}", text.escape_ascii());
+            break;
+        }
+        text.push(allowed[rng.below(allowed.len())]);
+        matcher.accept(&text[text.len() - 1..]);
+    }
+    let parses = str::from_utf8(&text).is_ok_and(|text| json::parse(text).is_ok());
+    assert!(parses || !matcher.may_end(), "not JSON with seed {seed}: {}", text.escape_ascii());
+}
+
 #[test]
 fn a_random_walk_meets_no_dead_end_and_writes_json() {
     for (schema, ..) in CASES {
         let grammar = grammar(schema).unwrap();
-        for seed in 0..6 {
-            let (mut rng, mut matcher) = (Rng::new(seed), Matcher::new(grammar.clone()));
-            let mut text = Vec::new();
-            while !(matcher.is_finished() || matcher.may_end() && rng.below(3) == 0)
-                && text.len() < 200
-            {
-                // Favouring the bytes that close things keeps documents short.
-                let bytes = (0..=255).chain(b"\"]}".repeat(20));
-                let allowed: Vec<u8> = bytes.filter(|&byte| matcher.allows(&[byte])).collect();
-                if allowed.is_empty() {
-                    assert!(matcher.may_end(), "{schema}, seed {seed}: {}", text.escape_ascii());
-                    break;
-                }
-                text.push(allowed[rng.below(allowed.len())]);
-                matcher.accept(&text[text.len() - 1..]);
-            }
-            let parses = str::from_utf8(&text).is_ok_and(|text| json::parse(text).is_ok());
-            assert!(parses || !matcher.may_end(), "{schema}, seed {seed}: {}", text.escape_ascii());
-        }
+        (0..6).for_each(|seed| walk(&grammar, seed, 200));
     }
+}
+
+#[test]
+fn a_fuzzed_schema_is_refused_or_can_be_walked() {
+    fuzz_text("chat/schema", 300, CASES.iter().map(|case| case.0), |text| {
+        let grammar = json::parse(text).and_then(|schema| Grammar::strict(&schema));
+        grammar.inspect(|grammar| walk(grammar, 0, 24)).is_ok()
+    });
 }
 
 #[test]
@@ -93,6 +104,8 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (r#"{"pattern": "((a{999}){999}){999}"}"#, "too large"),
         (r#"{"$ref": "other.json"}"#, "other.json"),
         (r#"{"type": "text"}"#, "text"),
+        (r#"{"type": "integer", "maximum": "15"}"#, "'maximum' is a string"),
+        (r#"{"required": "a"}"#, "'required' is a string"),
         (r#"{"type": "integer", "minimum": 1.2, "maximum": 1.8}"#, "no value"),
         (r##"{"properties": {"a": {"$ref": "#"}}, "required": ["a"]}"##, "no value"),
         (&doubling, "too many combinations"),

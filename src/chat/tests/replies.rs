@@ -3,7 +3,7 @@ use crate::chat::dialect::*;
 use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
 use crate::chat::reply::{ReplyParser, Sorted};
 use crate::tokenizer::Decoder;
-use crate::util::Rng;
+use crate::util::{Rng, fuzz_text};
 
 const PARIS: &str = r#"{"city": "Paris", "days": 2}"#;
 
@@ -162,4 +162,15 @@ fn shuffled_output_parses_the_same_in_any_pieces() {
             assert_eq!(in_pieces, parse(dialect, section, [text.as_bytes()]), "{text}");
         }
     }
+}
+
+#[test]
+fn fuzzed_output_parses_the_same_in_any_pieces() {
+    fuzz_text("chat", 50, REPLIES.map(|reply| reply.2), |text| {
+        for (dialect, section, _) in REPLIES {
+            let in_pieces = parse(dialect, section, text.as_bytes().chunks(3));
+            assert_eq!(in_pieces, parse(dialect, section, [text.as_bytes()]));
+        }
+        true
+    });
 }

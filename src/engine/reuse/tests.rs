@@ -1,11 +1,12 @@
 use std::fs;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 
 use super::*;
 use crate::engine::layout::Layout;
 use crate::engine::toy::Toy;
 use crate::plan::{KvFormat, State, StateShape};
-use crate::util::{Rng, Size};
+use crate::util::{Rng, Size, fuzz};
 
 const PLAIN: State = State::Cache { width: 8, window: None };
 const WINDOWED: State = State::Cache { width: 8, window: Some(5) };
@@ -178,6 +179,30 @@ fn a_damaged_state_is_never_trusted() {
     }
     assert_eq!(open().computed(states, &ids(0..30)), 30);
     assert!(!path.exists(), "the damaged file is still there");
+}
+
+#[test]
+fn a_fuzzed_state_with_a_right_checksum_never_fails_a_prompt() {
+    let (states, folder) = (MODELS[3], Folder::new());
+    let open = || Session::on_disk(states, 16, &folder.0, "model", 1 << 20);
+    let mut first = open();
+    first.feed(&ids(0..12));
+    first.close();
+    let path = folder.files().remove(0);
+    let sound = fs::read(&path).unwrap();
+    fuzz("engine/reuse", 500, [&sound[..sound.len() - 8]], |bytes| {
+        let mut sum = DefaultHasher::new();
+        sum.write(bytes);
+        fs::write(&path, [bytes, &sum.finish().to_le_bytes()].concat()).unwrap();
+        let mut session = open();
+        let directory = session.archive.directory.take().unwrap();
+        let checked = directory.open_checked(&path, &session.sequence.layout);
+        let Ok((outline, mut file)) = checked else { return false };
+        session.sequence.restore(&outline, &ids(0..30), &mut file).unwrap();
+        let computed = session.feed(&ids(0..30)).0;
+        session.feed(&ids(0..9));
+        computed < 30
+    });
 }
 
 #[test]

@@ -88,3 +88,23 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Stored>> {
         _ => Ok(tensors),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::util::{TestFolder, fuzz};
+
+    #[test]
+    fn a_fuzzed_header_is_refused_or_places_its_tensors_inside_the_file() {
+        let sound = r#"{"__metadata__":{"format":"pt"},
+            "a":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]},
+            "b":{"dtype":"F32","shape":[1],"data_offsets":[12,16]}}"#;
+        let folder = TestFolder::new();
+        fuzz("quantize/checkpoint", 2000, [sound], |header| {
+            let file = [&(header.len() as u64).to_le_bytes(), header, &[0; 300]].concat();
+            let Ok(tensors) = read_header(&folder.write("file", &file)) else { return false };
+            assert!(tensors.values().all(|at| at.offset + at.bytes <= file.len() as u64));
+            tensors.iter().all(|(name, stored)| stored.format(name).is_ok())
+        });
+    }
+}

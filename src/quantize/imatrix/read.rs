@@ -106,3 +106,30 @@ fn legacy_entries(file: &File) -> Option<HashMap<String, Entry>> {
     }
     (offset <= file.metadata().ok()?.len()).then_some(entries)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gguf::{Layout, Metadata};
+    use crate::util::{TestFolder, fuzz};
+
+    #[test]
+    fn a_fuzzed_file_is_refused_or_gives_finite_weights() {
+        let tensor = |name: &str, shape| TensorInfo::new(name, Format::F32, shape).unwrap();
+        let values = [1.0_f32, 2.0, 0.0, 4.0].map(f32::to_le_bytes).concat();
+        let legacy = [&b"\x01\0\0\0\x01\0\0\0w\x01\0\0\0\x04\0\0\0"[..], &values].concat();
+        let parts = [SUMS_SUFFIX, COUNTS_SUFFIX].map(|end| tensor(&format!("w{end}"), &[2, 2]));
+        let gguf = Layout::new(&Metadata::default(), parts.into()).unwrap().assemble([&values; 2]);
+        let (folder, experts) = (TestFolder::new(), tensor("w", &[2, 5, 2]));
+        fuzz("quantize/imatrix", 2000, [legacy, gguf], |bytes| {
+            let second_expert = |imatrix: Imatrix| match imatrix.covers(&experts)? {
+                true => imatrix.importance(&experts, 1),
+                false => Ok(None),
+            };
+            let found = Imatrix::open(&folder.write("file", bytes)).and_then(second_expert);
+            let Ok(Some(weights)) = found else { return false };
+            assert!(weights.iter().all(|weight| weight.is_finite()));
+            true
+        });
+    }
+}

@@ -6,6 +6,8 @@ mod fill;
 mod latent;
 mod random_blocks;
 mod shapes;
+#[cfg(test)]
+mod tests;
 mod vocabulary;
 
 use std::path::{Path, PathBuf};

@@ -69,3 +69,39 @@ pub enum Step<'a> {
     End,
     Failed(&'a Refusal),
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::json;
+    use crate::util::fuzz_text;
+
+    const REQUESTS: [&str; 4] = [
+        r#"{"messages":[{"role":"system","content":[{"type":"text","text":"a"}]},{"role":"assistant",
+            "tool_calls":[{"id":"1","type":"function","function":{"name":"f","arguments":"{}"}}]},
+            {"role":"tool","tool_call_id":"1","content":"b"}],"tool_choice":"auto","stop":["x"],
+            "tools":[{"type":"function","function":{"name":"f","parameters":{}}}],"top_k":1}"#,
+        r#"{"prompt":[1,2],"logprobs":2,"max_tokens":5,"logit_bias":{"3":-100},"seed":1,"n":1,
+            "response_format":{"type":"json_schema","json_schema":{"schema":{}}}}"#,
+        r#"{"max_tokens":9,"system":"a","thinking":{"type":"enabled","budget_tokens":4},"messages":[
+            {"role":"assistant","content":[{"type":"tool_use","id":"1","name":"f","input":{}}]},
+            {"role":"user","content":[{"type":"tool_result","tool_use_id":"1","content":"b"}]}]}"#,
+        r#"{"input":[{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
+            {"type":"function_call_output","call_id":"1","output":"b"}],"temperature":0.5,
+            "reasoning":{"effort":"low"},"text":{"format":{"type":"json_object"}}}"#,
+    ];
+
+    #[test]
+    fn a_fuzzed_request_is_read_or_refused_as_the_clients_fault() {
+        let readers: [Reader; 4] = [chat::read, completions::read, messages::read, responses::read];
+        fuzz_text("server/api", 2000, REQUESTS, |text| {
+            let Ok(request) = json::parse(text) else { return false };
+            let request = Field::root(&request);
+            let outcomes = readers
+                .map(|read| Decoding::read(&request, &read(&request)?, &Sampling::default(), 10));
+            let mut refusals = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+            assert!(refusals.all(|refusal| refusal.status == 400));
+            outcomes.iter().any(Result::is_ok)
+        });
+    }
+}

@@ -214,7 +214,7 @@ fn interrupted(error: io::Error) -> Refusal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::util::Rng;
+    use crate::util::fuzz;
 
     const CHUNKED: &[u8] = b"POST /a?b HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: Chunked\r\n\r\n\
         2;x=y\r\nhe\r\n3\r\nllo\r\n0\r\nTrailer: t\r\n\r\n";
@@ -251,18 +251,17 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_request_is_read_or_refused_as_the_clients_fault() {
-        let mut rng = Rng::new(5);
-        for _ in 0..20_000 {
-            let mut bytes = CHUNKED.to_vec();
-            for _ in 0..=rng.below(3) {
-                let (at, other) = (rng.below(bytes.len()), bytes[rng.below(bytes.len())]);
-                bytes[at] = [other, rng.next_u64() as u8][rng.below(2)];
+    fn a_fuzzed_request_is_read_or_refused_as_the_clients_fault() {
+        let sized = b"GET http://h/a HTTP/1.0\nContent-Length: 2\nContent-Encoding: identity\n\nab";
+        fuzz("server/http", 10_000, [CHUNKED, sized], |bytes| {
+            let outcome = read(bytes);
+            match &outcome {
+                Ok((_, body, rest)) => assert!(body.len() + rest.len() < bytes.len()),
+                Err(refusal) => {
+                    assert!(matches!(refusal.status, 400 | 413 | 415 | 431 | 501 | 505))
+                }
             }
-            match read(&bytes) {
-                Ok((_, body, _)) => assert!(body.len() < bytes.len()),
-                Err(refusal) => assert!(matches!(refusal.status, 400 | 413 | 501 | 505)),
-            }
-        }
+            outcome.is_ok()
+        });
     }
 }
