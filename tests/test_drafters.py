@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import harness
+import serving
 from conformance.architectures.base import Recipe, Yarn
 from conformance.architectures.feed_forward import gated_ffn
 from conformance.gguf_writer import write_model
@@ -98,8 +99,9 @@ class Nextn(Drafting):
 @harness.on_each_backend
 class DFlash(Drafting):
     def test_a_block_of_drafts(self):
-        (model, target), (path, draft) = self.target("qwen35moe", **QWEN), self.dflash()
-        want = dflash_logits(target, draft, PROMPT[:20], (1, 2), 16, MASK)
+        taps = (1, 2, 0, 2, 1)
+        (model, target), (path, draft) = self.target("qwen35moe", **QWEN), self.dflash(taps=taps)
+        want = dflash_logits(target, draft, PROMPT[:20], taps, 16, MASK)
         self.drafts_are(want, model, PROMPT[:20], "--dflash", path, "--batch", 19)
 
 
@@ -144,6 +146,19 @@ class Files(Drafting):
         model = self.model("qwen35moe-fused")
         for drafting in [["--mtp", "--ngram", 8], ["--dflash", self.dflash()[0]]]:
             self.converse(model, *drafting, "--ctx", 44)
+
+    def test_conversations_that_take_turns_in_a_server(self):
+        def answers(*drafting):
+            server = serving.Server(self, model, "--threads", 1, "--ctx", 128, *drafting)
+            for prompt in [PROMPT[:20], PROMPT[::-1], PROMPT, PROMPT[:30], PROMPT[::-1] + [9]]:
+                request = {"prompt": prompt, "max_tokens": 12, "temperature": 1, "seed": 3}
+                reply = server.json("/v1/completions", request)
+                yield reply["choices"], reply["usage"]
+
+        model = self.model("qwen35moe-fused")
+        want = list(answers())
+        self.assertEqual(list(answers("--mtp")), want)
+        self.assertEqual(list(answers("--dflash", self.dflash()[0])), want)
 
     def test_a_model_without_a_nextn_block_gets_a_note(self):
         run = ["-m", self.model("qwen35"), "--tokens", "3,4,5"]

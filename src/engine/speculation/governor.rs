@@ -14,7 +14,10 @@ const ALLOWANCE: f64 = 0.03;
 const GRANT: f64 = 1.0;
 /// Early gains may not hide a long run of losses.
 const MAX_BALANCE: f64 = 16.0;
-/// Steps slow down as the context grows, so a plain one is timed after this many rounds.
+/// A reply's first step is slow for other reasons, so this many are timed before any draft.
+const OPENING_STEPS: usize = 2;
+/// Steps speed up as caches warm, and slow down as the context grows. So a plain one is timed now
+/// and then: often at first, and later after this many rounds.
 const RETIME_ROUNDS: usize = 24;
 /// While drafts do not pay, one is tried after this many plain steps.
 const PROBE_STEPS: usize = 8;
@@ -22,8 +25,9 @@ const PROBE_STEPS: usize = 8;
 const RECENCY: f64 = 0.125;
 
 pub struct Governor {
-    /// The time of a plain step.
-    step_s: Option<f64>,
+    /// The time of a plain step, and how many of this reply's have been timed.
+    step_s: f64,
+    timed: usize,
     /// By a draft's length: the steps that it has added to its round, once that has been seen.
     added: [Option<f64>; MAX_DRAFTS + 1],
     /// What a drafted token is taken to add until then.
@@ -44,7 +48,8 @@ impl Governor {
     /// Where experts stream from disk, a drafted token may well cost a whole step.
     pub fn new(streams: bool) -> Self {
         Self {
-            step_s: None,
+            step_s: 0.0,
+            timed: 0,
             added: [None; MAX_DRAFTS + 1],
             usual_added: if streams { 1.0 } else { 0.25 },
             hits: 3.0 * RECENCY,
@@ -57,12 +62,14 @@ impl Governor {
 
     /// Starts on a reply, whose steps may take another time.
     pub fn begin(&mut self) {
-        self.step_s = None;
+        self.timed = 0;
     }
 
     /// How many tokens the next round should draft.
     pub fn length(&self, most: usize) -> usize {
-        if self.step_s.is_none() || self.rounds_in_a_row >= RETIME_ROUNDS {
+        if self.timed < OPENING_STEPS
+            || self.rounds_in_a_row >= RETIME_ROUNDS.min(self.timed.pow(2))
+        {
             return 0;
         }
         let chance = self.hits / (self.hits + self.misses);
@@ -95,13 +102,14 @@ impl Governor {
     /// Takes in a round, or with no drafts a plain step.
     pub fn record(&mut self, drafted: usize, accepted: usize, time: Duration) {
         let time_s = time.as_secs_f64().max(1e-9);
-        let step_s = self.step_s.unwrap_or(time_s);
+        let step_s = if self.timed == 0 { time_s } else { self.step_s };
         let mut saved = 0.0;
         if drafted == 0 {
             // Noise only ever adds time, and a step that seems slow would flatter the drafts.
-            let sudden = !(step_s / 2.0..2.0 * step_s).contains(&time_s);
-            self.step_s =
-                Some(if sudden { time_s.min(1.25 * step_s) } else { blend(step_s, time_s) });
+            let sudden =
+                self.timed < OPENING_STEPS || !(step_s / 2.0..2.0 * step_s).contains(&time_s);
+            self.step_s = if sudden { time_s.min(1.25 * step_s) } else { blend(step_s, time_s) };
+            self.timed += 1;
             (self.rounds_in_a_row, self.steps_in_a_row) = (0, self.steps_in_a_row + 1);
         } else {
             // Anything beyond twice the rows' own steps is a stall that the drafts did not cause.
@@ -162,6 +170,13 @@ mod tests {
             let speed = speed(&mut Governor::new(false), 5000, costs, 80);
             assert!(speed > 0.85 * best, "{speed} of {best} for {costs:?}");
         }
+    }
+
+    #[test]
+    fn a_slow_first_step_does_not_flatter_drafts() {
+        let governor = &mut Governor::new(false);
+        governor.record(0, 0, Duration::from_secs(1));
+        assert!(speed(governor, 200, [0.0, 1.0], 30) > 0.95);
     }
 
     #[test]

@@ -17,10 +17,20 @@ struct Shape {
     sinks: bool,
     /// How far back a bias on distance reaches, if there is one.
     extent: Option<usize>,
+    whole_step: bool,
 }
 
 const fn grouped(heads: usize, kv_heads: usize, width: usize) -> Shape {
-    Shape { heads, kv_heads, width, latent_width: None, window: None, sinks: false, extent: None }
+    Shape {
+        heads,
+        kv_heads,
+        width,
+        latent_width: None,
+        window: None,
+        sinks: false,
+        extent: None,
+        whole_step: false,
+    }
 }
 
 const fn latent(heads: usize) -> Shape {
@@ -70,7 +80,7 @@ fn concat() -> Case {
 }
 
 fn attention(name: &str, shape: Shape) -> Case {
-    let Shape { heads, kv_heads, width, latent_width, window, sinks, extent } = shape;
+    let Shape { heads, kv_heads, width, latent_width, window, sinks, extent, whole_step } = shape;
     Case::new(format!("attention {name}"), [Case::HALVES; 2], move |lab| {
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|count| lab.input(count * width));
         let plain = HeadSpec::plain(width);
@@ -83,6 +93,9 @@ fn attention(name: &str, shape: Shape) -> Case {
         let scale = 2.0 / (width as f32).sqrt();
         let spec =
             AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks };
+        if whole_step {
+            return lab.plan.block_attention(q, spec);
+        }
         let Some(extent) = extent else { return lab.plan.attention(q, spec) };
         let (mix, profiles) = (lab.input(heads * 16), lab.tensor(Format::F32, extent, 16, 0.5));
         let sharpening = Sharpening { floor: 40.0, rate: 0.1 };
@@ -113,6 +126,7 @@ pub fn cases() -> Vec<Case> {
             depth: 1500,
             ..attention("with Inkling's distance bias", biased(1024, grouped(64, 8, 128))).large()
         },
+        attention("within a whole step", Shape { whole_step: true, ..grouped(8, 1, 128) }),
         attention("64 to 8 of 128", grouped(64, 8, 128)).large(),
         attention("latent, 64 heads", latent(64)).large(),
         Case { depth: 5000, ..attention("latent, 96 heads", latent(96)).large() },
