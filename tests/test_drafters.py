@@ -7,6 +7,7 @@ import numpy as np
 
 import harness
 import serving
+import test_devices
 from conformance.architectures.base import Recipe, Yarn
 from conformance.architectures.feed_forward import gated_ffn
 from conformance.gguf_writer import write_model
@@ -71,13 +72,14 @@ class Drafting(harness.TestCase):
         write_model([self.scratch / "draft.gguf"], w.metadata, w.tensors)
         return self.scratch / "draft.gguf", Network(w)
 
-    def run_on(self, model, prompt, *arguments):
-        return self.json("-m", model, "--tokens", harness.token_list(prompt), *arguments)
+    def run_on(self, model, prompt, *arguments, env=None):
+        return self.json("-m", model, "--tokens", harness.token_list(prompt), *arguments, env=env)
 
-    def drafts_are(self, want, model, prompt, *arguments):
+    def drafts_are(self, want, model, prompt, *arguments, env=None):
         dump = self.scratch / "drafts.json"
-        self.run_on(model, prompt, "--dump-drafts", dump, *arguments)
+        result = self.run_on(model, prompt, "--dump-drafts", dump, *arguments, env=env)
         np.testing.assert_allclose(json.loads(dump.read_text()), want, atol=TOLERANCE)
+        return result
 
     def converse(self, model, *drafting):
         """Saves a reply that was drafted, and returns it after its prompt."""
@@ -122,6 +124,16 @@ class Following(Drafting):
         self.drafts_are(
             dflash_logits(target, draft, longer, (2, 1), 6, MASK), model, longer, *drafting
         )
+
+
+@harness.on_cuda
+class Devices(Drafting, test_devices.Runs):
+    def test_residuals_reach_a_drafter_from_another_device(self):
+        (model, target), (path, draft) = self.target("qwen35", **QWEN), self.dflash(length=2)
+        want = dflash_logits(target, draft, PROMPT[:3], (1, 2), 2, MASK)
+        env = self.devices(1, 1) | test_devices.ATTENTION
+        result = self.drafts_are(want, model, PROMPT[:3], "--dflash", path, env=env)
+        self.assertIn("attention", result["devices"][1]["roles"])
 
 
 class Files(Drafting):
