@@ -28,19 +28,16 @@ struct Operands {
 };
 
 DEVICE Operands load_operands(const PointwiseStage& s, size_t row, int c) {
-    const int width = s.out.width, in_head = s.norm_width < width ? c & (s.norm_width - 1) : c;
-    const float4 gains = s.gains ? load_channels(s.gains, in_head, s.norm_width) : splat(1.0f);
+    const int width = s.out.width;
+    const float4 gains = s.gains ? load_channels(s.gains, c, width) : splat(1.0f);
     const float4 add = s.add ? load_channels(s.add + row * width, c, width) : splat(0.0f);
     return {s.gate_span ? times(gains, gates_at(s, row, c)) : gains, add};
 }
 
 DEVICE float sum_of_squares(float4 x) { return fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w); }
 
-// `scale` is the norm's, if that is over the whole row.
+// `scale` is the norm's.
 DEVICE float4 finish(const PointwiseStage& s, size_t row, int c, float4 x, const Operands& operands, float scale) {
-    if (s.norm_width && s.norm_width < s.out.width) {
-        scale = rsqrtf(lanes_sum(sum_of_squares(x), s.norm_width / 4) / s.norm_width + s.eps);
-    }
     float4 y = fma4(times(times(x, splat(scale)), operands.multiplier), splat(s.factor), operands.add);
     if (s.cap > 0.0f) {
         y = make_float4(soft_bound(y.x, s.cap), soft_bound(y.y, s.cap), soft_bound(y.z, s.cap), soft_bound(y.w, s.cap));
@@ -49,14 +46,14 @@ DEVICE float4 finish(const PointwiseStage& s, size_t row, int c, float4 x, const
     return y;
 }
 
-// Grid: rows by runs of channels; only one run if a stage normalizes whole rows.
+// Grid: rows by runs of channels; only one run if a stage normalizes.
 KERNEL(pointwise, PointwiseArgs, 1024, 1) {
     const size_t row = blockIdx.x;
     const int width = a.stages[0].out.width, stride = 4 * blockDim.x * gridDim.y;
     const int start = 4 * (blockIdx.y * blockDim.x + threadIdx.x), lane_start = 4 * (threadIdx.x % WARP);
     for (int i = 0; i < a.count; i++) {
         const PointwiseStage& s = a.stages[i];
-        if (s.gains && 32 * threadIdx.x < s.norm_width) prefetch(s.gains + 32 * threadIdx.x);
+        if (s.gains && 32 * threadIdx.x < width) prefetch(s.gains + 32 * threadIdx.x);
     }
     if (!begin(a.control)) return;
 
@@ -67,7 +64,7 @@ KERNEL(pointwise, PointwiseArgs, 1024, 1) {
         if (i == 0 || s.x != a.stages[i - 1].out.floats) first = load_channels(x, start, width);
         const Operands operands = load_operands(s, row, start);
         float scale = 1.0f;
-        if (s.norm_width == width) {
+        if (s.normalize) {
             float squares = sum_of_squares(first);
             for (int c = start + stride; c < width; c += stride) squares += sum_of_squares(load_channels(x, c, width));
             scale = rsqrtf(block_sum(squares) / width + s.eps);

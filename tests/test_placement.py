@@ -5,7 +5,7 @@ import numpy as np
 import harness
 
 TOKENS = [7 * i % 317 for i in range(32)]
-BATCHES = {"decoding": 1, "appending": 3, "prefilling": 20}
+BATCHES = {"decoding": 1, "appending": 5, "prefilling": 20}
 
 
 def caches(gib):
@@ -25,12 +25,12 @@ class Runs(harness.TestCase):
         usage = self.json("-m", model, *forcing, *arguments, env=env)["usage"]
         return harness.read_logits(dump), usage
 
-    def assert_streamed(self, usage, batch, room=1):
-        """The mailbox declines a step of more rows than the host cache has `room` for."""
+    def assert_streamed(self, usage, batch):
         self.assertGreater(usage["disk_hits"], 0)
         self.assertGreater(usage["disk_reads"], 0)
         self.assertGreater(usage["host_evictions"] + usage["vram_evictions"], 0)
-        if self.backend != "cpu" and batch <= room:
+        # The mailbox declines a step whose misses these caches cannot hold at once.
+        if self.backend != "cpu" and batch == 1:
             self.assertGreater(usage["mailbox_misses"], 0)
 
 
@@ -42,9 +42,9 @@ class SameBits(Runs):
             model, batch = self.model(name), BATCHES[way]
             want, usage = self.forced(model, batch)
             self.assertEqual(usage["host_evictions"] + usage["vram_evictions"], 0)
-            for share, room in [(0, 1), (0.1, 1), (0.2, 3)]:
+            for share in [0, 0.1, 0.2]:
                 got, usage = self.forced(model, batch, env=caches(share * size_gib(model)))
-                self.assert_streamed(usage, batch, room)
+                self.assert_streamed(usage, batch)
                 np.testing.assert_array_equal(got, want, f"{name}, cache share {share}")
 
     def check_for_every_way_of_reading(self, way):
@@ -99,6 +99,17 @@ class Decoding(Runs):
     def test_a_row_is_the_same_among_up_to_sixteen(self):
         model = self.model("quant-mixed")
         np.testing.assert_array_equal(self.forced(model, 16)[0], self.forced(model, 1)[0])
+
+
+@harness.on_cuda
+class Mailbox(Runs):
+    def test_several_rows_share_their_misses_between_the_bus_and_the_lane(self):
+        model = self.model("quant-q4_K")
+        want, _ = self.forced(model, 4)
+        got, usage = self.forced(model, 4, "--dev-cache-gb", 0, "--cpu", 1)
+        self.assertGreater(usage["lane_experts"], 0)
+        self.assertGreater(usage["mailbox_misses"], usage["lane_experts"])
+        np.testing.assert_array_equal(got, want)
 
 
 @harness.on_hardware

@@ -8,7 +8,7 @@ enum { CURVE_IDENTITY, CURVE_SIGMOID, CURVE_SILU, CURVE_SOFTPLUS };
 typedef struct {
     PTR(const float) x;
     PTR(const float) gains;
-    int norm_width;  // 0 for no norm. Otherwise the row's, or a power of two from 4 to 128.
+    int normalize;
     float eps;
     Strided gate;
     int gate_span;  // The channels that share a gate; 0 for no gate.

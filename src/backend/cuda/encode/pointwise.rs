@@ -27,7 +27,7 @@ impl Encoder<'_> {
             argument.count += 1;
         }
         let width = stages[0].out.width;
-        let whole_rows = argument.stages.iter().any(|stage| stage.norm_width as usize == width);
+        let whole_rows = argument.stages.iter().any(|stage| stage.normalize != 0);
         let size = if whole_rows { by_rows(self.rows, width) } else { by_runs(self.rows, width) };
         self.launch(Kernel("pointwise", "pointwise", None), size, &argument)
     }
@@ -36,7 +36,7 @@ impl Encoder<'_> {
         PointwiseStage {
             x: self.floats(formula.x),
             gains: self.resident.weight(formula.gains()),
-            norm_width: formula.rms.map_or(0, |_| out.width as i32),
+            normalize: formula.rms.is_some().into(),
             eps: formula.rms.map_or(0.0, |rms| rms.eps),
             gate: formula.gate.map(|gate| self.strided(gate.input)).unwrap_or_default(),
             gate_span: formula.gate.map_or(0, |gate| (out.width / gate.count()) as i32),
