@@ -85,9 +85,12 @@ class SameBits(Runs):
         needed = second["used_bytes"] - 0.75 * second["resident_bytes"]
         caps = [cap_for(needed), cap_for(needed - second["section_bytes"])]
         env = self.devices(1, *caps) | NO_CACHES | ATTENTION
-        for arguments in [["--profile"], ["--no-prefetch", "--disk-faults", "stall=30:400"]]:
-            usage = self.assert_same(model, DECODING, roles, *arguments, env=env)
-            self.assertGreater(min(usage["spare_experts"], usage["disk_hits"]), 0)
+        usage = self.assert_same(model, DECODING, roles, "--no-prefetch", "--profile", env=env)
+        self.assertGreater(min(usage["spare_experts"], usage["disk_hits"]), 0)
+        # Half-way through decode's reads, which follow those of the resident sets.
+        read = usage["disk_reads"] - 3 * usage["disk_hits"] // 2
+        stalling = ["--no-prefetch", "--disk-faults", f"stall={read}:1500"]
+        usage = self.assert_same(model, DECODING, roles, *stalling, env=env)
         self.assertGreater(usage["mailbox_timeouts"], 0)
 
     def test_when_the_host_takes_a_step_over(self):
@@ -105,14 +108,26 @@ class SameBits(Runs):
 
     def test_when_state_on_a_second_device_is_rolled_back_saved_and_restored(self):
         model, env = self.model("qwen35moe"), self.devices(1, 1) | ATTENTION
-        run = ["-m", model, "--tokens", "5,6,7", "--batch", 16, "--no-warm"]
+        run = ["-m", model, "--tokens", harness.token_list(TOKENS[:12]), "--batch", 16, "--no-warm"]
         want = self.json(*run, "-n", 6)["tokens"]
         script = harness.token_list([*want[:2], 9, *want[3:]])
         saving = ["--state-dir", self.scratch / "states", "-n", 6]
-        self.assertEqual(self.json(*run, *saving, "--draft-script", script, env=env)["tokens"], want)
+        self.assertEqual(
+            self.json(*run, *saving, "--draft-script", script, env=env)["tokens"], want
+        )
         again = self.json(*run, *saving, env=env)
         self.assertEqual(again["tokens"], want)
         self.assertGreater(again["reused_tokens"], 0)
+
+    def test_when_a_drafter_shares_the_main_device(self):
+        model, dump = self.altered("qwen35moe", nextn=True), self.scratch / "drafts.json"
+        run = ["-m", model, "--tokens", "5,6,7", "--mtp", "--dump-drafts", dump, "--no-warm"]
+        self.pulsar(*run, env=self.devices(1))
+        want = dump.read_text()
+        self.assertIn(
+            "holds the attention", self.pulsar(*run, env=self.devices(1, 1) | ATTENTION).stderr
+        )
+        self.assertEqual(dump.read_text(), want)
 
 
 @harness.on_cuda
@@ -138,7 +153,7 @@ class Detection(Runs):
     def test_an_integrated_gpu_is_unified_unless_that_is_turned_off(self):
         model, env = self.model("qwen3moe"), {"PULSAR_EMULATOR_INTEGRATED": 1}
         # Such a driver reports little as free once the page cache is full.
-        plan = self.pulsar("plan", model, env=env | {"PULSAR_EMULATOR_VRAM_GB": 0.02}).stdout
+        plan = self.pulsar("plan", model, env=env | {"PULSAR_EMULATOR_VRAM_GB": 0.06}).stdout
         self.assertRegex(plan, r"memory is unified\n\nUnified memory, of")
         self.assertEqual(self.placed(model, DECODING, env)[0]["roles"], ["main", "unified"])
         env["PULSAR_UNIFIED"] = 0
