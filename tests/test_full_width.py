@@ -2,19 +2,19 @@
 the GPU and is compared with the CPU back end. It writes gigabytes: set PULSAR_TEST_SHAPES."""
 
 import os
+import re
 
 import numpy as np
 
 import harness
 
-# Enough for every kind of layer, and for the most experts that any shape picks.
-LAYERS, EXPERTS = 4, 32
+# Enough for every kind of layer.
+LAYERS = 4
 TOKENS = range(1000, 38_000, 500)
 # A step of prefill and a short one, then single steps of decode.
 RUNS = [(TOKENS, 65), (TOKENS[:12], 1)]
-# The back ends round activations differently, which now and then flips a router's pick. That
-# changes one row a good deal, so the close limit is on the median row.
-TYPICAL_ERROR, WORST_ERROR = 0.05, 0.6
+# The back ends round activations differently.
+LIMIT = 0.05
 
 
 @harness.on_backends("gpu")
@@ -27,9 +27,12 @@ class FullWidth(harness.TestCase):
         return listed if wanted == "all" else wanted.split(",")
 
     def write(self, shape, path):
-        synth = ["synth", shape, "--layers", LAYERS]
-        routed = "_exps" in self.pulsar(*synth, "--dry-run").stdout
-        self.pulsar(*synth, *(["--experts", EXPERTS] if routed else []), "-o", path)
+        """Every expert is picked: rounding can flip a choice, and that would change a whole row."""
+        synth = ["synth", shape, "--layers", LAYERS, "-o", path]
+        self.pulsar(*synth, "--sparse")
+        picks = re.search(r"expert_used_count = (\d+)", self.pulsar("inspect", path).stdout)
+        path.unlink()
+        self.pulsar(*synth, *(["--experts", picks[1]] if picks else []))
 
     def errors(self, model, tokens, batch):
         """Each row's distance from the CPU's, relative to its size."""
@@ -46,7 +49,7 @@ class FullWidth(harness.TestCase):
                 typical, worst = np.median(errors), errors.max()
                 line = f"{shape} in steps of {batch}: median {typical:.1e}, worst {worst:.1e}"
                 print(line)
-                if not (typical < TYPICAL_ERROR and worst < WORST_ERROR):
+                if not worst < LIMIT:
                     failures.append(line)
             model.unlink()
         self.assertEqual(failures, [])
