@@ -30,7 +30,7 @@ class FullWidth(harness.TestCase):
         """Every expert is picked: rounding can flip a choice, and that would change a whole row."""
         synth = ["synth", shape, "--layers", LAYERS, "-o", path]
         self.pulsar(*synth, "--sparse")
-        picks = re.search(r"expert_used_count = (\d+)", self.pulsar("inspect", path).stdout)
+        picks = re.search(r"expert_used_count = ([1-9]\d*)", self.pulsar("inspect", path).stdout)
         path.unlink()
         self.pulsar(*synth, *(["--experts", picks[1]] if picks else []))
 

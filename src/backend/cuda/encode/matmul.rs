@@ -142,13 +142,14 @@ impl Encoder<'_> {
         argument.lanes = lanes as i32;
         argument.stage_groups = (stage_weights / 32) as i32;
         argument.stage_bytes = stage_bytes as i32;
+        let all_groups = self.rows * (cols / 32).next_multiple_of(lanes);
         let window_groups = match self.rows {
             1 => WINDOW_GROUPS.min(cols / 32),
-            rows => {
-                // An expert seldom has more than a few of the rows.
-                let most = if argument.jobs == 0 { 2 * WINDOW_GROUPS } else { WINDOW_GROUPS };
-                most.min(rows * (cols / 32).next_multiple_of(lanes))
-            }
+            // An expert seldom has more than a few of the rows.
+            _ if argument.jobs != 0 => WINDOW_GROUPS.min(all_groups),
+            // Held whole, they are fetched once for all of a block's tiles.
+            _ if all_groups <= 3 * WINDOW_GROUPS && self.path().traits.tensor_cores => all_groups,
+            _ => (2 * WINDOW_GROUPS).min(all_groups),
         };
         argument.window_groups = window_groups as i32;
         let window_bytes = window_groups * (32 + size_of::<GroupScale>()) + WINDOW_GAP as usize;
