@@ -17,6 +17,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 const PER_FORMAT: &str = "matmul";
 
 fn main() {
+    // A backtrace would bury the advice that follows bindgen's panic.
+    panic::set_hook(Box::new(|panic| eprintln!("{panic}")));
     if let Err(error) = build() {
         eprintln!("error: {error}");
         process::exit(1);
