@@ -22,7 +22,7 @@ class Absent(harness.TestCase):
             self.skipTest("there is a GPU")
         run = ["-m", self.model("llama"), "--tokens", 3]
         self.assertEqual(self.json(*run, env={"PULSAR_GPU": None})["backend"], "cpu")
-        self.assertRegex(self.refusal(*run, "--gpu", 0), "NVIDIA driver|no CUDA|cuInit")
+        self.assertRegex(self.refusal(*run, "--gpu", 0), "NVIDIA driver|cuInit")
 
 
 @harness.on_backends("emulated")

@@ -75,11 +75,12 @@ impl Gpu {
 
     /// How many cards this build can use, or why it can use none.
     pub fn count() -> Result<usize> {
+        let count = cuda::device_count()?;
         if FATBINS.is_empty() {
             let error = Error::new("this build has no CUDA kernels");
             return Err(error.cure("build with `make`, which fetches nvcc"));
         }
-        cuda::device_count()
+        Ok(count)
     }
 
     pub fn open(index: usize) -> Result<Self> {
