@@ -13,6 +13,8 @@ use crate::plan::Plan;
 const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
 /// What an op takes on a GPU beyond the time to read its weights.
 const OP_LATENCY_S: f64 = 3.8e-6;
+/// The same on the CPU, where threads join after each op and prefetching starts afresh.
+const CPU_OP_S: f64 = 12e-6;
 /// A layer's few misses seldom split evenly between the bus and the CPU lane.
 const LANE_EFFICIENCY: f64 = 0.6;
 /// A cache that learns as it goes never holds just the hottest experts, and loses hits for its misses.
@@ -69,7 +71,9 @@ impl Forecast {
             Some((gpu, vram)) => {
                 gpu_time_s(gpu, plan, placement, &traffic, vram.overflow_bytes() as f64, options)?
             }
-            None => Probe::small(placement)?.product_time_s(plan),
+            None => {
+                Probe::small(placement)?.product_time_s(plan) + plan.ops.len() as f64 * CPU_OP_S
+            }
         };
         Ok(Self { traffic, from_census, disk, tokens_per_s: 1.0 / (compute_s + disk_s) })
     }
