@@ -46,8 +46,9 @@ impl Sums {
     fn line(&self) -> Line {
         let determinant = self.one * self.qq - self.q * self.q;
         let offset = (self.qq * self.x - self.q * self.qx).over(determinant);
-        // With all codes equal the determinant is rounding noise, and any offset does.
-        let offset = determinant.below(self.one * self.qq * 1e-5).select(0.0, offset).min(0.0);
+        // With all codes equal the determinant is rounding noise. Only the offset can go below 0.
+        let sound = (self.one * self.qq * 1e-5).below(determinant);
+        let offset = sound.select(offset, self.x.over(self.one)).min(0.0);
         Line { scale: (self.qx - offset * self.q).over(self.qq).max(0.0), offset }
     }
 }
