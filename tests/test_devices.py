@@ -71,6 +71,14 @@ class SameBits(Runs):
         env = self.devices(cap_for(needed) - 0.3 * size_gib(model), 1)
         self.assert_same(model, PREFILLING, ["main", "layers"], env=env)
 
+    def test_with_dense_weights_that_overflow_into_host_memory(self):
+        model, on_one = self.model("quant-q8_0"), self.devices(1) | NO_CACHES
+        (whole,) = self.placed(model, PREFILLING, on_one)
+        short = self.devices(cap_for(whole["used_bytes"] - 2**30 / 32) - 0.1 * size_gib(model))
+        plan = self.pulsar("plan", model, "--ctx", 64, "--batch", 17, env=short | NO_CACHES)
+        self.assertIn("dense weights stay in RAM", plan.stderr)
+        self.assert_same(model, PREFILLING, ["main"], env=short | NO_CACHES)
+
     def test_with_a_resident_set_beside_the_cache_and_the_cpu_lane(self):
         model, roles = self.model("quant-q8_0"), ["main", "resident"]
         env = self.devices(1, 1) | {"PULSAR_DEV_CACHE_GB": 0.5 * size_gib(model), "PULSAR_CPU": 1}
