@@ -1,11 +1,19 @@
 """A saved state survives signals, damage and other processes, and never changes an answer."""
 
+import os
+import shutil
 import signal
 import subprocess
 
 import harness
 
 PROMPT = list(range(3, 43))
+VERSION_1 = {
+    "deepseek4": ("175571be2d300908-2a8311a8bbf0c957", 289352),
+    "gemma4": ("7f56e01a379e717b-18b61712f554ae64", 57416),
+    "glm-dsa": ("24ea0f5d775db7a0-2fd60c95758e9b3d", 21560),
+    "qwen35moe": ("9ac5432d71ef74bd-31b5f57e654310dc", 3264584),
+}
 
 
 class SavedStates(harness.TestCase):
@@ -48,3 +56,25 @@ class SavedStates(harness.TestCase):
         said = self.start("-n", 2).communicate(timeout=harness.HANG_SECONDS)[1]
         self.assertIn(b"note: discarding the saved state", said)
         self.assertNotIn(b"reused", said)
+
+
+class Upgrades(harness.TestCase):
+    """What an earlier release saved must go on working. `states/` is never to be written again."""
+
+    def undated(self, name):
+        model = self.model(name)
+        os.utime(model, (0, 0))
+        return ["-m", model, "--batch", 1, "--no-warm", "--ignore-eos"]
+
+    def test_a_file_of_version_1_is_resumed(self):
+        folder = shutil.copytree(harness.TESTS / "states", self.scratch / "states")
+        run = [*self.undated("qwen3moe"), "--tokens", "3,4,5,6,7,8", "-n", 4]
+        resumed = self.json(*run, "--state-dir", folder)
+        self.assertEqual(resumed["reused_tokens"], 4)
+        self.assertEqual(resumed["tokens"], self.json(*run)["tokens"])
+
+    def test_other_kinds_of_state_keep_their_names_and_sizes(self):
+        for name, want in VERSION_1.items():
+            folder = self.scratch / name
+            self.pulsar(*self.undated(name), "--tokens", "3,4,5,6", "-n", 1, "--state-dir", folder)
+            self.assertEqual([(path.stem, path.stat().st_size) for path in folder.iterdir()], [want])

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::plan::{State, StateId, StateShape};
+use crate::plan::{KvFormat, State, StateId, StateShape};
 
 /// Bounds the buffer through which state is copied.
 const PIECE_BYTES: usize = 4 << 20;
@@ -90,10 +90,29 @@ impl Layout {
         bytes_of(&self.fleeting(self.shape.context))
     }
 
-    /// Equal for two layouts exactly when one can read what the other saved.
+    /// Equal for two layouts exactly when one can read what the other saved. It goes into the names
+    /// of users' files, so its wording must not change.
     pub fn describe(&self) -> String {
-        let lasting: Vec<bool> = self.states.iter().map(|s| self.reach_of(s).is_none()).collect();
-        format!("{:?} {:?} {lasting:?}", self.shape.kv, self.states)
+        let kv = match self.shape.kv {
+            KvFormat::F32 => "f32",
+            KvFormat::F16 => "f16",
+            KvFormat::Fp8 => "fp8",
+            KvFormat::Q8 => "q8",
+            KvFormat::Q4 => "q4",
+        };
+        let describe = |state: &State| {
+            let (kind, extent) = match *state {
+                State::Cache { window, .. } => ("cache", window.unwrap_or(0)),
+                State::Pooled { stride, .. } => ("pooled", stride),
+                State::Index { stride, .. } => ("index", stride),
+                State::Recent { depth, .. } => ("recent", depth),
+                State::Port { .. } => ("port", 0),
+                State::Recurrent { journal, .. } => ("recurrent", journal),
+            };
+            let kept = if self.reach_of(state).is_none() { "all" } else { "some" };
+            format!(", {kind} {} {extent} {kept}", state.width())
+        };
+        self.states.iter().map(describe).fold(kv.into(), |text: String, more| text + &more)
     }
 }
 

@@ -62,8 +62,6 @@ impl Engine {
         }
         plan.spread_only_for(options.kv);
         let drafter = options.speculation.drafter(&model, &mut plan)?;
-        // Taken before look-ahead is added, which changes no state.
-        let computation = format!("{:?} {:?}", plan.ops, options.dense_format);
         let mut placement = Placement::new(&model, &plan, &cards.offers, options)?;
         let place =
             |drafter| Placed::new(drafter, (&model, &plan), &mut placement, &cards.offers, options);
@@ -90,8 +88,9 @@ impl Engine {
         let drafters = drafter.as_ref().map_or(&[][..], |drafter| &drafter.plan().states);
         let layout = Layout::new(&[&states, drafters].concat(), budget.shape);
         let directory = options.state_dir.as_ref().map(|path| {
-            let owner = (StateDir::identify(&model.gguf)?, computation);
-            StateDir::open(path, options.state_dir_cap, owner, &layout)
+            let dense = options.dense_format.map_or("as stored", |format| format.name());
+            let owner = format!("{} {} {dense}", StateDir::identify(&model.gguf)?, options.qat);
+            StateDir::open(path, options.state_dir_cap, &owner, &layout)
         });
         let archive = Archive::new(budget.parking_bytes, directory.transpose()?);
 

@@ -16,7 +16,7 @@ mod test_folder;
 pub use allocations::allocations_during;
 #[cfg(test)]
 pub use fuzz::{fuzz, fuzz_text};
-pub use hash::hash_bytes;
+pub use hash::{StableHash, hash_bytes};
 pub use progress::Progress;
 pub use rng::Rng;
 pub use size::{GIB, Size};

@@ -1,12 +1,12 @@
 //! Conversations on disk, so that prompt reuse survives a restart.
 //!
 //! A file is little-endian: the magic, a version, the owner's fingerprint, the outline (three
-//! counts, the tokens, the checkpoints' positions), the state, and a checksum of all that.
+//! counts, the tokens, the checkpoints' positions), the state, and a checksum of all that. Later
+//! releases must still find and read these files, so nothing in them may depend on the build.
 
 use std::fs::{self, DirBuilder, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufReader, Read, Seek, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -16,7 +16,7 @@ use crate::engine::sequence::{Outline, Sequence};
 use crate::error::{Context, Error, Result, ensure, note};
 use crate::gguf::Gguf;
 use crate::sys::files::write_atomically;
-use crate::util::Size;
+use crate::util::{Size, StableHash, hash_bytes};
 
 const MAGIC: &[u8; 8] = b"PULSARST";
 const VERSION: u32 = 1;
@@ -34,11 +34,11 @@ pub struct StateDir {
 }
 
 /// A writer that sums what passes through it.
-struct Summing<W>(W, DefaultHasher);
+struct Summing<W>(W, StableHash);
 
 impl<W: Write> Write for Summing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&written| self.1.write(&bytes[..written]))
+        self.0.write(bytes).inspect(|&written| self.1 = self.1.and(&bytes[..written]))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -50,24 +50,26 @@ impl StateDir {
     /// Sets a model apart from its fine-tunes, and from itself after an edit.
     pub fn identify(gguf: &Gguf) -> Result<u64> {
         const SAMPLES: usize = 64;
-        let mut hasher = DefaultHasher::new();
+        let mut hash = StableHash::EMPTY;
         for shard in gguf.shards() {
-            (shard.len_bytes, fs::metadata(&shard.path)?.modified().ok()).hash(&mut hasher);
+            let about = fs::metadata(&shard.path)?;
+            let numbers = [shard.len_bytes as i64, about.mtime(), about.mtime_nsec()];
+            hash = hash.and(numbers.map(i64::to_le_bytes).as_flattened());
         }
         for tensor in gguf.tensors().iter().step_by(gguf.tensors().len() / SAMPLES + 1) {
             let mut sample = vec![0; tensor.bytes().min(256)];
             gguf.read_at(tensor.shard, tensor.offset, &mut sample)?;
-            (&tensor.name, sample).hash(&mut hasher);
+            hash = hash.and(tensor.name.as_bytes()).and(&sample);
         }
-        Ok(hasher.finish())
+        Ok(hash.0)
     }
 
     /// `owner` stands for the model and for what is computed with it.
-    pub fn open(path: &Path, capacity: Size, owner: impl Hash, layout: &Layout) -> Result<Self> {
+    pub fn open(path: &Path, capacity: Size, owner: &str, layout: &Layout) -> Result<Self> {
         // The files hold what was said, so a new directory is private.
         let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
         created.context(|| format!("cannot use {} as the state directory", path.display()))?;
-        let fingerprint = hash((env!("CARGO_PKG_VERSION"), VERSION, owner, layout.describe()));
+        let fingerprint = hash_bytes(format!("{VERSION} {owner} {}", layout.describe()).as_bytes());
         Ok(Self { path: path.into(), capacity_bytes: capacity.0, fingerprint })
     }
 
@@ -128,10 +130,10 @@ impl StateDir {
     ) -> Result<(Outline, BufReader<File>)> {
         let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
         let summed_bytes = file.get_ref().metadata()?.len().saturating_sub(CHECKSUM_BYTES);
-        let (mut sum, mut stored) = (Summing(io::sink(), DefaultHasher::new()), [0; 8]);
+        let (mut sum, mut stored) = (Summing(io::sink(), StableHash::EMPTY), [0; 8]);
         io::copy(&mut file.by_ref().take(summed_bytes), &mut sum)?;
         file.read_exact(&mut stored)?;
-        ensure!(sum.1.finish().to_le_bytes() == stored, "its checksum is wrong");
+        ensure!(sum.1.0.to_le_bytes() == stored, "its checksum is wrong");
         file.rewind()?;
         Ok((self.read_outline(&mut file, layout)?, file))
     }
@@ -170,13 +172,13 @@ impl StateDir {
             let error = Error::new(format!("it takes {size}, and the directory may hold {cap}"));
             return Err(error.cure("raise --state-gb"));
         };
-        let name = format!("{:016x}-{:016x}.{EXTENSION}", self.fingerprint, hash(&outline.tokens));
+        let name = format!("{:016x}-{:016x}.{EXTENSION}", self.fingerprint, hash_bytes(&header));
         let path = self.path.join(name);
         let written = write_atomically(&path, |file| -> Result<()> {
-            let mut out = Summing(file, DefaultHasher::new());
+            let mut out = Summing(file, StableHash::EMPTY);
             out.write_all(&header)?;
             sequence.save(&mut out)?;
-            Ok(out.0.write_all(&out.1.finish().to_le_bytes())?)
+            Ok(out.0.write_all(&out.1.0.to_le_bytes())?)
         });
         written.context(|| path.display())?;
         earlier.retain(|(other, older)| *other != path && older.is_continued_by(&outline.tokens));
@@ -201,12 +203,6 @@ impl StateDir {
             }
         }
     }
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 fn read_numbers(file: &mut impl Read, count: usize) -> Result<Vec<u32>> {

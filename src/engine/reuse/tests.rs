@@ -1,12 +1,11 @@
 use std::fs;
-use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 
 use super::*;
 use crate::engine::layout::Layout;
 use crate::engine::toy::Toy;
 use crate::plan::{KvFormat, State, StateShape};
-use crate::util::{Rng, Size, fuzz};
+use crate::util::{Rng, Size, fuzz, hash_bytes};
 
 const PLAIN: State = State::Cache { width: 8, window: None };
 const WINDOWED: State = State::Cache { width: 8, window: Some(5) };
@@ -191,9 +190,7 @@ fn a_fuzzed_state_with_a_right_checksum_never_fails_a_prompt() {
     let path = folder.files().remove(0);
     let sound = fs::read(&path).unwrap();
     fuzz("engine/reuse", 500, [&sound[..sound.len() - 8]], |bytes| {
-        let mut sum = DefaultHasher::new();
-        sum.write(bytes);
-        fs::write(&path, [bytes, &sum.finish().to_le_bytes()].concat()).unwrap();
+        fs::write(&path, [bytes, &hash_bytes(bytes).to_le_bytes()].concat()).unwrap();
         let mut session = open();
         let directory = session.archive.directory.take().unwrap();
         let checked = directory.open_checked(&path, &session.sequence.layout);
