@@ -29,7 +29,7 @@ impl<'a> ReadAhead<'a> {
         Self { gguf, extents: plan.tensors.iter().filter_map(extent).collect() }
     }
 
-    /// Runs `load`, and leaves nothing in the page cache.
+    /// Runs `load`. The caller drops what is then left in the page cache.
     pub fn during<T>(self, load: impl FnOnce() -> T) -> T {
         let (shards, done) = (self.gguf.shards(), AtomicBool::new(false));
         let ask = || {
@@ -39,14 +39,12 @@ impl<'a> ReadAhead<'a> {
                 }
             }
         };
-        let loaded = thread::scope(|scope| {
+        thread::scope(|scope| {
             // Without the thread, loading is only slower.
             let _ = thread::Builder::new().name("read-ahead".into()).spawn_scoped(scope, ask);
             let loaded = load();
             done.store(true, Relaxed);
             loaded
-        });
-        self.extents.iter().for_each(|&(shard, offset, bytes)| shards[shard].forget(offset, bytes));
-        loaded
+        })
     }
 }
