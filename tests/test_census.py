@@ -1,5 +1,6 @@
 """The census that a run leaves beside its model, and the hotlists made from it."""
 
+import contextlib
 import os
 import re
 import resource
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import harness
+import serving
 
 TOKENS = harness.token_list(range(3, 23))
 SMALL_CACHES = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0}
@@ -27,12 +29,18 @@ def counts(text):
     return np.array([row.split() for row in rows], dtype=int)
 
 
+def has_signal(pid, field, number):
+    """Whether a signal is in a mask of a process, such as SigCgt (caught) or ShdPnd (pending)."""
+    mask = re.search(rf"{field}:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(mask, 16) >> (number - 1) & 1
+
+
 class Runs(harness.TestCase):
     def run_prompt(self, model, *arguments, **options):
         return self.pulsar("-m", model, "--tokens", TOKENS, "-n", 1, *arguments, **options)
 
-    def start(self, model, *arguments):
-        command = [harness.BINARY, "-m", model, "--tokens", TOKENS, *arguments]
+    def start(self, model, *arguments, within=()):
+        command = [*within, harness.BINARY, "-m", model, "--tokens", TOKENS, *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(command, env=self.environment(SMALL_CACHES), **pipes)
 
@@ -123,6 +131,41 @@ class Census(Runs):
         want = np.zeros_like(once)
         want[1, 2] = 77
         np.testing.assert_array_equal(counts(self.pulsar("hotlist", "-m", model).stdout), want)
+
+
+class Signals(Runs):
+    def insist(self, run, pid):
+        """Sends SIGTERM until the run ends."""
+        serving.wait_for(lambda: has_signal(pid, "SigCgt", signal.SIGTERM))
+        with contextlib.suppress(ProcessLookupError):
+            serving.wait_for(lambda: run.poll() is not None or os.kill(pid, signal.SIGTERM))
+
+    def test_one_that_timeout_sends_twice_still_saves_the_census(self):
+        model = self.model("qwen3moe")
+        with self.start(model, "-n", "2000", "--ignore-eos", "--disk-faults", "slow=30") as run:
+            run.stdout.read(1)
+            run.terminate()
+            while has_signal(run.pid, "ShdPnd", signal.SIGTERM):
+                pass
+            run.terminate()
+            run.communicate(timeout=harness.HANG_SECONDS)
+        self.assertTrue(census_of(model).exists())
+
+    def test_a_later_one_ends_a_run_that_is_stuck(self):
+        with self.start(self.model("qwen3moe"), "--disk-faults", "stall=1:200000") as run:
+            self.insist(run, run.pid)
+        self.assertEqual(run.returncode, -signal.SIGTERM)
+
+    def test_it_does_so_for_the_first_process_of_a_container_too(self):
+        container = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+        probe = " ".join([*container, "cat /proc/thread-self/children"])
+        if subprocess.getstatusoutput(probe)[0]:
+            self.skipTest("PID namespaces are not available")
+        stuck = ["--disk-faults", "stall=1:200000"]
+        with self.start(self.model("qwen3moe"), *stuck, within=container) as run:
+            children = Path(f"/proc/{run.pid}/task/{run.pid}/children")
+            self.insist(run, int(serving.wait_for(children.read_text)))
+        self.assertEqual(run.returncode, 128 + signal.SIGTERM)
 
 
 class Hotlists(Runs):

@@ -1,11 +1,23 @@
 //! Turns SIGINT and SIGTERM into a request to stop, so that work in hand can be saved.
 
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::UNIX_EPOCH;
 
-static RECEIVED: AtomicI32 = AtomicI32::new(0);
+/// `timeout` sends its signal twice, to us and to our group, so a repeat this soon is no second one.
+const ECHO_MS: u64 = 250;
+
+/// The first signal in the low byte and its time in milliseconds above that, or 0.
+static RECEIVED: AtomicU64 = AtomicU64::new(0);
+
+fn signal_of(received: u64) -> i32 {
+    (received & 0xff) as i32
+}
 
 extern "C" fn on_signal(signal: i32) {
-    if RECEIVED.swap(signal, SeqCst) != 0 {
+    let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    if let Err(first) = RECEIVED.compare_exchange(0, now_ms << 8 | signal as u64, SeqCst, SeqCst)
+        && (signal_of(first) != signal || now_ms.abs_diff(first >> 8) > ECHO_MS)
+    {
         die_of(signal);
     }
 }
@@ -34,20 +46,26 @@ pub fn stop_requested() -> bool {
 
 /// Forgets a SIGINT that has been dealt with, and says whether there was one. A SIGTERM stays.
 pub fn take_interrupt() -> bool {
-    RECEIVED.compare_exchange(libc::SIGINT, 0, SeqCst, SeqCst).is_ok()
+    let received = RECEIVED.load(SeqCst);
+    signal_of(received) == libc::SIGINT
+        && RECEIVED.compare_exchange(received, 0, SeqCst, SeqCst).is_ok()
 }
 
 /// If a signal was caught, ends the process by it, as a calling shell expects.
 pub fn exit_if_stopped() {
-    match RECEIVED.load(SeqCst) {
+    match signal_of(RECEIVED.load(SeqCst)) {
         0 => {}
         signal => die_of(signal),
     }
 }
 
 fn die_of(signal: i32) {
-    // SAFETY: neither call takes a pointer, and both may be made from a signal handler.
+    // SAFETY: no call takes a pointer, and all may be made from a signal handler.
     unsafe {
+        // A container's first process is immune to signals that it does not handle.
+        if libc::getpid() == 1 {
+            libc::_exit(128 + signal);
+        }
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
