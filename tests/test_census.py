@@ -168,6 +168,22 @@ class Signals(Runs):
         self.assertEqual(run.returncode, 128 + signal.SIGTERM)
 
 
+class Serving(serving.TestCase):
+    def test_a_server_saves_it_in_a_pause(self):
+        self.serve().chat()
+        serving.wait_for(census_of(self.scratch / "scripted.gguf").exists)
+
+    def test_a_save_that_failed_is_made_up_for(self):
+        census = census_of(self.scratch / "scripted.gguf")
+        census.mkdir()
+        server = self.serve()
+        server.chat()
+        serving.wait_for(lambda: "cannot be written" in server.log())
+        census.rmdir()
+        server.stop()
+        self.assertGreater(counts(census.read_text()).sum(), 0)
+
+
 class Hotlists(Runs):
     def exported(self):
         hotlist = self.scratch / "shared.hotlist"

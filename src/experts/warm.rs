@@ -161,6 +161,7 @@ pub struct WarmStart {
     counts: Vec<u64>,
     /// How many of each expert's picks are in the file, or `None` if we write no census.
     saved: Option<Vec<u64>>,
+    has_failed: bool,
 }
 
 impl WarmStart {
@@ -183,7 +184,7 @@ impl WarmStart {
         let zeroes = || vec![0; lists.catalog.len()];
         let counts = seed.map_or_else(zeroes, |seed| seed.counts(&lists.catalog));
         let saved = keep_census.then(zeroes);
-        Ok(Self { lists, usage, counts, saved })
+        Ok(Self { lists, usage, counts, saved, has_failed: false })
     }
 
     /// For [`Heat::seed`](super::Heat::seed). All zero on a cold start.
@@ -197,14 +198,15 @@ impl WarmStart {
     }
 
     /// Adds the picks since the last save to the census. If that fails, as in a read-only folder,
-    /// it says so and does not try again.
+    /// it says so once, and the picks wait for the next save.
     pub fn save(&mut self) {
-        let Some(saved) = self.saved.take() else { return };
+        let Some(saved) = &mut self.saved else { return };
         let picks: Vec<u64> = self.lists.catalog.ids().map(|id| self.usage.picks(id)).collect();
-        let added: Vec<u64> = picks.iter().zip(&saved).map(|(now, before)| now - before).collect();
-        let outcome = if picks == saved { Ok(()) } else { self.lists.add_to_census(&added) };
+        let added: Vec<u64> = picks.iter().zip(&*saved).map(|(now, before)| now - before).collect();
+        let outcome = if picks == *saved { Ok(()) } else { self.lists.add_to_census(&added) };
         match outcome {
-            Ok(()) => self.saved = Some(picks),
+            Ok(()) => *saved = picks,
+            Err(_) if std::mem::replace(&mut self.has_failed, true) => {}
             Err(error) => note!(
                 "note: the next start will be no warmer, as {} cannot be written: {error}",
                 self.lists.census_path().display()
