@@ -1,7 +1,9 @@
 """However the disk behaves, a run gives the same logits or one clear error."""
 
 import ctypes
+import errno
 import os
+import platform
 import struct
 import subprocess
 
@@ -12,17 +14,19 @@ import harness
 TOKENS = range(3, 27)
 STREAMED = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0, "PULSAR_NO_WARM": 1}
 IO_URING_CALLS = {"setup": 425, "enter": 426}
+PREAD = {"x86_64": 17, "aarch64": 67}[platform.machine()]
 
 
-def forbid(call):
-    """Makes a system call fail with EPERM from here on, as a container's seccomp profile does."""
-    load_number, skip_unless_equal, answer = 0x20, 0x15, 0x06
-    program = [
-        (load_number, 0, 0, 0),
-        (skip_unless_equal, 0, 1, call),
-        (answer, 0, 0, 0x0005_0001),
-        (answer, 0, 0, 0x7FFF_0000),
-    ]
+def forbid(call, error, arguments):
+    """Makes a system call fail from here on, as a container's seccomp profile does.
+
+    `arguments` narrows that to calls with these 32-bit values, by index.
+    """
+    load, skip_unless_equal, answer = 0x20, 0x15, 0x06
+    words = [(0, call)] + [(16 + 8 * index, value) for index, value in arguments.items()]
+    program = [(answer, 0, 0, 0x0005_0000 | error), (answer, 0, 0, 0x7FFF_0000)]
+    for offset, value in words:
+        program[:0] = [(load, 0, 0, offset), (skip_unless_equal, 0, len(program) - 1, value)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *op) for op in program))
     prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
     no_new_privileges, set_seccomp, by_filter = 38, 22, word(2)
@@ -60,23 +64,42 @@ class Faults(Streaming):
 
 
 class Fallbacks(Streaming):
+    def stream_without(self, model, call, error, arguments):
+        if "O_DIRECT" in self.stream(model)[1]:
+            self.skipTest("the temporary folder has no O_DIRECT to fall back from")
+        try:
+            return self.stream(model, preexec_fn=lambda: forbid(call, error, arguments))
+        except subprocess.SubprocessError as failure:
+            if "preexec_fn" not in str(failure):
+                raise
+            self.skipTest("seccomp filters are not available")
+
+    def start_endless(self, model):
+        """A run that has given its first token, and goes on reading experts."""
+        endless = ["--tokens", "3,4", "-n", "2000", "--ignore-eos", "--disk-faults", "slow=2"]
+        command = [harness.BINARY, "-m", model, *endless]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        run = subprocess.Popen(command, env=self.environment(STREAMED), **pipes)
+        run.stdout.read(1)
+        return run
+
     def test_a_refusal_of_direct_reads_is_noted_once_for_all_shards(self):
         model = self.model("split")
         got, notes = self.stream(model, "--disk-faults", "no-direct")
         self.assertEqual(notes.count("using buffered reads"), 1, notes)
         np.testing.assert_array_equal(got, self.cached(model))
 
+    def test_direct_reads_refused_only_at_the_first_read_fall_back_too(self):
+        model = self.model("qwen3moe")
+        first_sector = {2: 4096, 3: 0}
+        got, notes = self.stream_without(model, PREAD, errno.EINVAL, first_sector)
+        self.assertEqual(notes.count("using buffered reads"), 1, notes)
+        np.testing.assert_array_equal(got, self.cached(model))
+
     def test_io_uring_forbidden_by_seccomp_falls_back_to_pread(self):
         model = self.model("qwen3moe")
-        if "O_DIRECT" in self.stream(model)[1]:
-            self.skipTest("the temporary folder has no O_DIRECT, so io_uring is not tried")
         for name, call in IO_URING_CALLS.items():
-            try:
-                got, notes = self.stream(model, preexec_fn=lambda call=call: forbid(call))
-            except subprocess.SubprocessError as error:
-                if "preexec_fn" not in str(error):
-                    raise
-                self.skipTest("seccomp filters are not available")
+            got, notes = self.stream_without(model, call, errno.EPERM, {})
             self.assertEqual(notes.count("using pread threads"), 1, f"{name}: {notes}")
             np.testing.assert_array_equal(got, self.cached(model))
 
@@ -87,12 +110,16 @@ class Fallbacks(Streaming):
 
     def test_a_file_truncated_while_running_is_named(self):
         model = self.model("qwen3moe")
-        endless = ["--tokens", "3,4", "-n", "2000", "--ignore-eos", "--disk-faults", "slow=2"]
-        command = [harness.BINARY, "-m", model, *endless]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen(command, env=self.environment(STREAMED), **pipes) as run:
-            run.stdout.read(1)
+        with self.start_endless(model) as run:
             os.truncate(model, 5000)
             stderr = run.communicate(timeout=harness.HANG_SECONDS)[1].decode()
         self.assertEqual((run.returncode, stderr.count("error:")), (1, 1), stderr)
         self.assertIn(f"{model.name} was truncated while in use", stderr)
+
+    def test_a_file_overwritten_while_running_gets_a_warning(self):
+        model = self.model("qwen3moe")
+        with self.start_endless(model) as run, open(model, "r+b", buffering=0) as file:
+            file.write(model.read_bytes())
+            warning = next((line for line in run.stderr if b"modified" in line), b"")
+            run.kill()
+        self.assertIn(f"{model.name} was modified while in use", warning.decode())

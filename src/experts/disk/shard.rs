@@ -3,9 +3,11 @@
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant, SystemTime};
 
-use super::Io;
 use super::queue::Piece;
+use super::{Io, POISONED};
 use crate::error::{Context, Error, Result, note};
 use crate::experts::Options;
 use crate::sys::files::{SECTOR_BYTES, UncachedFile};
@@ -14,12 +16,16 @@ use crate::util::Size;
 /// A read that brings nothing this many times in a row has failed.
 const MAX_FRUITLESS_CALLS: u32 = 64;
 const USUAL_HOLE_BYTES: u64 = 64 << 10;
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Shard {
     pub file: UncachedFile,
     /// Shards on one device share a number. Numbers start at 0 and have no gaps.
     pub drive: usize,
     path: PathBuf,
+    modified: Option<SystemTime>,
+    /// When `modified` was last found to hold, or `None` once it has changed.
+    checked: Mutex<Option<Instant>>,
 }
 
 /// Returns the shards, and how many drives they are on.
@@ -43,7 +49,8 @@ pub fn open_all(paths: &[impl AsRef<Path>], options: &Options) -> Result<(Vec<Sh
             devices.push(device);
             devices.len() - 1
         });
-        shards.push(Shard { file, drive, path: path.to_owned() });
+        let (modified, checked) = (metadata.modified().ok(), Mutex::new(Some(Instant::now())));
+        shards.push(Shard { file, drive, path: path.to_owned(), modified, checked });
     }
     if let Some((path, error)) = refusal {
         note!("note: O_DIRECT is refused for {}: {error}; using buffered reads", path.display());
@@ -71,6 +78,7 @@ impl Shard {
         };
         self.file.forget(piece.file_offset, bytes);
         if bytes >= piece.needed_bytes {
+            self.warn_of_change();
             return Ok(true);
         }
         // A direct read can resume only at a sector's start.
@@ -86,6 +94,23 @@ impl Shard {
             Ok(end) if end < needed_end => Err(self.truncation(end)),
             _ if piece.fruitless_calls < MAX_FRUITLESS_CALLS => Ok(false),
             _ => Err(self.failure(piece, io::Error::other("the read makes no progress"))),
+        }
+    }
+
+    /// Reads of a file that was overwritten succeed, with another model's bytes. It is no error,
+    /// since the file may only have been touched or restored.
+    fn warn_of_change(&self) {
+        let mut checked = self.checked.lock().expect(POISONED);
+        if checked.take_if(|time| time.elapsed() >= CHECK_EVERY).is_none() {
+            return;
+        }
+        match self.file.metadata().and_then(|metadata| metadata.modified()) {
+            Ok(modified) if self.modified.is_some_and(|at_open| at_open != modified) => note!(
+                "warning: {} was modified while in use\n  \
+                 if its contents changed, the answers are wrong until Pulsar is started again",
+                self.path.display()
+            ),
+            _ => *checked = Some(Instant::now()),
         }
     }
 
