@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 
 import harness
+import serving
 
 TOKENS = range(3, 27)
 STREAMED = {"PULSAR_CACHE_GB": 0, "PULSAR_DEV_CACHE_GB": 0, "PULSAR_NO_WARM": 1}
@@ -61,6 +62,24 @@ class Faults(Streaming):
         error = self.refusal("-m", model, "--tokens", "3,4", "-n", 64, *faulty, env=STREAMED)
         self.assertIn("cannot read an expert", error)
         self.assertIn(model.name, error)
+
+
+@harness.on_each_backend
+class Recovery(harness.TestCase):
+    def test_a_request_that_a_failed_read_ended_is_exact_when_sent_again(self):
+        model = self.model("qwen35moe")  # A failed step spoils its recurrent state.
+        path = "/v1/completions"
+        body = {"prompt": [3], "max_tokens": 6, "temperature": 0, "logprobs": 2}
+
+        def serve(*faults):
+            settings = ["--ctx", 64, "--no-prefetch", *faults]
+            return serving.Server(self, model, *settings, env=STREAMED)
+
+        want = serve().json(path, body)["choices"]
+        for read in 2, 100:
+            server = serve("--disk-faults", f"fail={read}")
+            server.fetch(path, body, status=500)
+            self.assertEqual(server.json(path, body)["choices"], want)
 
 
 class Fallbacks(Streaming):
