@@ -92,6 +92,15 @@ class Safetensors(QuantCase):
         index.write_text(index.read_text().replace("model-00002", "../model-00002"))
         self.assertIn("../model-00002", self.refused(index.parent, "--delete-shards"))
 
+    def test_a_folder_that_is_still_downloading_is_refused(self):
+        folder = self.folder(shards=3)
+        shard = folder / "model-00002-of-00003.safetensors"
+        shard.with_name(f"{shard.name}.aria2").touch()
+        self.assertIn("unfinished download", self.refused(folder, "--delete-shards"))
+        for path in (shard, folder / "model.safetensors.index.json"):
+            path.unlink()
+        self.assertIn("only 2 of 3 shards", self.refused(folder))
+
     def test_a_damaged_header_never_crashes_it(self):
         path = self.folder() / "model.safetensors"
         sound = path.read_bytes()

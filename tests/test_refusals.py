@@ -41,10 +41,20 @@ class Files(harness.TestCase):
         os.truncate(model, length)
         with open(model, "rb") as file:
             if file.seek(0, os.SEEK_HOLE) < length:
-                said = self.pulsar("-m", model, "-p", "a", status=(0, 1)).stderr
-                self.assertRegex(said, "warning: .* is empty, as in an unfinished download")
+                quant = ["quant", "-o", self.scratch / "out.gguf", "--allow-requantize", "-i"]
+                for command in (["-p", "a", "-m"], ["inspect"], quant):
+                    said = self.pulsar(*command, model, status=(0, 1)).stderr
+                    self.assertRegex(said, "warning: .* is empty, as in an unfinished download")
         model.with_name(f"{model.name}.aria2").touch()
         self.refused(model, "unfinished download")
+
+    def test_a_file_in_pieces_that_have_not_been_joined(self):
+        model = self.model("llama")
+        whole = model.read_bytes()
+        for number, contents in [(1, whole[:100_000]), (2, whole[100_000:])]:
+            piece = model.with_name(f"{model.name}.part{number}of2")
+            piece.write_bytes(contents)
+            self.refused(piece, f"piece {number} of 2", f"cat {model}.part* > {model}")
 
     def test_links_with_odd_names_into_a_download_cache(self):
         first = self.model("split")

@@ -7,7 +7,7 @@ use super::common::{JSON, MODEL};
 use super::tensor_table::{write_tensors, write_totals};
 use super::{Args, Command, Group};
 use crate::error::Result;
-use crate::gguf::{self, Gguf, Number};
+use crate::gguf::{self, Gguf, Number, download};
 use crate::json::{self, object};
 use crate::util::Size;
 
@@ -30,7 +30,9 @@ fn run(args: &Args) -> Result<()> {
         write_text(&model, &mut out)?;
     }
     out.flush()?;
-    model.check_complete()
+    model.check_complete()?;
+    model.shards().iter().for_each(|shard| download::warn_of_holes(&shard.path));
+    Ok(())
 }
 
 fn write_text(model: &Gguf, out: &mut impl Write) -> io::Result<()> {

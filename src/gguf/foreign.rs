@@ -1,8 +1,7 @@
 //! Says what a file is when it is not the GGUF that the user took it for.
 
+use super::download::DOWNLOAD_AGAIN;
 use crate::error::Error;
-
-pub(super) const DOWNLOAD_AGAIN: &str = "finish or repeat the download";
 
 /// `start` is the file's first bytes, which are not the GGUF magic.
 pub(super) fn explain(start: &[u8]) -> Error {

@@ -2,7 +2,8 @@
 
 use std::io::{ErrorKind, Read};
 
-use super::foreign::{self, DOWNLOAD_AGAIN};
+use super::download::DOWNLOAD_AGAIN;
+use super::foreign;
 use super::tensor::MAX_RANK;
 use super::value::{ARRAY_ID, NumberType, Numbers, TEXT_ID};
 use super::{Metadata, Strings, TensorInfo, Value};

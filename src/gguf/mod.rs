@@ -1,5 +1,6 @@
 //! GGUF files: a model's metadata, and where each of its tensors is.
 
+pub mod download;
 mod foreign;
 mod header;
 mod metadata;

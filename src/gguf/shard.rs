@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::foreign::DOWNLOAD_AGAIN;
+use super::download::{self, DOWNLOAD_AGAIN};
 use super::header::Header;
 use super::{Metadata, TensorInfo};
 use crate::error::{Context, Error, Result, ensure};
@@ -28,7 +28,8 @@ impl Shard {
         let open = || -> Result<_> {
             let len_bytes = regular_file_len(path)?;
             let file = File::open(path)?;
-            let header = Header::parse(BufReader::with_capacity(1 << 16, &file))?;
+            let header = Header::parse(BufReader::with_capacity(1 << 16, &file))
+                .map_err(|error| download::unjoined(path).unwrap_or(error))?;
             Ok((Self { path: path.into(), len_bytes, file }, header))
         };
         open().context(|| path.display())
@@ -37,19 +38,13 @@ impl Shard {
     /// Fails unless the file holds all the data of `tensors`.
     pub fn check_complete(&self, tensors: &[TensorInfo]) -> Result<()> {
         let needed = tensors.iter().map(TensorInfo::end).max().unwrap_or(0);
-        let (path, len) = (self.path.display(), self.len_bytes);
-        if len < needed {
-            let message = format!("{path}: the file is truncated, at {len} of {needed} bytes");
-            return Err(Error::new(message).cure(DOWNLOAD_AGAIN));
+        let Self { path, len_bytes, .. } = self;
+        if *len_bytes < needed {
+            let message = format!("the file is truncated, at {len_bytes} of {needed} bytes");
+            let truncated = Error::new(message).cure(DOWNLOAD_AGAIN);
+            return Err(download::unjoined(path).unwrap_or(truncated)).context(|| path.display());
         }
-        // aria2 gives a file its full length at once, and removes this marker when it is done.
-        let mut marker = self.path.clone().into_os_string();
-        marker.push(".aria2");
-        if Path::new(&marker).exists() {
-            let message = format!("{path}: the .aria2 file beside it marks an unfinished download");
-            return Err(Error::new(message).cure("finish the download, or delete that marker"));
-        }
-        Ok(())
+        download::refuse_marked(path).context(|| path.display())
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {

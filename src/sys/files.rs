@@ -48,21 +48,6 @@ impl UncachedFile {
         self.file.metadata()
     }
 
-    /// How much of the file has never been written, where the file system can tell.
-    pub fn hole_bytes(&self) -> u64 {
-        let next = |from, kind| {
-            // SAFETY: the call takes no pointer, and no read depends on the position that it moves.
-            let found = unsafe { libc::lseek(self.file.as_raw_fd(), from, kind) };
-            (found >= from).then_some(found)
-        };
-        let (mut total, mut at, end) = (0, 0, next(0, libc::SEEK_END).unwrap_or(0));
-        while let Some(hole) = next(at, libc::SEEK_HOLE).filter(|&hole| hole < end) {
-            at = next(hole + 1, libc::SEEK_DATA).unwrap_or(end);
-            total += at - hole;
-        }
-        total as u64
-    }
-
     /// One `pread`, which may return fewer bytes.
     ///
     /// # Safety
@@ -127,6 +112,22 @@ pub fn sequential_read_rate(path: &Path, time: Duration) -> io::Result<f64> {
         totals.into_iter().sum::<io::Result<usize>>()
     })?;
     Ok(total_bytes as f64 / started.elapsed().as_secs_f64())
+}
+
+/// How much of a file has never been written, where the file system can tell, and its length.
+pub fn hole_bytes(path: &Path) -> io::Result<(u64, u64)> {
+    let file = File::open(path)?;
+    let next = |from, kind| {
+        // SAFETY: the call takes no pointer, and the descriptor is open.
+        let found = unsafe { libc::lseek(file.as_raw_fd(), from, kind) };
+        (found >= from).then_some(found)
+    };
+    let (mut total, mut at, end) = (0, 0, next(0, libc::SEEK_END).unwrap_or(0));
+    while let Some(hole) = next(at, libc::SEEK_HOLE).filter(|&hole| hole < end) {
+        at = next(hole + 1, libc::SEEK_DATA).unwrap_or(end);
+        total += at - hole;
+    }
+    Ok((total as u64, end as u64))
 }
 
 /// Whether two paths lead to one existing file, by whatever links.

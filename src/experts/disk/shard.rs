@@ -10,12 +10,11 @@ use super::queue::Piece;
 use super::{Io, POISONED};
 use crate::error::{Context, Error, Result, note};
 use crate::experts::Options;
+use crate::gguf::download;
 use crate::sys::files::{SECTOR_BYTES, UncachedFile};
-use crate::util::Size;
 
 /// A read that brings nothing this many times in a row has failed.
 const MAX_FRUITLESS_CALLS: u32 = 64;
-const USUAL_HOLE_BYTES: u64 = 64 << 10;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Shard {
@@ -42,8 +41,8 @@ pub fn open_all(paths: &[impl AsRef<Path>], options: &Options) -> Result<(Vec<Sh
                 UncachedFile::buffered(path).context(opening)?
             }
         };
+        download::warn_of_holes(path);
         let metadata = file.metadata().context(opening)?;
-        warn_of_holes(path, file.hole_bytes(), metadata.len());
         let device = metadata.dev();
         let drive = devices.iter().position(|&known| known == device).unwrap_or_else(|| {
             devices.push(device);
@@ -56,15 +55,6 @@ pub fn open_all(paths: &[impl AsRef<Path>], options: &Options) -> Result<(Vec<Sh
         note!("note: O_DIRECT is refused for {}: {error}; using buffered reads", path.display());
     }
     Ok((shards, devices.len()))
-}
-
-/// Some downloaders give a file its full length first. A few holes may just be weights of zero.
-fn warn_of_holes(path: &Path, hole_bytes: u64, file_bytes: u64) {
-    if hole_bytes > (file_bytes / 100).max(USUAL_HOLE_BYTES) {
-        let (path, size) = (path.display(), Size(hole_bytes));
-        note!("warning: {size} of {path} is empty, as in an unfinished download");
-        note!("  if the answers are nonsense, finish or repeat the download");
-    }
 }
 
 impl Shard {

@@ -116,12 +116,22 @@ fn list_unindexed_tensors(folder: &Path) -> Result<(Vec<PathBuf>, HashMap<String
         let error = Error::new(format!("{} has no safetensors files", folder.display()));
         return Err(error.cure(format!("download them, or only {INDEX} for --fetch-cmd")));
     }
+    if let Some(count) = shard_count(&files[0]).filter(|&count| count > files.len()) {
+        let (folder, found) = (folder.display(), files.len());
+        let error = Error::new(format!("{folder} has only {found} of {count} shards"));
+        return Err(error.cure(format!("download the missing ones, or {INDEX} for --fetch-cmd")));
+    }
     let mut file_of = HashMap::new();
     for (index, path) in files.iter().enumerate() {
         let names = safetensors::read_header(path).context(|| path.display())?.into_keys();
         file_of.extend(names.map(|name| (name, index)));
     }
     Ok((files, file_of))
+}
+
+/// From a name such as `model-00001-of-00004.safetensors`.
+fn shard_count(path: &Path) -> Option<usize> {
+    path.file_stem()?.to_str()?.rsplit_once("-of-")?.1.parse().ok()
 }
 
 /// In a download cache the folder is a hash, under `models--OWNER--NAME/snapshots`.

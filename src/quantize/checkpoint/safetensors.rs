@@ -7,12 +7,12 @@ use std::path::Path;
 
 use crate::error::{Error, Result, ensure};
 use crate::formats::Format;
+use crate::gguf::download::{self, DOWNLOAD_AGAIN};
 use crate::json::{self, Value};
 
 /// Room for 100,000 tensors.
 const MAX_HEADER_BYTES: u64 = 16 << 20;
 const MAX_HEADER_VALUES: usize = 800_000;
-const DOWNLOAD_AGAIN: &str = "finish or repeat the download";
 
 pub struct Stored {
     /// Slowest dimension first.
@@ -50,6 +50,7 @@ impl Stored {
 /// Fails unless the file holds all the data that it lists.
 pub fn read_header(path: &Path) -> Result<HashMap<String, Stored>> {
     ensure!(path.metadata()?.is_file(), "it is not a regular file");
+    download::refuse_marked(path)?;
     let mut file = File::open(path)?;
     let file_bytes = file.metadata()?.len();
     let truncated = |needed: u64| {
