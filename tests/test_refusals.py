@@ -166,6 +166,14 @@ class Requests(harness.TestCase):
             str(dump), self.refusal("-m", self.model("llama"), "-p", "a", "--dump-logits", dump)
         )
 
+    def test_a_dump_never_replaces_the_model(self):
+        first = self.model("split")
+        last = max(first.parent.iterdir())
+        before = last.read_bytes()
+        for flag in ("--dump-logits", "--dump-drafts"):
+            self.assertIn("the model itself", self.refusal("-m", first, "-p", "a", flag, last))
+        self.assertTrue(last.read_bytes() == before)
+
 
 class Usage(harness.TestCase):
     def test_each_mistake_is_named_before_any_file_is_read(self):

@@ -103,6 +103,7 @@ fn run(args: &Args) -> Result<()> {
     let (add_bos, prompt) = (common::add_bos(args)?, Prompt::read(args)?);
 
     let model = loading::open_model(args)?;
+    logits::refuse_overwriting_model(args, &model)?;
     let prompt = &prompt.encode(&model, add_bos)?;
     let more = steps.unwrap_or(request.max_tokens);
     model.check_prompt(prompt, loading::fit_context(&mut options, &model, prompt.len(), more))?;

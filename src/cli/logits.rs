@@ -4,12 +4,12 @@ use std::io::{BufWriter, Write, stdout};
 use std::path::{Path, PathBuf};
 
 use super::report::{PromptProgress, unless_stopped};
-use super::{Group, Setting};
+use super::{Args, Group, Setting};
 use crate::backend::Wanted;
-use crate::engine::{Engine, Prefill};
+use crate::engine::{Engine, Model, Prefill};
 use crate::error::{Context, Result, ensure};
 use crate::json::{Value, object};
-use crate::sys::files::write_atomically;
+use crate::sys::files::{is_same_file, write_atomically};
 
 pub const DUMP: Setting = Setting::value(
     "--dump-logits",
@@ -35,6 +35,15 @@ pub const LOGITS: Group =
     Group { title: "Logits", settings: &[DUMP, TEACHER_FORCE, CONSISTENCY, DUMP_DRAFTS] };
 
 const TOP: usize = 5;
+
+pub fn refuse_overwriting_model(args: &Args, model: &Model) -> Result<()> {
+    for setting @ Setting { flag, .. } in [DUMP, DUMP_DRAFTS] {
+        let Some(path) = args.get::<PathBuf>(setting)? else { continue };
+        let is_model = model.gguf.shards().iter().any(|shard| is_same_file(&shard.path, &path));
+        ensure!(!is_model, "{} is the model itself; give {flag} another name", path.display());
+    }
+    Ok(())
+}
 
 fn check_not_stopped() -> Result<()> {
     ensure!(unless_stopped().is_continue(), "interrupted");
