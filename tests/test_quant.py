@@ -303,6 +303,12 @@ class Shards(QuantCase):
         self.assertIn(f"{self.shards[3]} is missing", self.refused(self.source, "--delete-shards"))
         self.assertEqual(len(list(self.local.glob("*-of-*"))), 3)
 
+    def test_the_folder_to_fetch_into_need_not_exist(self):
+        self.prepare("gguf")
+        self.local.rmdir()
+        self.quant(self.source, *self.streaming())
+        self.assert_finished([0, 1, 2, 3])
+
     def test_a_run_that_could_not_write_keeps_its_shard_and_resumes(self):
         self.prepare("gguf")
 

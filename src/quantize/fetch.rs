@@ -56,6 +56,9 @@ impl Fetcher {
 
     pub(super) fn fetch(&self, shard: &Path, output: &Path) -> Result<()> {
         note!("fetching {}", shard.display());
+        if let Some(folder) = shard.parent() {
+            fs::create_dir_all(folder).context(|| format!("cannot make {}", folder.display()))?;
+        }
         let marker = with_suffix(output, MARKER);
         fs::write(&marker, file_name(shard)).context(|| marker.display())?;
         let looks_like_flag = shard.as_os_str().as_bytes().starts_with(b"-");
