@@ -60,6 +60,16 @@ class Safetensors(QuantCase):
         self.assertEqual(keys["tokenizer.ggml.eos_token_id"], TOKENS - 1)
         self.assertEqual(keys["tokenizer.chat_template"], "{{ 1 }}")
 
+    def test_a_reply_ends_where_transformers_would_end_it(self):
+        checkpoint = Checkpoint("llama")
+        checkpoint.config["eos_token_id"] = [TOKENS - 1, 7]
+        folder = checkpoint.write(self.scratch / "llama")
+        for generation, end in [({}, 7), ({"eos_token_id": 8}, 8), ({"eos_token_id": [9]}, 9)]:
+            (folder / "generation_config.json").write_text(json.dumps(generation))
+            self.quant(folder)
+            keys = self.json("inspect", self.output)["metadata"]
+            self.assertEqual(keys.get("tokenizer.ggml.eot_token_id"), end)
+
     def test_llama_3_scaling_becomes_a_divisor_for_each_frequency(self):
         checkpoint = Checkpoint("llama")
         scaling = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 256}

@@ -41,7 +41,10 @@ pub fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) -> Resu
         let numbered = &config.json[format!("{role}_token_id").as_str()];
         named.or(in_range(numbered)).or(in_range(&numbered[0]))
     };
-    let mut ends = generation["eos_token_id"].items().iter().filter_map(in_range);
+    let ends = [&generation, config.json].map(|file| &file["eos_token_id"]);
+    let ends = ends.into_iter().find(|ends| !ends.is_null()).unwrap_or(&Value::Null);
+    let mut ends =
+        ends.as_array().unwrap_or(std::slice::from_ref(ends)).iter().filter_map(in_range);
     let mut other_end = || ends.find(|&id| Some(id) != id_of("eos"));
     for (key, id) in [
         ("bos", id_of("bos")),
