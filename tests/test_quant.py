@@ -157,6 +157,17 @@ class Recipes(QuantCase):
         self.quant(wide, "--default", "q4_K", "-t", 5)
         self.assertTrue(self.output.read_bytes() == direct.read_bytes())
 
+    def test_tensors_are_aligned_for_llama_cpp_even_if_the_source_was_not(self):
+        source = self.scratch / "packed.gguf"
+        tensors = {name: Tensor((8,), F32, np.ones(8, "<f4").view("u1")) for name in "ab"}
+        write_model([source], {"general.alignment": 32}, tensors)
+        key = b"general.alignment" + struct.pack("<I", 4)
+        source.write_bytes(source.read_bytes().replace(key + b"\x20", key + b"\x08"))
+        self.assertEqual(self.json("inspect", source)["metadata"]["general.alignment"], 8)
+        self.quant(source)
+        self.assertEqual([tensor["offset"] % 32 for tensor in self.tensors().values()], [0, 0])
+        self.assertNotIn("general.alignment", self.json("inspect", self.output)["metadata"])
+
     def test_a_quantized_source_needs_the_flag(self):
         source = self.model("quant-q4_K")
         self.assertIn("--allow-requantize", self.refused(source))

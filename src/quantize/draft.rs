@@ -9,6 +9,8 @@ use crate::gguf::{self, Layout, Metadata, TensorInfo};
 const PADDING_KEY: &str = "general.padding";
 /// llama.cpp reads no longer name.
 const MAX_NAME_BYTES: usize = 63;
+/// llama.cpp aborts on a mapped tensor with less. It is also the default.
+const LEAST_ALIGNMENT: u64 = 32;
 /// A name with its length, the rank, four dimensions, the type and the offset.
 const MAX_ENTRY_BYTES: usize = 8 + MAX_NAME_BYTES + 4 + 32 + 4 + 8;
 
@@ -29,6 +31,9 @@ impl Draft {
         ensure!(tensor_count <= gguf::MAX_TENSORS, "the source claims {tensor_count} tensors");
         let mut metadata = source.clone();
         metadata.retain(|key| !key.starts_with("split.") && key != PADDING_KEY);
+        if gguf::alignment(&metadata)? < LEAST_ALIGNMENT {
+            metadata.retain(|key| key != "general.alignment");
+        }
         let alignment = gguf::alignment(&metadata)?;
         Ok(Self { metadata, tensor_count, tensors: Vec::new(), index: HashMap::new(), alignment })
     }
