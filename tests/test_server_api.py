@@ -304,6 +304,28 @@ class Messages(serving.TestCase):
             server.json("/v1/messages", {"messages": begun})["content"][0]["text"], " world!"
         )
 
+    def test_a_tool_that_a_search_loads_is_defined_there_and_the_prompt_is_reused(self):
+        server = self.serve(script=(*CALL, "</tool_call>"))
+        search = {"name": "ToolSearch", "input_schema": {"type": "object"}}
+        first = {"messages": [user("1" * 300)], "tools": [search], "max_tokens": 1}
+        known = server.json("/v1/messages", first)["usage"]["input_tokens"]
+        use = {"type": "tool_use", "id": "c", "name": "ToolSearch", "input": {}}
+        found = [{"type": "tool_reference", "tool_name": "get_weather"}]
+        added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "get_weather"}}
+        tools = [search, ANTHROPIC_TOOLS[0] | {"defer_loading": True, "description": "2" * 500}]
+        for later in [
+            [
+                {"role": "assistant", "content": [use]},
+                user([{"type": "tool_result", "tool_use_id": "c", "content": found}]),
+            ],
+            [{"role": "system", "content": [added, added]}],
+        ]:
+            request = {"messages": first["messages"] + later, "tools": tools}
+            reply = server.json("/v1/messages", request)
+            self.assertEqual(reply["content"][0]["input"], {"city": "Paris"})
+            self.assertGreater(reply["usage"]["cache_read_input_tokens"], known - 40)
+            self.assertIn(reply["usage"]["input_tokens"], range(500, 1000))
+
 
 class Responses(serving.TestCase):
     def test_a_stream_ends_in_the_whole_response(self):

@@ -1,6 +1,6 @@
 //! A conversation and what is wanted of its next reply, in no protocol's terms.
 
-use crate::json::{self, Value, object};
+use crate::json::{self, Style, Value, object};
 
 #[derive(Clone, Default)]
 pub struct Conversation {
@@ -92,6 +92,8 @@ pub struct Tool {
     pub description: String,
     /// A JSON schema, or null for a tool that takes nothing.
     pub parameters: Value,
+    /// Whether a message defines it. Listing it too would change the start of the prompt.
+    pub is_in_history: bool,
 }
 
 impl Tool {
@@ -110,6 +112,11 @@ impl Tool {
             "parameters": self.schema(),
         };
         object! {"type": "function", "function": function}
+    }
+
+    /// As a message shows it.
+    pub fn definition(&self) -> String {
+        Style::SPACED.format(&self.to_json())
     }
 }
 
@@ -173,6 +180,13 @@ impl Conversation {
     /// The tools that the reply may call.
     pub fn offered_tools(&self) -> &[Tool] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
+
+    /// Those that the template is given. It needs one at least to say how calls are written.
+    pub fn listed_tools(&self) -> Vec<&Tool> {
+        let offered = self.offered_tools();
+        let is_all_late = offered.iter().all(|tool| tool.is_in_history);
+        offered.iter().filter(|tool| is_all_late || !tool.is_in_history).collect()
     }
 
     /// Whether reasoning was asked for, or against, by any of the means there are.

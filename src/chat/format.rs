@@ -89,7 +89,12 @@ impl Format {
             (Message::new(Role::Assistant, "#answer"), Message::new(Role::Tool, "#result"));
         let word = object! {"type": "string", "description": "-"};
         let parameters = object! {"type": "object", "properties": object! {"word": word}};
-        let tools = [Tool { name: "probe".into(), description: "#tool".into(), parameters }];
+        let tools = [Tool {
+            name: "probe".into(),
+            description: "#tool".into(),
+            parameters,
+            ..Tool::default()
+        }];
 
         let (first, second) = (call("probe0001", "#first"), call("probe0002", "#second"));
         let one = render(&[&user, &calling(vec![first.clone()]), &result], &tools);
@@ -199,11 +204,10 @@ impl Format {
         messages: &[Message],
         abilities: Abilities,
     ) -> Result<Segments> {
-        let (adapter, tools) =
-            (Adapter::new(&self.syntax, abilities), conversation.offered_tools());
-        let mut foreign = object! {"messages": adapter.messages(messages, tools)};
+        let (adapter, tools) = (Adapter::new(&self.syntax, abilities), conversation.listed_tools());
+        let mut foreign = object! {"messages": adapter.messages(messages, &tools)};
         if abilities.tools && !tools.is_empty() {
-            foreign.set("tools", tools.iter().map(Tool::to_json).collect::<Value>());
+            foreign.set("tools", tools.into_iter().map(Tool::to_json).collect::<Value>());
         }
         let mut own = self.tokens.clone().with("add_generation_prompt", true);
         if let Some(thinks) = conversation.wants_thinking() {

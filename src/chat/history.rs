@@ -54,7 +54,7 @@ impl<'a> Adapter<'a> {
     }
 
     /// The template's `messages`.
-    pub fn messages(&self, messages: &[Message], tools: &[Tool]) -> Value {
+    pub fn messages(&self, messages: &[Message], tools: &[&Tool]) -> Value {
         let can = self.abilities;
         let leading = messages.iter().take_while(|message| message.role == Role::System).count();
         let instructions = (!tools.is_empty() && !can.tools).then(|| self.tool_instructions(tools));
@@ -126,9 +126,8 @@ impl<'a> Adapter<'a> {
         )
     }
 
-    fn tool_instructions(&self, tools: &[Tool]) -> String {
-        let listed: String =
-            tools.iter().map(|tool| Style::SPACED.format(&tool.to_json()) + "\n").collect();
+    fn tool_instructions(&self, tools: &[&Tool]) -> String {
+        let listed: String = tools.iter().map(|tool| tool.definition() + "\n").collect();
         let example = ToolCall {
             name: "TOOL_NAME".into(),
             arguments: r#"{"PARAMETER": "VALUE"}"#.into(),

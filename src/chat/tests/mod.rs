@@ -52,6 +52,7 @@ fn weather() -> Tool {
         name: "get_weather".into(),
         description: "Tells the weather".into(),
         parameters: json::parse(parameters).unwrap(),
+        ..Tool::default()
     }
 }
 

@@ -12,6 +12,8 @@ const MAX_TOOLS: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_ALTERNATIVES: i64 = 20;
+/// Goes before a tool that a message brings in.
+pub const NEW_TOOL: &str = "You can now call this tool:";
 const ANY: std::ops::RangeInclusive<i64> = i64::MIN..=i64::MAX;
 
 impl Decoding {
@@ -102,12 +104,19 @@ pub fn role(message: &Field) -> Outcome<Role> {
 
 /// Content that is a string, or a list of parts that are all text.
 pub fn text(content: &Field) -> Outcome<String> {
+    text_by(content, |part| text_part(part).map(String::from))
+}
+
+pub fn text_by(
+    content: &Field,
+    mut read: impl FnMut(&Field) -> Outcome<String>,
+) -> Outcome<String> {
     match content.value {
         Value::Array(_) => {
-            let parts = content.items()?.map(|part| text_part(&part));
+            let parts = content.items()?.map(|part| read(&part));
             Ok(parts.collect::<Outcome<Vec<_>>>()?.join("\n"))
         }
-        Value::Object(_) => text_part(content).map(String::from),
+        Value::Object(_) => read(content),
         _ => content.text_or_empty(),
     }
 }
@@ -150,6 +159,7 @@ pub fn function(function: &Field, schema_key: &str) -> Outcome<Tool> {
         name: function.at("name").required_text()?.into(),
         description: function.at("description").text_or_empty()?,
         parameters: parameters.value.clone(),
+        is_in_history: false,
     })
 }
 

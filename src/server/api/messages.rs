@@ -1,5 +1,7 @@
 //! Anthropic's `/v1/messages`.
 
+use std::collections::HashMap;
+
 use super::{Ask, Field, Input, Step, Writer, common};
 use crate::chat::{Message, Role, Tool, ToolCall};
 use crate::json::{self, Value, object};
@@ -13,11 +15,13 @@ const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 pub fn read(request: &Field) -> Outcome<Ask> {
     request.at("mcp_servers").refuse("this server calls no others")?;
     let mut messages = system(&request.at("system"))?;
+    let mut tools = common::tools(&request.at("tools"), tool)?;
+    let mut deferred = Deferred::among(&mut tools);
     for message in common::history(&request.at("messages"))? {
-        add_message(&message, &mut messages)?;
+        add_message(&message, &mut messages, &mut deferred)?;
     }
     let format = request.at("output_config").at("format").or(request.at("output_format"));
-    let tools = common::tools(&request.at("tools"), tool)?;
+    deferred.list_the_rest();
     let mut conversation =
         common::conversation(request, messages, tools, common::schema(&format)?)?;
     conversation.continues = true;
@@ -42,10 +46,14 @@ fn system(field: &Field) -> Outcome<Vec<Message>> {
 }
 
 /// Each tool result becomes a message of its own, ahead of the text that came with it.
-fn add_message(field: &Field, messages: &mut Vec<Message>) -> Outcome<()> {
+fn add_message(field: &Field, messages: &mut Vec<Message>, deferred: &mut Deferred) -> Outcome<()> {
     let (role, content) = (common::role(field)?, field.at("content"));
     if content.value.items().is_empty() {
-        messages.push(Message::new(role, common::text(&content)?));
+        let text = common::text(&content)?;
+        // A system message may be there only to carry settings.
+        if role != Role::System || !text.is_empty() {
+            messages.push(Message::new(role, text));
+        }
         return Ok(());
     }
     let (mut message, mut texts) = (Message::new(role, ""), Vec::new());
@@ -58,11 +66,8 @@ fn add_message(field: &Field, messages: &mut Vec<Message>) -> Outcome<()> {
                 name: block.at("name").text_or_empty()?,
                 arguments: common::json_text(&block.at("input")),
             }),
-            Some("tool_result") => messages.push(tool_result(&block)?),
-            Some("document") if block.value["source"]["type"].as_str() == Some("text") => {
-                texts.push(block.at("source").at("data").required_text()?);
-            }
-            _ => texts.push(common::text_part(&block)?),
+            Some("tool_result") => messages.push(tool_result(&block, deferred)?),
+            _ => texts.push(block_text(&block, deferred)?),
         }
     }
     if role == Role::Assistant || !texts.is_empty() {
@@ -71,17 +76,53 @@ fn add_message(field: &Field, messages: &mut Vec<Message>) -> Outcome<()> {
     Ok(())
 }
 
-fn tool_result(block: &Field) -> Outcome<Message> {
+fn block_text(block: &Field, deferred: &mut Deferred) -> Outcome<String> {
+    let (source, changed) = (block.at("source"), block.at("tool").at("name"));
+    Ok(match block.at("type").text()? {
+        Some("document") if source.value["type"].as_str() == Some("text") => {
+            source.at("data").required_text()?.into()
+        }
+        Some("tool_reference") => deferred.announce(block.at("tool_name").required_text()?),
+        Some("tool_addition") => deferred.announce(changed.required_text()?),
+        Some("tool_removal") => format!("You can no longer call {}.", changed.required_text()?),
+        _ => common::text_part(block)?.into(),
+    })
+}
+
+fn tool_result(block: &Field, deferred: &mut Deferred) -> Outcome<Message> {
     let mark = if block.at("is_error").flag()? == Some(true) { "Error: " } else { "" };
-    let content = mark.to_owned() + &common::text(&block.at("content"))?;
+    let text = common::text_by(&block.at("content"), |part| block_text(part, deferred))?;
     let call_id = block.at("tool_use_id").text_or_empty()?;
-    Ok(Message { call_id, ..Message::new(Role::Tool, content) })
+    Ok(Message { call_id, ..Message::new(Role::Tool, mark.to_owned() + &text) })
 }
 
 fn tool(field: &Field) -> Outcome<Option<Tool>> {
     match field.at("type").text()? {
-        None | Some("custom") => common::function(field, "input_schema").map(Some),
+        None | Some("custom") => {
+            let is_in_history = field.at("defer_loading").flag()? == Some(true);
+            Ok(Some(Tool { is_in_history, ..common::function(field, "input_schema")? }))
+        }
         Some(_) => Ok(None),
+    }
+}
+
+/// Tools that wait to be defined where a message first refers to them.
+struct Deferred<'a>(HashMap<String, &'a mut Tool>);
+
+impl<'a> Deferred<'a> {
+    fn among(tools: &'a mut [Tool]) -> Self {
+        let deferred = tools.iter_mut().filter(|tool| tool.is_in_history);
+        Self(deferred.map(|tool| (tool.name.clone(), tool)).collect())
+    }
+
+    fn announce(&mut self, name: &str) -> String {
+        let tool = self.0.remove(name).map_or_else(|| name.into(), |tool| tool.definition());
+        format!("{} {tool}", common::NEW_TOOL)
+    }
+
+    /// We run no search that could find them later.
+    fn list_the_rest(self) {
+        self.0.into_values().for_each(|tool| tool.is_in_history = false);
     }
 }
 
