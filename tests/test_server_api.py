@@ -354,6 +354,35 @@ class Responses(serving.TestCase):
         )
         self.assertEqual(error["error"]["param"], "previous_response_id")
 
+    def test_tools_may_come_in_namespaces_and_as_items(self):
+        call = '{"name": "sky__get_weather", "arguments": {"city": "Paris"}}'
+        server = self.serve(script=("<tool_call>", call, "</tool_call>"))
+        tools = [{"type": "namespace", "name": "sky", "tools": [{"type": "function", **WEATHER}]}]
+        listed = {"type": "additional_tools", "role": "developer", "tools": tools}
+        for request in {"input": HELLO, "tools": tools}, {"input": [listed, *HELLO]}:
+            response = server.events("/v1/responses", request)[-1]["response"]
+            (item,) = response["output"]
+            self.assertEqual((item["namespace"], item["name"]), ("sky", "get_weather"))
+        result = {"type": "function_call_output", "call_id": item["call_id"], "output": "Rain"}
+        usage = server.json("/v1/responses", {"input": [listed, *HELLO, item, result]})["usage"]
+        self.assertGreater(
+            usage["input_tokens_details"]["cached_tokens"], response["usage"]["input_tokens"]
+        )
+
+    def test_a_clients_search_adds_tools_and_the_prompt_is_reused(self):
+        call = '{"name": "tool_search", "arguments": {"query": "sky"}}'
+        server = self.serve(script=("<tool_call>", call, "</tool_call>"))
+        request = {"input": HELLO, "tools": [{"type": "tool_search", "execution": "client"}]}
+        first = server.events("/v1/responses", request)[-1]["response"]
+        (item,) = first["output"]
+        self.assertEqual((item["type"], item["arguments"]), ("tool_search_call", {"query": "sky"}))
+        tools = [{"type": "function", **WEATHER, "description": "1" * 500}]
+        found = {"type": "tool_search_output", "call_id": item["call_id"], "tools": tools}
+        usage = server.json("/v1/responses", request | {"input": [*HELLO, item, found]})["usage"]
+        cached = usage["input_tokens_details"]["cached_tokens"]
+        self.assertGreater(cached, first["usage"]["input_tokens"])
+        self.assertGreater(usage["input_tokens"] - cached, 500)
+
 
 class OneConversation(serving.TestCase):
     def test_all_three_apis_make_the_same_prompt_of_it(self):

@@ -1,5 +1,6 @@
 //! The parts of a request that the APIs spell alike.
 
+use super::toolbox::flat_name;
 use super::{Ask, Decoding, Field};
 use crate::chat::{Conversation, Effort, Message, Role, Thinking, Tool, ToolChoice};
 use crate::engine::Sampling;
@@ -146,17 +147,26 @@ pub fn json_text(field: &Field) -> String {
 /// `read` gives none for a tool that only the API's own service could run. It is left out, so the
 /// model never calls it: agents list web search whether or not they need it.
 pub fn tools(field: &Field, read: fn(&Field) -> Outcome<Option<Tool>>) -> Outcome<Vec<Tool>> {
-    if field.items()?.len() > MAX_TOOLS {
-        return Err(field.invalid(format!("may hold {MAX_TOOLS} tools")));
-    }
+    check_tool_count(field, field.items()?.len())?;
     field.items()?.filter_map(|tool| read(&tool).transpose()).collect()
 }
 
+pub fn check_tool_count(field: &Field, count: usize) -> Outcome<()> {
+    if count > MAX_TOOLS {
+        return Err(field.invalid(format!("is past the limit of {MAX_TOOLS} tools")));
+    }
+    Ok(())
+}
+
 pub fn function(function: &Field, schema_key: &str) -> Outcome<Tool> {
+    function_named(function.at("name").required_text()?, function, schema_key)
+}
+
+pub fn function_named(name: &str, function: &Field, schema_key: &str) -> Outcome<Tool> {
     let parameters = function.at(schema_key);
     parameters.members()?;
     Ok(Tool {
-        name: function.at("name").required_text()?.into(),
+        name: name.into(),
         description: function.at("description").text_or_empty()?,
         parameters: parameters.value.clone(),
         is_in_history: false,
@@ -166,7 +176,8 @@ pub fn function(function: &Field, schema_key: &str) -> Outcome<Tool> {
 /// Reads the choice in any API's spelling, and narrows `tools` to those that it allows.
 fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
     let name_of = |tool: &Value| {
-        tool["function"]["name"].as_str().or(tool["name"].as_str()).map(String::from)
+        let name = tool["function"]["name"].as_str().or(tool["name"].as_str())?;
+        Some(flat_name(tool["namespace"].as_str(), name))
     };
     let mut mode = field.value.as_str().or(field.value["type"].as_str());
     if mode == Some("allowed_tools") {

@@ -6,6 +6,7 @@ pub mod completions;
 mod field;
 pub mod messages;
 pub mod responses;
+mod toolbox;
 
 pub use field::Field;
 

@@ -1,7 +1,10 @@
 //! OpenAI's `/v1/responses`, without stored state: each request carries its whole history.
 
+use std::collections::HashMap;
+
+use super::toolbox::{Form, Origin, SEARCH, Toolbox, flat_name};
 use super::{Ask, Field, Input, Step, Writer, common};
-use crate::chat::{Message, Role, Tool, ToolCall};
+use crate::chat::{Message, Role, ToolCall};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
 use crate::server::reply::{Block, Ending, Events, Kind, Reply};
@@ -18,13 +21,14 @@ pub fn read(request: &Field) -> Outcome<Ask> {
     }
     let instructions = request.at("instructions").text()?.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
+    let mut toolbox = Toolbox::default();
+    toolbox.list(&request.at("tools"))?;
     match request.value["input"].as_str() {
         Some(text) => messages.push(Message::new(Role::User, text)),
-        None => {
-            common::history(&request.at("input"))?.try_for_each(|i| add_item(&i, &mut messages))?
-        }
+        None => common::history(&request.at("input"))?
+            .try_for_each(|i| add_item(&i, &mut messages, &mut toolbox))?,
     }
-    let tools = common::tools(&request.at("tools"), tool)?;
+    let Toolbox { tools, origins } = toolbox;
     let schema = common::schema(&request.at("text").at("format"))?;
     let is_included = request.value["include"].items().contains(&LOGPROBS.into());
     let alternatives = common::alternatives(&request.at("top_logprobs"))?;
@@ -32,11 +36,11 @@ pub fn read(request: &Field) -> Outcome<Ask> {
         input: Input::Chat(common::conversation(request, messages, tools, schema)?),
         max_tokens_key: "max_output_tokens",
         logprobs: is_included.then_some(alternatives.unwrap_or(0)),
-        writer: Box::new(ResponseWriter::new(request.value)),
+        writer: Box::new(ResponseWriter::new(request.value, origins)),
     })
 }
 
-fn add_item(item: &Field, messages: &mut Vec<Message>) -> Outcome<()> {
+fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) -> Outcome<()> {
     let text = |key| item.at(key).text_or_empty();
     match item.at("type").text()?.unwrap_or("message") {
         "message" => match (common::role(item)?, common::text(&item.at("content"))?) {
@@ -51,17 +55,29 @@ fn add_item(item: &Field, messages: &mut Vec<Message>) -> Outcome<()> {
             assistant(messages, |m| m.content.is_empty() && m.calls.is_empty()).reasoning +=
                 &reasoning;
         }
-        kind @ ("function_call" | "custom_tool_call") => {
-            let arguments = match kind {
-                "function_call" => common::json_text(&item.at("arguments")),
-                _ => object! {"input": text("input")?}.to_string(),
+        kind @ ("function_call" | "custom_tool_call" | "tool_search_call") => {
+            let name = match kind {
+                "tool_search_call" => SEARCH.into(),
+                _ => flat_name(item.at("namespace").text()?, &text("name")?),
             };
-            let call = ToolCall { id: text("call_id")?, name: text("name")?, arguments };
+            let arguments = match kind {
+                "custom_tool_call" => object! {"input": text("input")?}.to_string(),
+                _ => common::json_text(&item.at("arguments")),
+            };
+            let call = ToolCall { id: text("call_id")?, name, arguments };
             assistant(messages, |_| true).calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" => {
             let result = Message::new(Role::Tool, common::text(&item.at("output"))?);
             messages.push(Message { call_id: text("call_id")?, ..result });
+        }
+        "tool_search_output" => {
+            let result = Message::new(Role::Tool, toolbox.announce(&item.at("tools"))?);
+            messages.push(Message { call_id: text("call_id")?, ..result });
+        }
+        "additional_tools" if toolbox.tools.is_empty() => toolbox.list(&item.at("tools"))?,
+        "additional_tools" => {
+            messages.push(Message::new(Role::System, toolbox.announce(&item.at("tools"))?))
         }
         "item_reference" => return Err(item.unsupported(STATELESS)),
         kind => return Err(item.unsupported(format!("its type is {kind}"))),
@@ -77,31 +93,14 @@ fn assistant(messages: &mut Vec<Message>, has_room: fn(&Message) -> bool) -> &mu
     messages.last_mut().expect("there is a message by now")
 }
 
-/// A custom tool takes free text, which the model passes as the one argument of a function.
-fn tool(field: &Field) -> Outcome<Option<Tool>> {
-    Ok(match field.at("type").text()? {
-        None | Some("function") => Some(common::function(field, "parameters")?),
-        Some("custom") => {
-            let mut input = object! {"type": "string"};
-            if let Some(grammar) = field.at("format").at("definition").text()? {
-                input.set("description", format!("Text in this grammar:\n{grammar}"));
-            }
-            let properties = object! {"input": input};
-            let parameters =
-                object! {"type": "object", "properties": properties, "required": ["input"]};
-            Some(Tool { parameters, ..common::function(field, "parameters")? })
-        }
-        Some(_) => None,
-    })
-}
-
 struct ResponseWriter {
     /// The settings that a response repeats.
     echo: Value,
+    origins: HashMap<String, Origin>,
 }
 
 impl ResponseWriter {
-    fn new(request: &Value) -> Self {
+    fn new(request: &Value, origins: HashMap<String, Origin>) -> Self {
         let mut echo = object! {
             "instructions": Value::Null,
             "max_output_tokens": Value::Null,
@@ -119,7 +118,7 @@ impl ResponseWriter {
                 echo.set(key, value);
             }
         }
-        Self { echo }
+        Self { echo, origins }
     }
 
     /// A block that has no text yet is in progress.
@@ -132,24 +131,30 @@ impl ResponseWriter {
             }
             Kind::Text => object! {"type": "message", "role": "assistant", "content": content},
             Kind::Call { id, name } => {
-                let call = object! {"call_id": id, "name": name};
-                call.merged(if self.is_custom(block) {
-                    object! {"type": "custom_tool_call", "input": custom_input(block)}
-                } else {
-                    object! {"type": "function_call", "arguments": &block.text}
-                })
+                let call = object! {"call_id": id};
+                match self.form(name) {
+                    Form::Function => (call.merged(self.names(name)))
+                        .merged(object! {"type": "function_call", "arguments": &block.text}),
+                    Form::Custom => (call.merged(self.names(name)))
+                        .merged(object! {"type": "custom_tool_call", "input": custom_input(block)}),
+                    Form::Search => call.merged(object! {
+                        "type": "tool_search_call",
+                        "execution": "client",
+                        "arguments": json::parse(&block.text).unwrap_or(object! {}),
+                    }),
+                }
             }
         };
         let status = if is_done { "completed" } else { "in_progress" };
         object! {"id": item_id(block), "status": status}.merged(item)
     }
 
-    fn is_custom(&self, block: &Block) -> bool {
-        let Kind::Call { name, .. } = &block.kind else { return false };
-        let mut tools = self.echo["tools"].items().iter();
-        tools.any(|tool| {
-            tool["type"].as_str() == Some("custom") && tool["name"].as_str() == Some(name)
-        })
+    fn form(&self, name: &str) -> Form {
+        self.origins.get(name).map_or(Form::Function, |origin| origin.form)
+    }
+
+    fn names(&self, name: &str) -> Value {
+        self.origins.get(name).map_or_else(|| object! {"name": name}, |origin| origin.names.clone())
     }
 
     fn stream_block(&self, step: Step, block: &Block, reply: &Reply, events: &mut Events) {
@@ -158,21 +163,33 @@ impl ResponseWriter {
         if !block.is_call() {
             place.set("content_index", 0);
         }
-        let (subject, key) = match block.kind {
+        let whole_item = || index.clone().with("item", self.item(block, reply));
+        let (subject, key) = match &block.kind {
             Kind::Reasoning => ("reasoning_text", "text"),
             Kind::Text => ("output_text", "text"),
-            Kind::Call { .. } if self.is_custom(block) => ("custom_tool_call_input", "input"),
-            Kind::Call { .. } => ("function_call_arguments", "arguments"),
+            Kind::Call { name, .. } => match (self.form(name), step) {
+                (Form::Function, _) => ("function_call_arguments", "arguments"),
+                (Form::Custom, _) => ("custom_tool_call_input", "input"),
+                // A search has no events of its own.
+                (Form::Search, Step::Open) => {
+                    return emit(events, "output_item.added", whole_item());
+                }
+                (Form::Search, Step::Close) => {
+                    return emit(events, "output_item.done", whole_item());
+                }
+                (Form::Search, _) => return,
+            },
         };
         let with_text = |name: &str, text: &str| match &block.kind {
             Kind::Call { .. } if key == "input" => place.clone().with(name, custom_input(block)),
-            Kind::Call { name: tool, .. } => place.clone().with(name, text).with("name", tool),
+            Kind::Call { name: tool, .. } => {
+                place.clone().with(name, text).merged(self.names(tool))
+            }
             _ => place
                 .clone()
                 .with(name, text)
                 .with("logprobs", common::logprobs_json(&reply.logprobs)),
         };
-        let whole_item = || index.clone().with("item", self.item(block, reply));
         let whole_part = || place.clone().with("part", part(block, reply));
         match step {
             Step::Open => {
