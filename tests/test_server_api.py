@@ -112,6 +112,17 @@ class ChatCompletions(serving.TestCase):
         arguments = "".join(part["function"]["arguments"] for part in parts)
         self.assertEqual(arguments, call["function"]["arguments"])
 
+    def test_a_models_own_id_for_a_call_is_kept_unless_it_repeats(self):
+        template = self.scratch / "template.jinja"
+        template.write_text("{# <|tool_calls_section_begin|> #}" + serving.TEMPLATE)
+        call = "<|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>{}"
+        server = self.serve("--template-file", template, script=(call, "<|tool_call_end|>"))
+        messages = list(HELLO)
+        for number in range(3):
+            message = server.chat(messages, tools=TOOLS)["choices"][0]["message"]
+            self.assertEqual(message["tool_calls"][0]["id"], f"functions.get_weather:{number}")
+            messages += [message, {"role": "tool", "content": "Rain"}]
+
     def test_reasoning_can_be_switched_off_or_capped(self):
         server = self.serve("--ctx", 256, script=THINKING)
         for off in (

@@ -345,6 +345,11 @@ impl Syntax {
         self.spell(self.dialect.close_reasoning) + self.dialect.after_reasoning
     }
 
+    /// Whether a call's id is the only place for its name: `functions.NAME:N`.
+    pub fn names_by_id(&self) -> bool {
+        self.dialect.signature == KIMI_K2.signature
+    }
+
     pub fn effort_word(&self, effort: Effort) -> Option<&'static str> {
         self.dialect.efforts.map(|words| words[effort as usize])
     }

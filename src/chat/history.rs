@@ -68,11 +68,12 @@ impl<'a> Adapter<'a> {
             let role = if can.system { Role::System } else { Role::User };
             fitted.push(Message::new(role, system.join("\n\n")));
         }
-        let mut rest = &messages[leading..];
+        let (mut rest, mut earlier_calls) = (&messages[leading..], 0);
         while let [message, after @ ..] = rest {
             let answers = after.iter().take_while(|_| !message.calls.is_empty());
             let results = answers.take_while(|result| result.role == Role::Tool).count();
-            self.fit(message, &after[..results], &mut fitted);
+            self.fit(message, &after[..results], earlier_calls, &mut fitted);
+            earlier_calls += message.calls.len();
             rest = &after[results..];
         }
         if !can.any_order || !can.system {
@@ -82,10 +83,21 @@ impl<'a> Adapter<'a> {
     }
 
     /// Adds a message, and the results of its calls.
-    fn fit(&self, message: &Message, results: &[Message], out: &mut Vec<Message>) {
-        let can = self.abilities;
-        let mut results = matched(&message.calls, results);
-        let mut message = message.clone();
+    fn fit(
+        &self,
+        given: &Message,
+        results: &[Message],
+        earlier_calls: usize,
+        out: &mut Vec<Message>,
+    ) {
+        let (can, mut message) = (self.abilities, given.clone());
+        for (call, number) in message.calls.iter_mut().zip(earlier_calls..) {
+            // The id may be another model's, or one that a client has rewritten.
+            if self.syntax.names_by_id() && !call.id.contains(&format!("{}:", call.name)) {
+                call.id = format!("functions.{}:{number}", call.name);
+            }
+        }
+        let mut results = matched(&given.calls, &message.calls, results);
         match message.role {
             Role::System if !can.late_system => message.role = Role::User,
             Role::Tool => message = self.result_as_text(&message),
@@ -208,15 +220,15 @@ impl<'a> Adapter<'a> {
     }
 }
 
-/// Names each result after its call, and puts them in the calls' order, which is all that
-/// most templates go by.
-fn matched(calls: &[ToolCall], results: &[Message]) -> Vec<Message> {
+/// Names each result after its call as that is `shown`, and puts them in the calls' order, which
+/// is all that most templates go by.
+fn matched(calls: &[ToolCall], shown: &[ToolCall], results: &[Message]) -> Vec<Message> {
     let places: HashMap<&str, usize> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
     let distinct = places.len() == calls.len();
     let placed = |(index, result): (usize, &Message)| {
         let by_id = places.get(result.call_id.as_str()).filter(|_| distinct);
         let place = by_id.copied().unwrap_or(index.min(calls.len() - 1));
-        let ToolCall { id, name, .. } = calls[place].clone();
+        let ToolCall { id, name, .. } = shown[place].clone();
         (place, Message { call_id: id, name, ..result.clone() })
     };
     let mut results: Vec<_> = results.iter().enumerate().map(placed).collect();

@@ -1,6 +1,7 @@
 //! Runs one turn of a conversation on the engine.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -28,6 +29,7 @@ pub struct Turn {
     start: Start,
     rules: Rules,
     tools: Vec<Tool>,
+    call_ids: HashSet<String>,
 }
 
 pub enum Event<'a> {
@@ -81,7 +83,15 @@ impl Chat {
         let rules = Rules::new(conversation, &format.syntax, budget_tokens, tokenizer)?;
         let Prompt { mut tokens, start } = format.prompt(conversation, tokenizer)?;
         self.recent().respell(&mut tokens, tokenizer);
-        Ok(Turn { prompt: tokens, start, rules, tools: conversation.offered_tools().into() })
+        let calls = conversation.messages.iter().flat_map(|message| &message.calls);
+        let call_ids = calls.map(|call| call.id.clone()).collect();
+        Ok(Turn {
+            prompt: tokens,
+            start,
+            rules,
+            tools: conversation.offered_tools().into(),
+            call_ids,
+        })
     }
 
     fn recent(&self) -> MutexGuard<'_, Recent> {
@@ -97,7 +107,8 @@ impl Chat {
         request: Request,
         listen: &mut dyn FnMut(Event) -> Result<ControlFlow<()>>,
     ) -> Result<Reply> {
-        let Turn { prompt, start, rules, tools } = turn;
+        let Turn { prompt, start, rules, tools, call_ids } = turn;
+        let mut call_ids = call_ids.clone();
         let guide = RefCell::new(Guide::new(
             rules,
             &self.format.syntax,
@@ -128,9 +139,7 @@ impl Chat {
                     None if rules.single_call => 1,
                     None => usize::MAX,
                 });
-                for call in calls.iter_mut().filter(|call| call.id.is_empty()) {
-                    call.id = format!("call_{:016x}", Rng::fresh_seed());
-                }
+                calls.iter_mut().for_each(|call| identify(call, &mut call_ids));
                 let is_reasoning = guide.reasoning_tokens > reasoning_tokens;
                 reasoning_tokens = guide.reasoning_tokens;
                 let flow =
@@ -155,6 +164,18 @@ impl Chat {
             outcome: Outcome { finish: finish.unwrap_or(outcome.finish), ..outcome },
             reasoning_tokens,
         })
+    }
+}
+
+/// Agents drop a call whose id they have seen, so a model's own id is kept only if it is new.
+fn identify(call: &mut ToolCall, taken: &mut HashSet<String>) {
+    if call.id.is_empty() {
+        call.id = format!("call_{:016x}", Rng::fresh_seed());
+    }
+    let mut number = taken.len();
+    while !taken.insert(call.id.clone()) {
+        call.id = format!("functions.{}:{number}", call.name);
+        number += 1;
     }
 }
 

@@ -100,6 +100,20 @@ fn a_template_that_shows_one_call_a_message_gets_each_beside_its_result() {
 }
 
 #[test]
+fn a_template_that_names_calls_by_their_ids_gets_ids_with_names() {
+    let template = "{# <|tool_calls_section_begin|> #}{{ tools[0].function.description if tools }}\
+        {% for m in messages %}|{{ m.tool_call_id }}{{ m.content }}{% for c in m.tool_calls %}\
+        {{ c.id }}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}";
+    let mut conversation = tool_round();
+    conversation.messages[1].calls = vec![call("functions.get_weather:7", ""), call("2", "")];
+    conversation.messages[3].call_id = "functions.get_weather:7".into();
+    assert_eq!(
+        prompt(template, &conversation).replace("functions.get_weather", "f"),
+        "Tells the weather|Well?|f:7{}f:1{}|f:7sun|f:1rain"
+    );
+}
+
+#[test]
 fn reasoning_is_closed_in_the_prompt_when_off_or_when_the_answer_is_begun() {
     let template = "{{ messages[0].content }}{{ mood }}<think>";
     let thinking = Thinking { effort: Some(Effort::None), ..Thinking::default() };
