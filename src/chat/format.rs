@@ -130,11 +130,15 @@ impl Format {
             }
             _ => (&conversation.messages[..], ""),
         };
-        let mut segments =
-            self.render(conversation, messages, self.abilities).or_else(|refusal| {
-                self.render(conversation, messages, self.abilities.plainest())
-                    .map_err(|_| Error::new(format!("the chat template fails at {refusal}")))
-            })?;
+        let render = |abilities| self.render(conversation, messages, abilities);
+        let mut segments = render(self.abilities).or_else(|refusal| {
+            // A template that spells out schemas may trip on one, such as an enum of numbers.
+            let unlisted = (!conversation.offered_tools().is_empty())
+                .then_some(Abilities { tools: false, ..self.abilities });
+            let mut others = [self.abilities.plainest()].into_iter().chain(unlisted);
+            (others.find_map(|abilities| render(abilities).ok()))
+                .ok_or_else(|| Error::new(format!("the chat template fails at {refusal}")))
+        })?;
 
         let dialect = self.syntax.dialect;
         let mut start = self.start_after(segments.last().map_or("", |(text, _)| text));

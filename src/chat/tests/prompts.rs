@@ -114,6 +114,15 @@ fn a_template_that_names_calls_by_their_ids_gets_ids_with_names() {
 }
 
 #[test]
+fn tools_whose_schema_trips_the_template_become_instructions() {
+    let template = "{% for t in tools %}{{ t.function.description }}\
+        {% for p in t.function.parameters.properties.values() %}{{ '' + p.type }}{% endfor %}\
+        {% endfor %}{% for m in messages %}|{{ m.content }}{% endfor %}";
+    let text = prompt(template, &Conversation { tools: vec![weather()], ..asking("Well?") });
+    assert!(text.contains(&weather().definition()) && text.ends_with("|Well?"), "{text}");
+}
+
+#[test]
 fn reasoning_is_closed_in_the_prompt_when_off_or_when_the_answer_is_begun() {
     let template = "{{ messages[0].content }}{{ mood }}<think>";
     let thinking = Thinking { effort: Some(Effort::None), ..Thinking::default() };
