@@ -117,6 +117,28 @@ class Limits(serving.TestCase):
         for body, cause in (b"[" * 100_000, "nested"), (b"[" + b"0," * 10**6, "values"):
             self.assertIn(cause, server.json(CHAT, body, status=400)["error"]["message"])
 
+    def test_a_prompt_that_is_far_too_long_is_refused_in_little_memory(self):
+        server = self.serve("--ctx", 4096)
+        nested = {"function": {"name": "f", "arguments": '{"a": [' + "[1]," * 10**6 + "1]}"}}
+        long_id = {"role": "assistant", "tool_calls": [{"id": "1" * 100_000}]}
+        fields = {f"p{i}": {"type": "string", "pattern": "^(a|b){900}$"} for i in range(20)}
+        tools = [
+            {"function": {"name": f"t{i}", "parameters": {"properties": fields}}} for i in range(50)
+        ]
+        for path, request in [
+            ("/v1/completions", {"prompt": "a" * 8_000_000}),
+            (CHAT, {"messages": [{"role": "user", "content": "a" * 8_000_000}]}),
+            (CHAT, {"messages": [{"role": "assistant", "tool_calls": [nested]}]}),
+            (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}] * 200_000}]}),
+            (CHAT, {"messages": [long_id] + [{"role": "tool"}] * 2000}),
+            (CHAT, {"messages": HELLO, "tools": tools, "tool_choice": "required"}),
+        ]:
+            error = server.json(path, request, status=400)["error"]
+            self.assertEqual(error["code"], "context_length_exceeded")
+            with open(f"/proc/{server.process.pid}/status") as status:
+                peak_kb = next(int(line.split()[1]) for line in status if "VmHWM" in line)
+            self.assertLess(peak_kb, 100_000, str(request)[:100])
+
     def test_slow_senders_are_cut_off_and_lock_nobody_out(self):
         server = self.serve()
         for _ in range(128):

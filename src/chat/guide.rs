@@ -8,7 +8,7 @@ use super::dialect::{Arguments, Syntax};
 use super::reply::{ReplyParser, Section, Start};
 use super::schema::{Grammar, Matcher};
 use crate::error::{Result, ensure};
-use crate::json::object;
+use crate::json::{Value, object};
 use crate::tokenizer::{Controls, Decoder, Tokenizer};
 
 /// What a reply is bound to, worked out before the model runs.
@@ -34,8 +34,8 @@ struct Path {
 enum Goal {
     Reasoning,
     Answer(Arc<Grammar>),
-    /// With a grammar if the arguments are JSON.
-    Call(Option<Arc<Grammar>>),
+    /// With a schema if the arguments are JSON. Of many tools, only the one called is compiled.
+    Call(Option<Value>),
 }
 
 impl Rules {
@@ -73,12 +73,12 @@ impl Rules {
                 .replace("{index}", "0")
                 .replace("{number}", "1")
                 .replace("{name}", &tool.name);
-            let grammar =
-                (dialect.calls.arguments == Arguments::Json).then(|| arguments_grammar(tool));
+            let schema = (dialect.calls.arguments == Arguments::Json)
+                .then(|| tool.schema().with("type", "object"));
             // A space belongs to the token after it.
             duties.push(Path {
                 tokens: encode(opening.trim_end_matches(' ')),
-                goal: Goal::Call(grammar.transpose()?),
+                goal: Goal::Call(schema),
             });
         }
         let is_list = dialect.calls.section[2] == "]";
@@ -97,9 +97,9 @@ impl Rules {
 }
 
 /// Tools are not refused for their schemas: what can be enforced is.
-fn arguments_grammar(tool: &Tool) -> Result<Arc<Grammar>> {
-    Grammar::lenient(&tool.schema().with("type", "object"))
-        .or_else(|_| Grammar::strict(&object! {"type": "object"}))
+fn arguments_grammar(schema: &Value) -> Arc<Grammar> {
+    let any_object = |_| Grammar::strict(&object! {"type": "object"});
+    Grammar::lenient(schema).or_else(any_object).expect("any object is a sound schema")
 }
 
 enum Stage<'a> {
@@ -303,11 +303,13 @@ impl<'a> Guide<'a> {
     fn pursue(&mut self, goal: &Goal) {
         let (grammar, stage) = match goal {
             Goal::Reasoning => (None, Stage::Reasoning),
-            Goal::Answer(grammar) => (Some(grammar), Stage::Json { is_call: false }),
-            Goal::Call(Some(grammar)) => (Some(grammar), Stage::Json { is_call: true }),
+            Goal::Answer(grammar) => (Some(grammar.clone()), Stage::Json { is_call: false }),
+            Goal::Call(Some(schema)) => {
+                (Some(arguments_grammar(schema)), Stage::Json { is_call: true })
+            }
             Goal::Call(None) => (None, Stage::RawCall),
         };
         self.parser.verbatim = grammar.is_some() && self.forced.is_empty();
-        (self.matcher, self.stage) = (grammar.cloned().map(Matcher::new), stage);
+        (self.matcher, self.stage) = (grammar.map(Matcher::new), stage);
     }
 }

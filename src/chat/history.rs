@@ -225,11 +225,17 @@ impl<'a> Adapter<'a> {
 fn matched(calls: &[ToolCall], shown: &[ToolCall], results: &[Message]) -> Vec<Message> {
     let places: HashMap<&str, usize> = calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
     let distinct = places.len() == calls.len();
+    let mut unanswered: Vec<_> = shown.iter().map(Some).collect();
     let placed = |(index, result): (usize, &Message)| {
         let by_id = places.get(result.call_id.as_str()).filter(|_| distinct);
         let place = by_id.copied().unwrap_or(index.min(calls.len() - 1));
-        let ToolCall { id, name, .. } = shown[place].clone();
-        (place, Message { call_id: id, name, ..result.clone() })
+        // Only once, or many results would multiply a long id.
+        match unanswered[place].take() {
+            Some(ToolCall { id, name, .. }) => {
+                (place, Message { call_id: id.clone(), name: name.clone(), ..result.clone() })
+            }
+            None => (place, result.clone()),
+        }
     };
     let mut results: Vec<_> = results.iter().enumerate().map(placed).collect();
     results.sort_by_key(|(place, _)| *place);

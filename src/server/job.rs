@@ -9,7 +9,7 @@ use super::queue::Claim;
 use super::refusal::{Outcome, Refusal};
 use super::relay::Pending;
 use super::reply::{Candidate, Counts, Ending, Kind, Reply, Scored};
-use super::{Service, lock};
+use super::{Service, lock, oversize};
 use crate::chat::{self, JsonOnly, Turn};
 use crate::engine::{self, Constraint, Engine, Finish, Prefill, Request, Token};
 use crate::error::{Result, note};
@@ -21,7 +21,7 @@ pub struct Job {
     updates: Sender<Update>,
 }
 
-pub enum Work {
+enum Work {
     Chat(Box<Turn>),
     Plain { tokens: Vec<u32>, schema: Option<Value> },
 }
@@ -36,7 +36,7 @@ pub enum Update {
 }
 
 impl Work {
-    pub fn prompt(&self) -> &[u32] {
+    fn prompt(&self) -> &[u32] {
         match self {
             Self::Chat(turn) => &turn.prompt,
             Self::Plain { tokens, .. } => tokens,
@@ -45,7 +45,18 @@ impl Work {
 }
 
 impl Service {
-    pub fn prepare(&self, input: Input) -> Result<Work> {
+    pub fn count_tokens(&self, input: Input) -> Result<usize> {
+        match self.oversize(&input) {
+            Some(estimate) => Ok(estimate),
+            None => Ok(self.prepare(input)?.prompt().len()),
+        }
+    }
+
+    fn oversize(&self, input: &Input) -> Option<usize> {
+        oversize::estimate(input, self.model.tokenizer().ok()?, self.context_tokens)
+    }
+
+    fn prepare(&self, input: Input) -> Result<Work> {
         Ok(match input {
             Input::Chat(conversation) => Work::Chat(Box::new(self.chat.prepare(&conversation)?)),
             Input::Plain(prompt, schema) => {
@@ -69,6 +80,9 @@ impl Service {
         let decoding =
             Decoding::read(request, &ask, &self.config.sampling, self.model.token_limit())?;
         let streams = request.at("stream").flag()?.unwrap_or(false);
+        if let Some(estimate) = self.oversize(&ask.input) {
+            return Err(Refusal::too_long(estimate, self.context_tokens));
+        }
         let work = self.prepare(ask.input)?;
         let prompt = work.prompt();
         if prompt.len() >= self.context_tokens {

@@ -8,6 +8,7 @@ mod access;
 mod api;
 mod http;
 mod job;
+mod oversize;
 mod queue;
 mod refusal;
 mod relay;

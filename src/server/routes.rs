@@ -102,8 +102,8 @@ impl Service {
                 return relay::respond(pending, connection);
             }
             Route::CountTokens => self.with_request(connection.read_body()?, |request| {
-                let work = self.prepare(api::messages::read(request)?.input)?;
-                Ok(object! {"input_tokens": work.prompt().len()})
+                let tokens = self.count_tokens(api::messages::read(request)?.input)?;
+                Ok(object! {"input_tokens": tokens})
             })?,
             Route::Health if self.queue.is_closed() => return Err(Refusal::shutting_down()),
             Route::Health => object! {"status": "ok"},

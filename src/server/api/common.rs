@@ -1,5 +1,7 @@
 //! The parts of a request that the APIs spell alike.
 
+use std::collections::HashSet;
+
 use super::toolbox::flat_name;
 use super::{Ask, Decoding, Field};
 use crate::chat::{Conversation, Effort, Message, Role, Thinking, Tool, ToolChoice};
@@ -182,7 +184,7 @@ fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
     let mut mode = field.value.as_str().or(field.value["type"].as_str());
     if mode == Some("allowed_tools") {
         let choice = field.value.get("allowed_tools").unwrap_or(field.value);
-        let allowed: Vec<String> = choice["tools"].items().iter().filter_map(name_of).collect();
+        let allowed: HashSet<String> = choice["tools"].items().iter().filter_map(name_of).collect();
         tools.retain(|tool| allowed.contains(&tool.name));
         mode = choice["mode"].as_str().or(Some("auto"));
     }
