@@ -394,6 +394,17 @@ class Responses(serving.TestCase):
         self.assertGreater(cached, first["usage"]["input_tokens"])
         self.assertGreater(usage["input_tokens"] - cached, 500)
 
+    def test_a_message_from_another_agent_is_a_users(self):
+        server = self.serve()
+        known = server.json("/v1/responses", {"input": "Task:\nCount"})["usage"]["input_tokens"]
+        parts = [
+            {"type": "input_text", "text": "Task:"},
+            {"type": "encrypted_content", "encrypted_content": "Count"},
+        ]
+        request = {"input": [{"type": "agent_message", "author": "/root", "content": parts}]}
+        usage = server.json("/v1/responses", request)["usage"]
+        self.assertEqual(usage["input_tokens_details"]["cached_tokens"], known - 1)
+
 
 class OneConversation(serving.TestCase):
     def test_all_three_apis_make_the_same_prompt_of_it(self):

@@ -49,6 +49,14 @@ fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) ->
             }
             (role, content) => messages.push(Message::new(role, content)),
         },
+        "agent_message" => {
+            // Only OpenAI's service encrypts. This is what a model here wrote to another agent.
+            let read = |part: &Field| match part.at("encrypted_content").text()? {
+                Some(text) => Ok(text.into()),
+                None => common::text_part(part).map(String::from),
+            };
+            messages.push(Message::new(Role::User, common::text_by(&item.at("content"), read)?));
+        }
         "reasoning" => {
             let key = if item.value["content"].items().is_empty() { "summary" } else { "content" };
             let reasoning = common::text(&item.at(key))?;
