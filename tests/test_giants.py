@@ -11,8 +11,9 @@ TOKENS = range(3, 27)
 
 
 class TrueSize(harness.TestCase):
-    def sparse(self, shape, shards=1):
-        self.pulsar("synth", shape, "--sparse", "--shards", shards, "-o", self.scratch / "m.gguf")
+    def sparse(self, shape, shards=1, *changes):
+        output = ["--sparse", "--shards", shards, "-o", self.scratch / "m.gguf"]
+        self.pulsar("synth", shape, *changes, *output)
         paths = sorted(self.scratch.glob("m*.gguf"))
         self.assertEqual(len(paths), shards)
         self.assertLess(sum(path.stat().st_blocks for path in paths) * 512, 50e6)
@@ -34,7 +35,10 @@ class TrueSize(harness.TestCase):
         self.says_what_it_needs(path, 18.6e9)
 
     def test_kimi_k3_in_fourteen_shards(self):
-        self.says_what_it_needs(self.sparse("kimi-k3", 14)[-1], 56.7e9)
+        # Experts of 1.69 bits a weight come to the size of the published shards.
+        paths = self.sparse("kimi-k3", 14, "--map", "down_exps=iq1_s,_exps.=iq1_m")
+        self.assertAlmostEqual(sum(path.stat().st_size for path in paths), 635e9, delta=2e9)
+        self.says_what_it_needs(paths[-1], 56.7e9)
 
     def test_a_forecast_takes_little_memory(self):
         self.frugally("plan", "-m", self.sparse("hy3")[0], "--dense-type", "q3_K", status=0)
