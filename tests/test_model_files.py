@@ -32,6 +32,14 @@ class Layouts(harness.TestCase):
         self.assertGreater(np.abs(biased - self.after()).max(), 0.1)
         np.testing.assert_array_equal(self.after(add_biases, fuse_all), biased)
 
+        def fuse_only_weights(w):
+            biases = {name: w.tensors.pop(name) for name in list(w.tensors) if ".bias" in name}
+            fuse_all(w)
+            w.tensors.update(biases)
+
+        apart = self.after(fuse_only_weights, name="gpt-oss")
+        np.testing.assert_array_equal(apart, self.after(name="gpt-oss"))
+
     def test_scales_beside_matrices(self):
         def move_into_scales(w):
             for name in ["attn_v", "ffn_gate_exps", "ffn_down_exps", "ffn_down_shexp"]:

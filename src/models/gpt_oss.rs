@@ -47,9 +47,8 @@ fn expect_biases(m: &Builder) -> Result<()> {
     if !m.has("attn_qkv.bias") {
         m.expect(&["attn_q.bias", "attn_k.bias", "attn_v.bias"])?;
     }
-    if m.has("ffn_gate_up_exps") {
-        m.expect(&["ffn_gate_up_exps.bias"])
-    } else {
-        m.expect(&["ffn_gate_exps.bias", "ffn_up_exps.bias"])
+    if !m.has("ffn_gate_up_exps.bias") {
+        m.expect(&["ffn_gate_exps.bias", "ffn_up_exps.bias"])?;
     }
+    Ok(())
 }

@@ -62,6 +62,11 @@ impl Builder<'_> {
                 let own: Vec<&[f32]> = both.chunks(rows).skip(index).step_by(2).collect();
                 half.biases = Some(self.constant(&bias, &own.concat()));
             }
+        } else {
+            for (half, bias) in halves.iter_mut().zip(["ffn_gate_exps.bias", "ffn_up_exps.bias"]) {
+                half.biases =
+                    self.has(bias).then(|| self.floats(bias, &[rows, experts])).transpose()?;
+            }
         }
         Ok(halves)
     }
