@@ -53,6 +53,14 @@ class Layouts(harness.TestCase):
 
         np.testing.assert_allclose(self.after(move_into_scales), self.after(), atol=0.02)
 
+    def test_a_scale_beside_a_tied_embedding_serves_both_ends(self):
+        def move_into_scale(w):
+            w.add("token_embd.weight", stored(4 * values(w.tensors["token_embd.weight"])))
+            w.add("token_embd.scale", stored(np.full(1, 0.25), F32))
+
+        got = self.after(move_into_scale, name="llama")
+        np.testing.assert_array_equal(got, self.after(name="llama"))
+
     def test_norms_and_routers_in_another_format(self):
         def rounded_to_f16(format):
             def change(w):

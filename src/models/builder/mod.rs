@@ -133,7 +133,12 @@ impl<'a> Builder<'a> {
         if self.nextn {
             return self.nextn_input(scale);
         }
-        let table = self.matrix("token_embd", self.width, self.rows("token_embd")?)?;
+        self.embed_from("token_embd", scale)
+    }
+
+    fn embed_from(&mut self, name: &str, scale: f32) -> Result<Value> {
+        let table = self.matrix(name, self.width, self.rows("token_embd")?)?;
+        let scale = scale * self.scalar_or(&format!("{name}.scale"), 1.0)?;
         Ok(self.embed(table, scale))
     }
 

@@ -29,8 +29,7 @@ impl Builder<'_> {
     /// Joins a token to the normalized hidden state that predicted it, which is imported.
     pub(super) fn nextn_input(&mut self, scale: f32) -> Result<Value> {
         let (width, table) = (self.width, self.nextn_or("embed_tokens", "token_embd"));
-        let table = self.matrix(&table, width, self.rows("token_embd")?)?;
-        let (token, hidden) = (self.embed(table, scale), self.import(width));
+        let (token, hidden) = (self.embed_from(&table, scale)?, self.import(width));
         let token = self.norm(token, &self.nextn_name("enorm"))?;
         let hidden = self.norm(hidden, &self.nextn_name("hnorm"))?;
         let both = self.concat(&[token, hidden]);
