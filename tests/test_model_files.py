@@ -1,9 +1,12 @@
 """The same model gives the same logits, however a converter has laid its tensors out."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import harness
 from conformance.formats import F16, F32
+from conformance.gguf_writer import shard_paths, write_model
 from edits import blocks, fuse, stored, values
 
 TOKENS = range(3, 27)
@@ -114,3 +117,35 @@ class Layouts(harness.TestCase):
         for name, granite in [("llama", "granite"), ("granitemoe", "granitemoe")]:
             got, want = (self.after(called(family), name=name) for family in (granite, "llama"))
             np.testing.assert_array_equal(got, want)
+
+
+TWO_KINDS = {
+    "gemma4": {"full_layers": (1, 3, 5)},
+    "inkling": {"full_layers": (1, 3, 5)},
+    "laguna": {},
+    "qwen35moe": {"attention_interval": 2},
+    "kimi-k3": {"attention_layers": (2, 5)},
+    "deepseek4": {"compress_ratios": (0, 4, 128, 4, 128, 4)},
+}
+
+
+class Download(harness.TestCase):
+    def shards(self, name, count, **recipe):
+        case, _ = harness.conformance_case(name)
+        weights = replace(case.recipe, **recipe).build(name, case.storage)
+        paths = shard_paths(self.scratch, name, count)
+        write_model(paths, weights.metadata, weights.tensors)
+        return paths
+
+    def test_layers_in_a_missing_shard_are_taken_to_be_like_their_own_kind(self):
+        for name, pattern in TWO_KINDS.items():
+            first, *_, last = self.shards(name, 4, layers=6, **pattern)
+            run = ["plan", "-m", first, "--cache-gb", 0]
+            want = self.json(*run)["bytes_per_token"]
+            last.unlink()
+            self.assertEqual(self.json(*run)["bytes_per_token"], want, name)
+
+    def test_dense_layers_alone_do_not_pass_for_the_model(self):
+        first, _, last = self.shards("deepseek2", 3, layers=4, dense_layers=3)
+        last.unlink()
+        self.assertIn(f"{last.name} too", self.refusal("plan", "-m", first))

@@ -101,6 +101,7 @@ fn enter(m: &mut Builder, streams: Streams, block: &str) -> Result<Mix> {
 fn attention(m: &mut Builder, h: Value, turns: [Turn; 2]) -> Result<Value> {
     let stride: usize = m.require("attention.compress_ratios")?;
     ensure!(stride <= MAX_STRIDE, "cannot pool blocks of {stride} tokens; {MAX_STRIDE} at most");
+    m.attention_kind(stride);
     let (heads, width) = (m.count("attention.head_count")?, m.head_width()?);
     let Turn { forth: rope, back } = turns[usize::from(stride > 0)];
 

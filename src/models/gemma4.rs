@@ -17,7 +17,7 @@ fn record(m: &mut Builder) -> Result<()> {
     }
     let attention = attention(m)?;
     let x = m.embedding((m.width as f32).sqrt())?;
-    let x = m.layers(x, |m, x| layer(m, attention.of_layer(m)?, x))?;
+    let x = m.layers(x, |m, x| layer(m, &attention, x))?;
     let mut logits = m.logits_of(x, 1.0)?;
     if m.get("final_logit_softcapping")? != Some(0.0f32) {
         let cap = m.factor_or("final_logit_softcapping", 30.0)?;
@@ -47,7 +47,8 @@ fn attention(m: &mut Builder) -> Result<Alternating> {
     })
 }
 
-fn layer(m: &mut Builder, attention: &Attention, x: Value) -> Result<Value> {
+fn layer(m: &mut Builder, attention: &Alternating, x: Value) -> Result<Value> {
+    let attention = attention.of_layer(m)?;
     let h = m.norm(x, "attn_norm")?;
     let attended = self_attention(m, attention, h)?;
     let x = add_normed(m, attended, "post_attention_norm", Some(x))?;

@@ -17,8 +17,8 @@ fn record(m: &mut Builder) -> Result<()> {
     let x = m.embedding(1.0)?;
     let x = m.layers(x, |m, x| {
         expect_biases(m)?;
-        let h = m.norm(x, "attn_norm")?;
-        let x = m.self_attention(h, attention.of_layer(m)?, x)?;
+        let (attention, h) = (attention.of_layer(m)?, m.norm(x, "attn_norm")?);
+        let x = m.self_attention(h, attention, x)?;
         let h = m.norm(x, "post_attention_norm")?;
         m.moe(h, SOFTMAX, ClampGlu, x)
     })?;

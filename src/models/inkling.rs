@@ -22,8 +22,8 @@ fn record(m: &mut Builder) -> Result<()> {
     let x = m.embedding(1.0)?;
     let x = m.norm(x, "token_embd_norm")?;
     let x = m.layers(x, |m, x| {
-        let h = m.norm(x, "attn_norm")?;
-        let attended = self_attention(m, attention.of_layer(m)?, h)?;
+        let (attention, h) = (attention.of_layer(m)?, m.norm(x, "attn_norm")?);
+        let attended = self_attention(m, attention, h)?;
         let x = convolve(m, attended, "shortconv_attn", Some(x))?;
         let h = m.norm(x, "ffn_norm")?;
         let update = feed_forward(m, h)?;

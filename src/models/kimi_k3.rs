@@ -57,10 +57,9 @@ fn record(m: &mut Builder) -> Result<()> {
     let stream = m.layers(stream, |m, mut stream| {
         let h = stream.normalized(m, "attn")?;
         let onto = stream.begin_layer(m.layer())?;
-        let heads = match m.require("attention.head_count_kv")? {
-            0usize => delta_attention(m, h)?,
-            _ => gated_attention(m, &latent, h)?,
-        };
+        let recurrent = m.require::<usize>("attention.head_count_kv")? == 0;
+        m.attention_kind(recurrent);
+        let heads = if recurrent { delta_attention(m, h) } else { gated_attention(m, &latent, h) }?;
         stream.x = m.project_onto(heads, "attn_output", m.width, onto)?;
         let h = stream.normalized(m, "ffn")?;
         stream.x = feed_forward(m, activation, h, stream.x)?;

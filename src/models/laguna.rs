@@ -12,7 +12,8 @@ fn record(m: &mut Builder) -> Result<()> {
     let attention = attention(m)?;
     let x = m.embedding(1.0)?;
     let x = m.layers(x, |m, x| {
-        let x = gated_attention(m, attention.of_layer(m)?, x)?;
+        let attention = attention.of_layer(m)?;
+        let x = gated_attention(m, attention, x)?;
         if m.is_moe() {
             m.expect(&["ffn_gate_shexp"])?;
         }

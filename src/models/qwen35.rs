@@ -17,6 +17,7 @@ fn record(m: &mut Builder) -> Result<()> {
     let x = m.layers(x, |m, x| {
         let between = !(m.layer() + 1).is_multiple_of(interval);
         let recurrent = !m.in_nextn() && m.get("attention.recurrent_layers")?.unwrap_or(between);
+        m.attention_kind(recurrent);
         m.residuals.push(x);
         let h = m.norm(x, "attn_norm")?;
         let x = if recurrent { delta_net(m, h, x) } else { gated_attention(m, &attention, h, x) }?;

@@ -48,6 +48,8 @@ pub struct Builder<'a> {
     plan: Plan,
     /// The block being recorded.
     layer: Option<usize>,
+    /// What [`Self::attention_kind`] said of each layer.
+    kinds: HashMap<usize, usize>,
     /// Whether the nextn block is being recorded in place of the trunk.
     nextn: bool,
     /// Names of the file's tensors that have been used.
@@ -87,6 +89,7 @@ impl<'a> Builder<'a> {
             key_prefix,
             plan: Plan::default(),
             layer: None,
+            kinds: HashMap::new(),
             nextn: false,
             consumed: HashSet::new(),
             matrices: HashMap::new(),
@@ -122,6 +125,12 @@ impl<'a> Builder<'a> {
     /// The number of the block being recorded.
     pub fn layer(&self) -> usize {
         self.layer.expect("only asked inside a layer")
+    }
+
+    /// Tells apart layers whose attention has other tensors, so that one in a missing shard is
+    /// taken to be like one of its own kind.
+    pub fn attention_kind(&mut self, kind: impl Into<usize>) {
+        self.kinds.insert(self.layer(), kind.into());
     }
 
     /// Says that past so many positions, the file does not compute what the model was trained to.
@@ -182,6 +191,10 @@ impl<'a> Builder<'a> {
 
     /// Fails if a tensor was left out: a skipped bias or scale would give fluent, wrong text.
     pub fn into_plan(self) -> Result<Plan> {
+        if self.lacks_shards() && self.banks.is_empty() {
+            let dense = self.get("expert_count")?.unwrap_or(0usize) == 0;
+            ensure!(dense, "no layer with experts is in the shards that are here");
+        }
         let needed = |name: &&str| {
             let draft = tensors::block_of(name).is_some_and(|block| block >= self.layer_count);
             let declared = draft && matches!(self.get("nextn_predict_layers"), Ok(Some(1usize..)));

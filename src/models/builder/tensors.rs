@@ -27,13 +27,16 @@ impl<'a> Builder<'a> {
         look_up(self.full_name(name)).or_else(|| match self.layer {
             // Layers in shards that have not arrived are taken to be like the nearest that has.
             Some(layer) if self.lacks_shards() && !self.has_arrived(layer + 1) => {
-                (0..layer).rev().find_map(in_block)
+                let feeds_forward = name.starts_with("ffn_") || name.starts_with("exp_");
+                let kind = self.kinds.get(&layer).filter(|_| !feeds_forward);
+                let alike = |block: &usize| kind.is_none() || self.kinds.get(block) == kind;
+                (0..layer).rev().filter(alike).find_map(in_block)
             }
             _ => None,
         })
     }
 
-    fn lacks_shards(&self) -> bool {
+    pub(super) fn lacks_shards(&self) -> bool {
         !self.gguf.missing_shards().is_empty()
     }
 

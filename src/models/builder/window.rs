@@ -21,8 +21,10 @@ pub struct Alternating {
 
 impl Alternating {
     /// That of the layer being recorded.
-    pub fn of_layer(&self, m: &Builder) -> Result<&Attention> {
-        Ok(if self.is_global(m)? { &self.global } else { &self.windowed })
+    pub fn of_layer(&self, m: &mut Builder) -> Result<&Attention> {
+        let global = self.is_global(m)?;
+        m.attention_kind(global);
+        Ok(if global { &self.global } else { &self.windowed })
     }
 
     fn is_global(&self, m: &Builder) -> Result<bool> {
