@@ -55,7 +55,7 @@ fn run(args: &Args) -> Result<()> {
 
     // The file is opened first, so that a wrong path does not show only after hours.
     let collect = |out: &mut _| {
-        let collected = Collected::new(&mut engine, &chunks)?;
+        let collected = Collected::new(engine, &chunks)?;
         note_unseen(&collected.unseen_experts());
         let dataset = text_path.file_name().unwrap_or_default().to_string_lossy();
         match output.extension() {

@@ -30,8 +30,9 @@ pub struct Collected {
 }
 
 impl Collected {
-    /// Runs each chunk as a sequence of its own. The engine must be on the CPU.
-    pub fn new(engine: &mut Engine, chunks: &[Vec<u32>]) -> Result<Self> {
+    /// Runs each chunk as a sequence of its own. The engine must be on the CPU. It is dropped,
+    /// since its cache holds the memory that writing a giant model's matrix takes.
+    pub fn new(mut engine: Engine, chunks: &[Vec<u32>]) -> Result<Self> {
         let tallies = Rc::new(RefCell::new(BTreeMap::new()));
         let observed = Rc::clone(&tallies);
         let cpu = (engine.backend() as &mut dyn Any).downcast_mut::<Cpu>();
