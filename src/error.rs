@@ -77,11 +77,12 @@ macro_rules! ensure {
     };
 }
 
-/// Writes a line to stderr. Unlike `eprintln!`, it survives a closed pipe.
+/// Writes a line to stderr. Unlike `eprintln!`, it survives a closed pipe, and makes one write, so
+/// that a script watching the log never reads half a line.
 macro_rules! note {
     ($($message:tt)*) => {{
         use std::io::Write as _;
-        let _ = writeln!(std::io::stderr(), $($message)*);
+        let _ = std::io::stderr().write_all((format!($($message)*) + "\n").as_bytes());
     }};
 }
 
