@@ -166,7 +166,9 @@ impl Cuda {
         }
         // After the dense weights, which the first token cannot do without.
         let warm = Warm::start(&mut tiers);
-        let tiers = Arc::new(Mutex::new(tiers));
+        // Bound anew, so that a failure below still unpins the arena before it is unmapped.
+        let (tiers, pinned) = (Arc::new(Mutex::new(tiers)), pinned);
+        let workers = Workers::new(options.threads, Workers::DEFAULT_SPIN)?;
         let graphs = (resident || arena.is_some())
             .then(|| Graphs::new(&machine, gguf, &tiers, arena, options));
         Ok(Self {
@@ -177,7 +179,7 @@ impl Cuda {
             tiers,
             warm,
             machine,
-            workers: Workers::new(options.threads, Workers::DEFAULT_SPIN)?,
+            workers,
             sequence: 0,
             last: LastStep::default(),
         })
