@@ -1,6 +1,7 @@
 """The nextn layer and DFlash give the reference's logits: a wrong draft would only be slow."""
 
 import json
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -177,6 +178,17 @@ class Files(Drafting):
         done = self.pulsar(*run, env={"PULSAR_MTP": 1})
         self.assertIn("no nextn layer", done.stderr)
         self.assertEqual(done.stdout, self.pulsar(*run).stdout)
+
+    def test_a_plan_sets_memory_aside_for_the_drafter_even_from_a_header(self):
+        model = self.model("qwen35moe-fused")
+        self.assertIsNone(self.json("plan", "-m", model)["drafter"])
+        for drafting in [["--dflash", self.dflash()[0]], ["--mtp"]]:
+            planned = self.json("plan", "-m", model, *drafting)
+            ran = self.run_on(model, PROMPT[:3], "-n", 1, *drafting)
+            self.assertEqual(planned["memory"]["total_bytes"], ran["memory"]["total_bytes"])
+            self.assertGreater(planned["drafter"]["memory"]["weights_bytes"], 0)
+        os.truncate(model, model.stat().st_size // 2)
+        self.assertIn("The drafter takes", self.pulsar("plan", "-m", model, "--mtp").stdout)
 
     def test_a_draft_that_does_not_suit_is_refused(self):
         def refusal(draft, model="qwen35"):

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use super::common::{JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS};
+use super::speculation::{SPECULATION, with_speculation};
 use super::{Args, Command, Group, report};
-use crate::engine::{Cards, Forecast, Model, Placement};
+use crate::engine::{Arrangement, Cards, Forecast, Model, Placement};
 use crate::error::{Result, note};
 use crate::json::object;
 use crate::util::Size;
@@ -15,22 +16,23 @@ pub const COMMAND: Command = Command {
     name: "plan",
     usage: "-m FILE [options]",
     summary: "Show where a model would go and the speed to expect, even while it downloads",
-    groups: &[Group { title: "Output", settings: &[JSON] }, ENGINE, EXPERTS],
+    groups: &[Group { title: "Output", settings: &[JSON] }, ENGINE, EXPERTS, SPECULATION],
     operand: Some(MODEL),
     run,
 };
 
 fn run(args: &Args) -> Result<()> {
-    let options = loading::single_run_options(args)?;
+    let options = with_speculation(args, loading::single_run_options(args)?)?;
     let model = Model::open_header(&args.required::<PathBuf>(MODEL)?)?;
     match model.gguf.missing_shards().len() {
         0 if model.gguf.check_complete().is_ok() => {}
         0 => note!("note: the file is not complete yet; this plan needs only its header"),
         count => note!("note: {count} shards are missing, and taken to be like the layers here"),
     }
-    let plan = model.plan(&options)?;
     let mut cards = Cards::open(&options)?;
-    let placement = Placement::new(&model, &plan, &cards.offers, &options)?;
+    let Arrangement { plan, placement, drafter } =
+        Arrangement::new(&model, &cards.offers, &options)?;
+    let drafter = drafter.map(|drafter| drafter.placement);
     placement.note_overflow(&options);
     let forecast =
         Forecast::new(&model, &plan, &placement, placement.main_gpu(&mut cards), &options)?;
@@ -38,7 +40,7 @@ fn run(args: &Args) -> Result<()> {
         plan.banks.iter().map(|bank| bank.experts * bank.expert_bytes()).sum();
     let out = &mut stdout().lock();
     if !args.has(JSON) {
-        return Ok(write_text(out, &placement, &forecast, expert_bytes)?);
+        return Ok(write_text(out, &placement, drafter.as_ref(), &forecast, expert_bytes)?);
     }
     let result = object! {
         "backend": placement.backend_name(),
@@ -47,6 +49,10 @@ fn run(args: &Args) -> Result<()> {
         "context": placement.budget.shape.context,
         "batch": placement.budget.shape.batch,
         "memory": report::memory_plan(&placement.budget),
+        "drafter": drafter.map(|drafter| object! {
+            "devices": report::devices(&drafter),
+            "memory": report::memory_plan(&drafter.budget),
+        }),
         "expert_bytes": expert_bytes,
         "streams": placement.streams(),
         "bytes_per_token": report::traffic_json(&forecast.traffic),
@@ -59,6 +65,7 @@ fn run(args: &Args) -> Result<()> {
 fn write_text(
     out: &mut impl Write,
     placement: &Placement,
+    drafter: Option<&Placement>,
     forecast: &Forecast,
     expert_bytes: usize,
 ) -> io::Result<()> {
@@ -72,6 +79,13 @@ fn write_text(
     }
     let kind = if placement.is_unified() { "Unified memory" } else { "RAM" };
     write_memory(out, kind, budget.available_bytes, &budget.parts())?;
+    if let Some(drafter) = drafter {
+        writeln!(out, "\nThe drafter takes this besides, and the speed below is without drafts.")?;
+        if let Some(vram) = drafter.vram().filter(|_| !drafter.is_unified()) {
+            writeln!(out, "  VRAM: {vram}")?;
+        }
+        writeln!(out, "  {kind}: {}", drafter.budget)?;
+    }
     if expert_bytes > 0 {
         let place = if placement.streams() { "stream from disk" } else { "all fit in memory" };
         writeln!(out, "\nRouted experts take {} and {place}.", Size::from(expert_bytes))?;

@@ -21,7 +21,7 @@ const CACHE_PARTS: usize = 8;
 /// A drafter that has its place.
 pub struct Placed {
     drafter: Drafter,
-    placement: Placement,
+    pub placement: Placement,
     options: Options,
 }
 

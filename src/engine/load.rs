@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use super::drafter::Placed;
 use super::layout::Layout;
 use super::reuse::{Archive, StateDir};
 use super::roles::Roles;
 use super::sequence::Sequence;
 use super::speculation::{Member, Speculator};
-use super::{Cards, Engine, Model, Options, Placement};
+use super::{Arrangement, Cards, Engine, Model, Options, Placement};
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::{Backend, ReadAhead};
@@ -56,16 +55,8 @@ impl Engine {
 
     /// For a caller that has the cards open already.
     pub fn load_on(cards: Cards, model: Arc<Model>, options: &Options) -> Result<Self> {
-        let mut plan = model.plan(options)?;
-        if !options.qat {
-            plan.skip_roundings();
-        }
-        plan.spread_only_for(options.kv);
-        let drafter = options.speculation.drafter(&model, &mut plan)?;
-        let mut placement = Placement::new(&model, &plan, &cards.offers, options)?;
-        let place =
-            |drafter| Placed::new(drafter, (&model, &plan), &mut placement, &cards.offers, options);
-        let drafter = drafter.map(place).transpose()?;
+        let Arrangement { mut plan, placement, drafter } =
+            Arrangement::new(&model, &cards.offers, options)?;
         if let Some(roles) = placement.roles.as_ref().filter(|roles| roles.are_news()) {
             note!("{roles}");
         }

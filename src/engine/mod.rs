@@ -3,6 +3,7 @@
 //! [`Model::open`] checks the file, [`Engine::load`] places it, and [`Engine::generate`] answers a
 //! whole prompt each time, computing only what earlier prompts have not.
 
+mod arrangement;
 mod budget;
 mod cards;
 mod drafter;
@@ -27,6 +28,7 @@ mod vram;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+pub use arrangement::Arrangement;
 pub use budget::Budget;
 pub use cards::{Cards, open_gpu};
 pub use forecast::{Forecast, share_of_hottest};

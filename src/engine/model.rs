@@ -18,7 +18,7 @@ pub struct Model {
     pub caveat: Option<Caveat>,
     /// A model with no usable tokenizer can still be run on ids.
     tokenizer: Result<Tokenizer>,
-    contents: Contents,
+    pub(super) contents: Contents,
 }
 
 impl Model {
@@ -48,6 +48,10 @@ impl Model {
         if let Some(format) = options.dense_format {
             plan.requantize(format);
         }
+        if !options.qat {
+            plan.skip_roundings();
+        }
+        plan.spread_only_for(options.kv);
         Ok(plan)
     }
 

@@ -34,10 +34,9 @@ impl Method {
 /// Each of these adds to `target`, the plan of the model in `gguf`, the exports that it needs.
 impl Drafter {
     /// The model's own nextn block, if it has one that is supported.
-    pub fn nextn(gguf: &Gguf, target: &mut Plan) -> Result<Option<Self>> {
+    pub fn nextn(gguf: &Gguf, contents: Contents, target: &mut Plan) -> Result<Option<Self>> {
         let name = gguf.metadata.require("general.architecture")?;
-        let (architecture, mut m) =
-            (super::find(name)?, Builder::new(gguf, name, Contents::Whole)?);
+        let (architecture, mut m) = (super::find(name)?, Builder::new(gguf, name, contents)?);
         let known = [glm_dsa::ARCHITECTURE, hy_v3::ARCHITECTURE, qwen35::ARCHITECTURE];
         if !(known.iter().any(|known| known.names == architecture.names) && m.start_nextn()) {
             return Ok(None);

@@ -61,11 +61,13 @@ impl Speculation {
         match &self.network {
             None => Ok(None),
             Some(Network::DFlash(path)) => Drafter::dflash(path, &model.gguf, plan).map(Some),
-            Some(Network::Nextn(_)) => Drafter::nextn(&model.gguf, plan).inspect(|drafter| {
+            Some(Network::Nextn(_)) => {
+                let drafter = Drafter::nextn(&model.gguf, model.contents, plan)?;
                 if drafter.is_none() {
                     note!("note: --mtp is ignored: this file has no nextn layer that can draft");
                 }
-            }),
+                Ok(drafter)
+            }
         }
     }
 }
