@@ -77,4 +77,6 @@ class Upgrades(harness.TestCase):
         for name, want in VERSION_1.items():
             folder = self.scratch / name
             self.pulsar(*self.undated(name), "--tokens", "3,4,5,6", "-n", 1, "--state-dir", folder)
-            self.assertEqual([(path.stem, path.stat().st_size) for path in folder.iterdir()], [want])
+            self.assertEqual(
+                [(path.stem, path.stat().st_size) for path in folder.iterdir()], [want]
+            )
