@@ -82,6 +82,15 @@ class Safetensors(QuantCase):
         found = np.frombuffer(self.tensors()["rope_freqs.weight"]["data"], "<f4")
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
+    def test_the_context_ends_where_mistral_would_start_to_forget(self):
+        checkpoint = Checkpoint("llama")
+        checkpoint.config.update(model_type="mistral", max_position_embeddings=512)
+        for window, context in [(None, 512), (64, 64), (4096, 512)]:
+            checkpoint.config["sliding_window"] = window
+            self.quant(checkpoint.write(self.scratch / "mistral"))
+            keys = self.json("inspect", self.output)["metadata"]
+            self.assertEqual(keys["llama.context_length"], context)
+
     def test_a_checkpoint_that_cannot_be_converted_faithfully_is_refused(self):
         faults = {
             "mamba": lambda c: c.config.update(model_type="mamba"),

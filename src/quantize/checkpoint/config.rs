@@ -85,7 +85,7 @@ impl<'a> Config<'a> {
             ("attention.value_length", self.head_width),
             ("rope.dimension_count", self.head_width),
             ("vocab_size", self.vocabulary),
-            ("context_length", context(json, "max_position_embeddings")?),
+            ("context_length", self.context_length()?),
         ];
         if self.experts > 0 {
             counts.push(("expert_count", self.experts));
@@ -115,6 +115,15 @@ impl<'a> Config<'a> {
             metadata.set(&format!("{}.{key}", self.architecture), value);
         }
         Ok(metadata)
+    }
+
+    /// A `llama` GGUF has no sliding window, so it matches Mistral only as far as the window goes.
+    fn context_length(&self) -> Result<usize> {
+        let trained = context(self.json, "max_position_embeddings")?;
+        if self.architecture != "llama" || self.json["sliding_window"].is_null() {
+            return Ok(trained);
+        }
+        Ok(trained.min(context(self.json, "sliding_window")?))
     }
 
     /// Newer files move `rope_theta` and `rope_scaling` into `rope_parameters`.
