@@ -1,6 +1,7 @@
 //! Encoders: from f32 to the formats that we write.
 
 mod fit;
+mod halves;
 mod iq2_xxs;
 mod k_quants;
 mod lanes;
@@ -38,7 +39,7 @@ pub fn encode(format: Format, values: &[f32], importance: Option<&[f32]>, out: &
     assert_eq!(out.len(), format.bytes(values.len()));
     let encode_span = match format {
         Format::F32 => return each_block(values, out, |&[x]| x.to_le_bytes()),
-        Format::F16 => return each_block(values, out, |&[x]| f16::from_f32(x).to_le_bytes()),
+        Format::F16 => return halves::encode(values, out),
         Format::Bf16 => return each_block(values, out, |&[x]| bf16::from_f32(x).to_le_bytes()),
         Format::Q8_0 => return each_block(values, out, small_blocks::rounded_q8_0),
         Format::Q4_0 if importance.is_none() => {

@@ -98,3 +98,16 @@ fn q8_0_rounds_ties_away_from_zero_as_other_writers_do() {
     values[..6].copy_from_slice(&[127.0, 0.5, -0.5, 2.5, 2.5f32.next_down(), -126.5]);
     assert_eq!(round_trip(Format::Q8_0, &values, None)[..6], [127.0, 1.0, -1.0, 3.0, 2.0, -127.0]);
 }
+
+#[test]
+fn f16_has_the_portable_bits_at_and_around_every_tie() {
+    // 13 bits are dropped, and steps of half that range reach the ties of subnormals too.
+    let ties = (0..f32::INFINITY.to_bits()).step_by(1 << 12);
+    let magnitudes = ties.flat_map(|bits| [bits, bits + 1, bits + 0xfff]).map(f32::from_bits);
+    let values: Vec<f32> = magnitudes.flat_map(|x| [x, -x]).chain([1.0, -2.0, 3.0]).collect();
+    let mut bytes = vec![0; 2 * values.len()];
+    encode(Format::F16, &values, None, &mut bytes);
+    for (&value, &found) in values.iter().zip(bytes.as_chunks().0) {
+        assert_eq!(found, half::f16::from_f32(value).to_le_bytes(), "{value:e}");
+    }
+}
