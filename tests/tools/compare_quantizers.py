@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-TYPES = ["q8_0", "q6_K", "q5_K", "q4_K", "q4_0", "q3_K", "q2_K", "q2_K+i", "iq2_xxs+i"]
+TYPES = ["f16", "bf16", "q8_0", "q6_K", "q5_K", "q4_K", "q4_0", "q3_K", "q2_K"]
+TYPES += ["q2_K+i", "iq2_xxs+i"]
 
 
 def cpu_seconds(*command):
