@@ -6,6 +6,7 @@ import collections
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
@@ -74,6 +75,8 @@ def main():
     parser.add_argument("-j", "--jobs", type=int, default=cores, help="processes")
     args = parser.parse_intermixed_args()
 
+    # A shell's background job ignores SIGINT, and so would every binary that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     batches, broken = discover(TESTS / "full" if args.full else TESTS, args.patterns or [""])
     if not batches and not broken:
         parser.error("no test matches")

@@ -87,7 +87,6 @@ class Chat(harness.TestCase):
         with subprocess.Popen(
             [*command, "--ctx", "100000"],
             env=self.environment(),
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **streams,
         ) as chat:
             os.close(terminal)
