@@ -161,7 +161,8 @@ impl Usage {
         }
     }
 
-    pub(super) fn record_read_ahead(&self, id: ExpertId) {
+    /// The expert is being read for a lookup that has not been counted yet.
+    pub fn record_read_ahead(&self, id: ExpertId) {
         self.experts[id.index()].read_ahead.store(true, Relaxed);
     }
 

@@ -65,6 +65,10 @@ impl Answerer {
             tiers.protect(self.demands.iter().map(|demand| demand.id), false);
             served.map(|()| Outcome::Answered)
         } else {
+            // The host counts these lookups when it takes over, by when their reads may have ended.
+            for demand in self.demands.iter().filter(|demand| demand.tier == Tier::Disk) {
+                tiers.store.usage().record_read_ahead(demand.id);
+            }
             Ok(Outcome::Declined)
         };
         if !matches!(outcome, Ok(Outcome::Answered)) {
