@@ -34,6 +34,12 @@ GRANITE_Q8_0 = Path(os.environ.get("PULSAR_TEST_GRANITE_Q8_0") or f"{GRANITE}-q8
 
 HANG_SECONDS = 600
 _INHERITED = tuple("PATH PYTHONPATH HOME TMPDIR LD_LIBRARY_PATH CXX CUDA_ PULSAR_EMULATOR_".split())
+# A child's peak starts from its parent's, so the parent must be a small process, not a test worker.
+_PEAK_METER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 @functools.cache
@@ -141,14 +147,12 @@ class TestCase(unittest.TestCase):
 
     def frugally(self, *arguments, status):
         """Runs the binary, checks its peak memory, and returns what it says on stderr."""
-        command = [BINARY, *map(str, arguments)]
-        streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
-        with subprocess.Popen(command, env=self.environment(), **streams) as run:
-            said = run.stderr.read().decode()
-            _, ended, usage = os.wait4(run.pid, 0)
-        self.assertEqual(os.waitstatus_to_exitcode(ended), status, said)
-        self.assertLess(usage.ru_maxrss * 1024, 100e6)
-        return said
+        command = [sys.executable, "-I", "-c", _PEAK_METER, BINARY, *map(str, arguments)]
+        done = subprocess.run(command, env=self.environment(), capture_output=True, text=True)
+        ended, peak_kib = map(int, done.stdout.split())
+        self.assertEqual(ended, status, done.stderr)
+        self.assertLess(peak_kib * 1024, 100e6)
+        return done.stderr
 
     def model(self, name):
         """A private copy of a conformance model, with no census yet. The test may damage it."""
