@@ -42,9 +42,11 @@ class SameBits(Runs):
             model, batch = self.model(name), BATCHES[way]
             want, usage = self.forced(model, batch)
             self.assertEqual(usage["host_evictions"] + usage["vram_evictions"], 0)
-            for share in [0, 0.1, 0.2]:
+            for share, streams in [(0, True), (0.1, True), (0.13, True), (0.2, False)]:
                 got, usage = self.forced(model, batch, env=caches(share * size_gib(model)))
-                self.assert_streamed(usage, batch)
+                # Two caches of the last size may hold every expert, and then fill ahead of use.
+                if streams:
+                    self.assert_streamed(usage, batch)
                 np.testing.assert_array_equal(got, want, f"{name}, cache share {share}")
 
     def check_for_every_way_of_reading(self, way):
@@ -103,6 +105,13 @@ class Decoding(Runs):
 
 @harness.on_cuda
 class Mailbox(Runs):
+    def test_reads_begun_for_a_step_that_is_declined_count_for_the_disk(self):
+        model = self.model("hy-v3")
+        _, usage = self.forced(model, 5, "--no-prefetch", env=caches(0.1 * size_gib(model)))
+        # Without look-ahead, every read is of one of a lookup's three matrices.
+        self.assertGreater(usage["disk_hits"], 0)
+        self.assertEqual(usage["disk_reads"], 3 * usage["disk_hits"])
+
     def test_several_rows_share_their_misses_between_the_bus_and_the_lane(self):
         model = self.model("quant-q4_K")
         want, _ = self.forced(model, 4)
