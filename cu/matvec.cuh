@@ -68,6 +68,7 @@ template <class F> DEVICE const uint8_t* share_table() {
 template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
     // Each of a row's first eight strands stores the results of every eighth input.
     constexpr int STORERS = 8, STORES = (MAX_INPUTS + STORERS - 1) / STORERS;
+    const int warps = MAX_INPUTS == 1 ? MATVEC_WARPS : blockDim.x / WARP;
     const uint8_t* table = share_table<F>();
     if (!await_weights(a)) return;
     const Inputs inputs = block_inputs(a);
@@ -79,7 +80,7 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
     const int slot = warp * warp_rows + (lane & (warp_rows - 1)), strand = lane >> (5 - shift);
     const int groups = a.cols / 32, row_bytes = groups_bytes<F>(groups);
     uint8_t* const staged = shared_memory();
-    const Window window(staged + MATVEC_WARPS * warp_rows * a.stage_bytes, a.window_groups);
+    const Window window(staged + warps * warp_rows * a.stage_bytes, a.window_groups);
     const int span = MAX_INPUTS == 1 ? a.window_groups : a.window_groups / inputs.count & -a.lanes;
     const int stage_groups = min(a.stage_groups, span);
     // A lone row needs no look at the list of pairs.
@@ -87,7 +88,7 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
     int held_first = 0, held_end = 0;
 
     for (int index = blockIdx.x; index < a.tiles; index += gridDim.x) {
-        const Tile tile = find_tile(a, index, MATVEC_WARPS * warp_rows);
+        const Tile tile = find_tile(a, index, warps * warp_rows);
         const bool real = tile.first_row + slot < tile.end_row && strand < STORERS;
         float sums[MAX_INPUTS] = {}, adds[STORES] = {}, bias = 0.0f;
         size_t places[STORES];
@@ -107,7 +108,7 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
                 if constexpr (MAX_INPUTS == 1) {
                     window.start_copy(0, a.x, source + x_first, length, threadIdx.x, MATVEC_WARPS * WARP);
                 } else {
-                    for (int i = warp; i < inputs.count; i += MATVEC_WARPS) {
+                    for (int i = warp; i < inputs.count; i += warps) {
                         window.start_copy(i * span, a.x, shuffle(source, i) + x_first, length, lane, WARP);
                     }
                 }
@@ -123,13 +124,17 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
             }
             wait_for_copies<0>();
             moves ? __syncthreads() : __syncwarp();
-#pragma unroll(MAX_INPUTS == 1 ? 2 : 1)
+#pragma unroll(MAX_INPUTS <= FEW_INPUTS ? 2 : 1)
             for (int g = strand; g < count; g += a.lanes) {
                 const Group weights = F::unpack(piece, g, table);
 #pragma unroll
                 for (int i = 0; i < MAX_INPUTS; i++) {
-                    if (i > 0 && i >= inputs.count) break;
-                    sums[i] = accumulate<F>(weights, window[i * span + x_first - held_first + g], sums[i]);
+                    // Inputs with no branch between them overlap their loads, which pays for repeating
+                    // the last one. An expert mostly has just one.
+                    const bool may_end = MAX_INPUTS > FEW_INPUTS && (i == 1 || (i > 0 && i % FEW_INPUTS == 0));
+                    if (may_end && i >= inputs.count) break;
+                    const int input = i == 0 || may_end ? i : min(i, inputs.count - 1);
+                    sums[i] = accumulate<F>(weights, window[input * span + x_first - held_first + g], sums[i]);
                 }
             }
             __syncwarp();

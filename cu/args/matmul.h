@@ -5,7 +5,9 @@
 enum {
     MAX_PARTS = 4,
     MAX_DECODE_ROWS = 16,
+    FEW_INPUTS = 4,  // As in a round of speculation.
     MATVEC_WARPS = 4,
+    SHARING_WARPS = 8,  // A block's, where several inputs make its activations worth sharing more widely.
     WINDOW_GAP = 64,  // Bytes that put the two halves of a group of activations on different banks.
     // A tile of a bulk product: this many input rows by one of these counts of weight rows.
     TILE_INPUTS = 128,

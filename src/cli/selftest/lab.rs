@@ -45,14 +45,14 @@ impl Case {
             large: false,
             kv: KvFormat::F16,
             depth: 0,
-            steps: &[37, 1, 5, 16],
+            steps: &[37, 1, 3, 5, 16],
             limits,
             record,
         }
     }
 
     pub fn large(self) -> Self {
-        Self { large: true, steps: &[300, 1, 5, 16], ..self }
+        Self { large: true, steps: &[300, 1, 3, 5, 16], ..self }
     }
 }
 

@@ -117,7 +117,7 @@ impl Encoder<'_> {
         self.launch(Kernel(file, tiling.name, Some(format)), size, &argument)
     }
 
-    /// Follows the matrices alone, and never the number of inputs, which must not change a sum.
+    /// The lanes follow the matrices alone, since the number of inputs must not change a sum.
     fn decode_tiling(&self, format: Format, rows: usize, argument: &mut MatmulArgs) -> Tiling {
         let (cols, threads) = (argument.cols as usize, MATVEC_THREADS);
         let name = if self.rows == 1 { "matvec" } else { "matvec_rows" };
@@ -136,6 +136,11 @@ impl Encoder<'_> {
             }
             lanes *= 2;
         }
+        let several = self.rows > 1 && argument.jobs == 0;
+        let name = if several && self.rows <= FEW_INPUTS as usize { "matvec_few" } else { name };
+        // Older cards lack the shared memory for a larger block.
+        let roomy = self.path().traits.tensor_cores;
+        let threads = if several && roomy { SHARING_WARPS as usize * 32 } else { threads };
         let turns = (budget(lanes) / format.bytes(32 * lanes)).max(1);
         let stage_weights = cols.min(turns * lanes * 32);
         let stage_bytes = staged_bytes(format, format.bytes(stage_weights));
@@ -148,7 +153,7 @@ impl Encoder<'_> {
             // An expert seldom has more than a few of the rows.
             _ if argument.jobs != 0 => WINDOW_GROUPS.min(all_groups),
             // Held whole, they are fetched once for all of a block's tiles.
-            _ if all_groups <= 3 * WINDOW_GROUPS && self.path().traits.tensor_cores => all_groups,
+            _ if all_groups <= 3 * WINDOW_GROUPS && roomy => all_groups,
             _ => (2 * WINDOW_GROUPS).min(all_groups),
         };
         argument.window_groups = window_groups as i32;
