@@ -106,7 +106,7 @@ impl<'a> Output<'a> {
 
 /// Multiplies every weight row by each of the chosen input rows.
 pub fn product(weights: WeightRows, input: Input, rows: Rows, output: Output) {
-    product_with(Simd::best(), weights, input, rows, output);
+    product_with(Simd::fastest_for(weights.format), weights, input, rows, output);
 }
 
 /// `simd` is an available level.

@@ -1,6 +1,9 @@
 //! Which instruction set the products use.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
+
+use super::Format;
 
 /// Each level includes those before it, and all give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +43,12 @@ impl Simd {
         Self::available().last().unwrap_or(Self::Scalar)
     }
 
+    /// Zen 4 runs a 512-bit instruction as two halves, and there q4_K is a tenth faster in AVX2.
+    pub(super) fn fastest_for(format: Format) -> Self {
+        static HALVED: LazyLock<bool> = LazyLock::new(is_zen_3_or_4);
+        if format == Format::Q4K && *HALVED { Self::best().min(Self::Avx2) } else { Self::best() }
+    }
+
     #[cfg(target_arch = "x86_64")]
     fn detected(self) -> bool {
         use std::is_x86_feature_detected as has;
@@ -56,4 +65,14 @@ impl Simd {
     fn detected(self) -> bool {
         self == Self::Scalar
     }
+}
+
+/// AMD's family 0x19. No other maker has used that number.
+fn is_zen_3_or_4() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    // SAFETY: every x86-64 processor has this leaf.
+    return unsafe { std::arch::x86_64::__cpuid(1) }.eax & 0x0ff0_0f00 == 0x00a0_0f00;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
