@@ -78,6 +78,9 @@ class SameBits(Runs):
         plan = self.pulsar("plan", model, "--ctx", 64, "--batch", 17, env=short | NO_CACHES)
         self.assertIn("dense weights stay in RAM", plan.stderr)
         self.assert_same(model, PREFILLING, ["main"], env=short | NO_CACHES)
+        sizes = ["--ctx", 64, "--batch", 17, "-p", 17, "-n", 0, "-r", 1, "--warm-up", 0]
+        text = self.pulsar("bench", model, *sizes, env=short | NO_CACHES).stdout
+        self.assertRegex(text, r"limits +VRAM \d")
 
     def test_with_a_resident_set_beside_the_cache_and_the_cpu_lane(self):
         model, roles = self.model("quant-q8_0"), ["main", "resident"]

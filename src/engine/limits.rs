@@ -83,14 +83,15 @@ impl Limits {
         Ok(Self { ram, disk: disk_rate(model), gpu: gpu.map(Gpu::rates).transpose()? })
     }
 
-    pub fn channels(&self, placement: &Placement, traffic: &Traffic) -> Vec<Channel> {
+    /// `rows` tokens share a step, and so one pass over the dense weights.
+    pub fn channels(&self, placement: &Placement, traffic: &Traffic, rows: f64) -> Vec<Channel> {
         let channel =
             |name, bytes_per_s, bytes_per_token| Channel { name, bytes_per_s, bytes_per_token };
         let mut channels = match self.gpu.zip(placement.vram()) {
             None => vec![channel("RAM", self.ram, traffic.total_bytes())],
             Some((gpu, vram)) => {
-                let ([cached, in_ram, on_disk], overflow) =
-                    (traffic.expert_bytes, vram.overflow_bytes() as f64);
+                let [cached, in_ram, on_disk] = traffic.expert_bytes;
+                let overflow = (vram.overflow_bytes() as f64 / rows).min(traffic.dense_bytes);
                 // An expert in RAM may be computed there, and then it never crosses the bus.
                 vec![
                     channel("VRAM", gpu.vram_bytes_per_s, traffic.dense_bytes - overflow + cached),

@@ -23,17 +23,21 @@ impl Summary<'_> {
     /// For each token of the median run. A step reads the dense weights once, whatever its rows.
     fn traffic(&self, test: &Test) -> Traffic {
         let (shape, tokens) = (&self.engine.placement.budget.shape, test.tokens as f64);
-        let steps = test.tokens.div_ceil(test.kind.rows(shape.batch));
         let state_bytes = Traffic::state_bytes(self.plan, shape, test.depth + test.tokens / 2);
         Traffic {
-            dense_bytes: (steps * (self.plan.dense_bytes() + state_bytes)) as f64 / tokens,
+            dense_bytes: (self.plan.dense_bytes() + state_bytes) as f64 / self.rows(test),
             expert_bytes: report::tiers(&test.median().used)
                 .map(|(.., bytes)| bytes as f64 / tokens),
         }
     }
 
+    /// The tokens in an average step.
+    fn rows(&self, test: &Test) -> f64 {
+        test.tokens as f64 / test.tokens.div_ceil(test.kind.rows(self.engine.batch())) as f64
+    }
+
     fn channels(&self, test: &Test) -> Vec<Channel> {
-        self.limits.channels(&self.engine.placement, &self.traffic(test))
+        self.limits.channels(&self.engine.placement, &self.traffic(test), self.rows(test))
     }
 
     /// What a short append or a round of speculation costs, in decode steps.
