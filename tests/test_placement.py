@@ -1,5 +1,7 @@
 """Where an expert is, and how it got there, never changes a bit of the logits."""
 
+import re
+
 import numpy as np
 
 import harness
@@ -105,12 +107,19 @@ class Decoding(Runs):
 
 @harness.on_cuda
 class Mailbox(Runs):
-    def test_reads_begun_for_a_step_that_is_declined_count_for_the_disk(self):
+    def test_a_step_that_is_declined_reads_nothing_twice(self):
         model = self.model("hy-v3")
         _, usage = self.forced(model, 5, "--no-prefetch", env=caches(0.1 * size_gib(model)))
         # Without look-ahead, every read is of one of a lookup's three matrices.
         self.assertGreater(usage["disk_hits"], 0)
         self.assertEqual(usage["disk_reads"], 3 * usage["disk_hits"])
+
+    def test_the_profile_of_a_declined_step_has_no_time_from_a_missing_stamp(self):
+        model = self.model("quant-q4_K")
+        run = ["-m", model, "--tokens", harness.token_list(TOKENS[:8]), "-n", 1, "--profile"]
+        profile = self.pulsar(*run, env=caches(0)).stderr
+        microseconds = float(re.search(r"expert products +([\d.]+)", profile)[1])
+        self.assertLess(microseconds, harness.HANG_SECONDS * 1e6)
 
     def test_several_rows_share_their_misses_between_the_bus_and_the_lane(self):
         model = self.model("quant-q4_K")

@@ -162,7 +162,7 @@ impl Usage {
     }
 
     /// The expert is being read for a lookup that has not been counted yet.
-    pub fn record_read_ahead(&self, id: ExpertId) {
+    pub(super) fn record_read_ahead(&self, id: ExpertId) {
         self.experts[id.index()].read_ahead.store(true, Relaxed);
     }
 

@@ -179,6 +179,12 @@ impl Gpu {
         let graph = self.capture(&launches, overlapped)?;
         self.stream.replay(&graph)?;
         self.stream.download(memory.address(), &mut stamps)?;
+        // A kernel that finds the step halted may leave without a stamp.
+        for index in (1..stamps.len()).rev() {
+            if stamps[index - 1] == 0 {
+                stamps[index - 1] = stamps[index];
+            }
+        }
         let between = |pair: &[u64]| Duration::from_nanos(pair[1].saturating_sub(pair[0]));
         Ok(stamps.windows(2).map(between).collect())
     }

@@ -65,10 +65,6 @@ impl Answerer {
             tiers.protect(self.demands.iter().map(|demand| demand.id), false);
             served.map(|()| Outcome::Answered)
         } else {
-            // The host counts these lookups when it takes over, by when their reads may have ended.
-            for demand in self.demands.iter().filter(|demand| demand.tier == Tier::Disk) {
-                tiers.store.usage().record_read_ahead(demand.id);
-            }
             Ok(Outcome::Declined)
         };
         if !matches!(outcome, Ok(Outcome::Answered)) {
@@ -109,11 +105,14 @@ impl Answerer {
         self.lane.as_mut().map_or(0, |lane| lane.share(bank, rows, filling || from_disk))
     }
 
-    /// Starts the reads, and returns whether there is room for every miss.
+    /// Starts the reads if there is room for every miss. Those of a declined layer could be evicted
+    /// before the host came to use them.
     fn lease_misses(&mut self, tiers: &mut Tiers, on_lane: usize) -> bool {
         let mut missing = self.demands.iter().filter(|demand| demand.tier != Tier::Vram);
         let crossing = if tiers.in_place { 0 } else { missing.clone().count() - on_lane };
-        crossing <= 2 * tiers.transit_slots(self.demands[0].id)
+        let any = self.demands[0].id;
+        crossing <= 2 * tiers.transit_slots(any)
+            && missing.clone().count() <= tiers.store.slots(tiers.catalog().class(any))
             && missing.all(|demand| {
                 tiers.store.fetch(demand.id).map(|lease| self.misses.push(lease)).is_some()
             })
