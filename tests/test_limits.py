@@ -3,6 +3,7 @@
 import struct
 
 import harness
+import serving
 
 VOCABULARIES = harness.TESTS / "tokenizer"
 
@@ -35,6 +36,20 @@ class Past(harness.TestCase):
         model = self.model("qwen3moe")
         self.refused(b"a", "-m", model, "-f")
         self.refused(b"pulsar-census 1", "-m", model, "-p", "a", "--hotlist")
+
+    def test_a_prompt_far_beyond_the_context(self):
+        path, model = self.scratch / "prompt", self.scratch / "model.gguf"
+        serving.scripted_model(model, ["a"])
+        for unit, chat in [(b"ab", []), (b"a\r\n", ["--chat"])]:
+            path.write_bytes(unit * (60_000_000 // len(unit)))
+            said = self.frugally("-m", model, *chat, "--ctx", 2048, "-f", path, status=1)
+            self.assertRegex(said, r"has about \d+ tokens.*\n  shorten it\n")
+
+    def test_json_of_too_many_values(self):
+        path = self.scratch / "schema.json"
+        path.write_text("[" + '{"a":[0]},' * 3_000_000 + "0]")
+        run = ["-m", self.model("llama"), "-p", "a", "--json-schema", path]
+        self.assertIn("more than 8000000 values", self.frugally(*run, status=1))
 
 
 class Below(harness.TestCase):

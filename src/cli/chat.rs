@@ -97,6 +97,7 @@ pub fn run(args: &Args) -> Result<()> {
     let model = loading::open_model(args)?;
     let chat = Chat::new(model.clone(), template_source(args)?.as_deref())?;
     // A bad template or schema is reported before the model is loaded.
+    model.check_text(prompt.as_deref().unwrap_or_default().trim(), options.context)?;
     let mut opening = conversation.clone();
     opening.messages.push(Message::new(Role::User, prompt.as_deref().unwrap_or("Hello")));
     let first = chat.prepare(&opening)?;

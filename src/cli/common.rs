@@ -39,9 +39,22 @@ pub fn add_bos(args: &Args) -> Result<Option<bool>> {
 pub fn prompt_text(args: &Args) -> Result<Option<String>> {
     args.at_most_one(&[PROMPT, PROMPT_FILE])?;
     match args.get::<PathBuf>(PROMPT_FILE)? {
-        Some(path) => Ok(Some(read_text(&path)?.replace("\r\n", "\n"))),
+        Some(path) => read_text(&path).map(without_carriage_returns).map(Some),
         None => args.get(PROMPT),
     }
+}
+
+/// In place, as the text may be large.
+fn without_carriage_returns(text: String) -> String {
+    let (mut bytes, mut kept) = (text.into_bytes(), 0);
+    for at in 0..bytes.len() {
+        if !bytes[at..].starts_with(b"\r\n") {
+            bytes[kept] = bytes[at];
+            kept += 1;
+        }
+    }
+    bytes.truncate(kept);
+    String::from_utf8(bytes).expect("only whole characters were dropped")
 }
 
 /// Reads a UTF-8 or UTF-16 file, or stdin for `-`, without its byte order mark.
@@ -52,43 +65,45 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// [`read_text`], but valid UTF-8 is taken byte for byte.
 pub fn read_exact_text(path: &Path) -> Result<String> {
     read_decoded(path, |bytes| {
-        str::from_utf8(bytes).map_or_else(|_| decode_text(bytes), |text| Ok(text.into()))
+        String::from_utf8(bytes).or_else(|error| decode_text(error.into_bytes()))
     })
 }
 
-fn read_decoded(path: &Path, decode: fn(&[u8]) -> Result<String>) -> Result<String> {
+fn read_decoded(path: &Path, decode: fn(Vec<u8>) -> Result<String>) -> Result<String> {
     let read = || {
         let source: Box<dyn Read> =
             if path == Path::new("-") { Box::new(stdin()) } else { Box::new(File::open(path)?) };
         let mut bytes = Vec::new();
         let length = source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)? as u64;
         ensure!(length <= MAX_TEXT_BYTES, "it is over the limit of {}", Size(MAX_TEXT_BYTES));
-        decode(&bytes)
+        decode(bytes)
     };
     read().context(|| format!("cannot read {}", path.display()))
 }
 
-fn decode_text(bytes: &[u8]) -> Result<String> {
+fn decode_text(mut bytes: Vec<u8>) -> Result<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
         (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit))
             .collect::<Result<String, _>>()
             .map_err(|_| "it is damaged UTF-16".to_owned()),
         _ => Err("it is UTF-16 that ends in half a character".to_owned()),
     };
-    let utf8 = |bytes: &[u8]| match str::from_utf8(bytes) {
-        Ok(text) => Ok(text.to_owned()),
-        Err(error) => {
-            let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();
-            Err(format!("line {line} is not UTF-8"))
-        }
+    let utf8 = |bytes| {
+        String::from_utf8(bytes).map_err(|error| {
+            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            format!("line {} is not UTF-8", 1 + memchr::memchr_iter(b'\n', valid).count())
+        })
     };
-    let text = match bytes {
+    let text = match &bytes[..] {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Err("it is UTF-32".to_owned()),
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=255, 0, 1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=255, 0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => utf8(rest),
+        [1..=255, 0, 1..=255, 0, ..] => utf16(&bytes, u16::from_le_bytes),
+        [0, 1..=255, 0, 1..=255, ..] => utf16(&bytes, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => {
+            bytes.drain(..3);
+            utf8(bytes)
+        }
         _ => utf8(bytes),
     };
     let cure = "save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8";
@@ -106,14 +121,14 @@ mod tests {
             let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
             let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
             for bytes in [marked.as_bytes(), &little, &big] {
-                assert_eq!(decode_text(bytes).unwrap(), text);
+                assert_eq!(decode_text(bytes.to_vec()).unwrap(), text);
             }
         }
     }
 
     #[test]
     fn another_encoding_is_refused_with_its_line() {
-        let error = decode_text(b"fine\ncaf\xe9\n").unwrap_err();
+        let error = decode_text(b"fine\ncaf\xe9\n".to_vec()).unwrap_err();
         assert!(error.to_string().starts_with("line 2 is not UTF-8"), "{error}");
     }
 }

@@ -104,6 +104,9 @@ fn run(args: &Args) -> Result<()> {
 
     let model = loading::open_model(args)?;
     logits::refuse_overwriting_model(args, &model)?;
+    if let Prompt::Text(text) = &prompt {
+        model.check_text(text, options.context)?;
+    }
     let prompt = &prompt.encode(&model, add_bos)?;
     let more = steps.unwrap_or(request.max_tokens);
     model.check_prompt(prompt, loading::fit_context(&mut options, &model, prompt.len(), more))?;

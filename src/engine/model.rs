@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::Options;
+use super::{ContextSize, MAX_CONTEXT, Options};
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::models::{self, Caveat, Contents, Recorded};
@@ -65,15 +65,20 @@ impl Model {
         tokens.clamp(1, self.vocabulary)
     }
 
+    /// Refuses a text far beyond the context, without the cost of tokenizing it.
+    pub fn check_text(&self, text: &str, context: ContextSize) -> Result<()> {
+        let context = match context {
+            ContextSize::Exactly(context) => context,
+            ContextSize::AtMost(_) => MAX_CONTEXT,
+        };
+        let estimate = self.tokenizer()?.oversize(&[text], context);
+        estimate.map_or(Ok(()), |tokens| Err(too_long("about ", tokens, context)))
+    }
+
     pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<()> {
         ensure!(!prompt.is_empty(), "the prompt is empty");
         if prompt.len() > context {
-            let length = prompt.len();
-            let message =
-                format!("the prompt has {length} tokens, and the context holds {context}");
-            return Err(
-                Error::new(message).cure(format!("shorten it, or raise --ctx above {length}"))
-            );
+            return Err(too_long("", prompt.len(), context));
         }
         self.check_tokens(prompt)
     }
@@ -84,5 +89,13 @@ impl Model {
                 .cure(format!("this model's ids go from 0 to {}", self.vocabulary - 1))),
             None => Ok(()),
         }
+    }
+}
+
+fn too_long(about: &str, tokens: usize, context: usize) -> Error {
+    let cause = format!("the prompt has {about}{tokens} tokens, and the context holds {context}");
+    match tokens < MAX_CONTEXT {
+        true => Error::new(cause).cure(format!("shorten it, or raise --ctx above {tokens}")),
+        false => Error::new(cause).cure("shorten it"),
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Value;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 const MAX_DEPTH: usize = 128;
 /// The largest published `tokenizer.json` holds under two million values.
@@ -16,12 +16,32 @@ pub fn parse(text: &str) -> Result<Value> {
 
 /// [`parse`] with a tighter bound on the number of values, and so on memory.
 pub fn parse_at_most(text: &str, max_values: usize) -> Result<Value> {
+    // Counting costs no memory, unlike finding out while the values are built.
+    ensure!(
+        text.len() <= max_values || count_values(text) <= max_values,
+        "more than {max_values} values"
+    );
     let mut parser = Parser::new(text.strip_prefix('\u{feff}').unwrap_or(text), max_values);
     let value = parser.value(0)?;
     match parser.peek_past_space() {
         None => Ok(value),
         Some(_) => Err(parser.unexpected("the end of the text")),
     }
+}
+
+/// Exact for a valid document.
+fn count_values(text: &str) -> usize {
+    let (mut bytes, mut values, mut has_opened) = (text.bytes(), 1, false);
+    while let Some(byte) = bytes.find(|byte| !byte.is_ascii_whitespace()) {
+        values += usize::from(byte == b',' || (has_opened && !matches!(byte, b']' | b'}')));
+        has_opened = matches!(byte, b'[' | b'{');
+        if byte == b'"' {
+            while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(b'\\') {
+                bytes.next();
+            }
+        }
+    }
+    values
 }
 
 /// Parses the value at the start of `text`, and says how many bytes it took.
@@ -269,6 +289,7 @@ mod tests {
     #[test]
     fn depth_and_size_are_bounded() {
         assert!(parse(&"[".repeat(1 << 20)).unwrap_err().to_string().contains("nested more"));
+        assert_eq!(count_values(r#"{"a,[": [ ], "b\\": [[1], "\",{"]}"#), 6);
         assert!(parse_at_most("[1,2]", 3).is_ok() && parse_at_most("[1,2,3]", 3).is_err());
     }
 

@@ -5,6 +5,7 @@
 
 mod bpe;
 mod decoder;
+mod estimate;
 mod family;
 mod merge;
 mod split;
