@@ -11,6 +11,8 @@ pub enum Kind {
     Usage,
     /// Whoever read our output has gone, which ends the run quietly.
     ClosedPipe,
+    /// The process can do no more work, so even a server ends.
+    Fatal,
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +28,10 @@ impl Error {
 
     pub fn usage(message: impl Into<String>) -> Self {
         Self { kind: Kind::Usage, message: message.into() }
+    }
+
+    pub fn fatal(self) -> Self {
+        Self { kind: Kind::Fatal, ..self }
     }
 
     /// Adds what to do about it, on a line of its own.

@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 
 import harness
+import serving
 
 TOKENS = range(3, 9)
 SMALL = ["--ctx", 64, "--no-warm"]
@@ -67,6 +68,12 @@ class Faults(harness.TestCase):
         run = ["-m", self.model("qwen3moe"), "--tokens", 3, *SMALL]
         self.assertIn("not enough VRAM", self.refusal(*run, env=machine(VRAM_GB=0.25)))
         self.assertIn("close other programs", self.refusal(*run, env=machine(STOLEN_GB=3.999)))
+
+    def test_a_server_that_loses_its_card_answers_and_then_ends(self):
+        server = serving.Server(self, self.model("llama"), *SMALL, env=machine(GRAPHS=2))
+        server.fetch("/v1/completions", {"prompt": [3], "ignore_eos": True}, status=500)
+        self.assertEqual(server.process.wait(serving.PATIENCE_SECONDS), 1)
+        self.assertEqual(server.log().count("start Pulsar again"), 1, server.log())
 
     def test_a_run_takes_no_more_vram_than_its_plan_states(self):
         run = ["-m", self.model("qwen3moe"), "--tokens", harness.token_list(range(40)), *SMALL]

@@ -12,7 +12,7 @@ use super::reply::{Candidate, Counts, Ending, Kind, Reply, Scored};
 use super::{Service, lock, oversize};
 use crate::chat::{self, JsonOnly, Turn};
 use crate::engine::{self, Constraint, Engine, Finish, Prefill, Request, Token};
-use crate::error::{Result, note};
+use crate::error::{self, Result, note};
 use crate::json::Value;
 
 pub struct Job {
@@ -95,8 +95,8 @@ impl Service {
         Ok(Pending { _ticket, updates, reply, writer: ask.writer, streams })
     }
 
-    /// A job that is cancelled ends without a last update.
-    pub fn run(&self, job: &Job, claim: &Claim, engine: &mut Engine) {
+    /// A job that is cancelled ends without a last update. Fails only if no other job could run.
+    pub fn run(&self, job: &Job, claim: &Claim, engine: &mut Engine) -> Result<()> {
         let counts = Counts { prompt: job.work.prompt().len(), ..Counts::default() };
         let mut run =
             Run { service: self, job, claim, counts, started: Instant::now(), has_calls: false };
@@ -105,6 +105,7 @@ impl Service {
         let result = run.generate(engine);
         match &result {
             Ok(outcome) => (self.config.log)(outcome, &(self.usage.snapshot() - before)),
+            Err(error) if error.kind == error::Kind::Fatal => {}
             Err(error) => note!("a request failed: {error}"),
         }
         let ending = result.map(|outcome| run.ending(outcome.finish));
@@ -112,8 +113,14 @@ impl Service {
         match ending {
             Ok(Some(ending)) => run.send(Update::Ended(ending, run.counts)),
             Ok(None) => {}
-            Err(error) => run.send(Update::Failed(Refusal::new(500, error.to_string()))),
+            Err(error) => {
+                run.send(Update::Failed(Refusal::new(500, error.to_string())));
+                if error.kind == error::Kind::Fatal {
+                    return Err(error);
+                }
+            }
         }
+        Ok(())
     }
 }
 

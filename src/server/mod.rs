@@ -65,7 +65,7 @@ struct Service {
     stopped_at: OnceLock<Instant>,
 }
 
-/// Serves until SIGINT or SIGTERM.
+/// Serves until SIGINT, SIGTERM or the loss of the GPU.
 pub fn serve(listener: &Listener, engine: &mut Engine, chat: Chat, config: Config) -> Result<()> {
     let service = Arc::new(Service {
         model: Arc::clone(&engine.model),
@@ -84,19 +84,19 @@ pub fn serve(listener: &Listener, engine: &mut Engine, chat: Chat, config: Confi
     thread::Builder::new().name("signals".into()).spawn(move || watcher.close_on_signal())?;
     note!("Listening on http://{} (context {} tokens)", listener.address, service.context_tokens);
 
-    service.work(engine);
+    let worked = service.work(engine).inspect_err(|_| service.queue.close());
     listener.wait_until_idle(LAST_RESPONSES);
-    Ok(())
+    worked
 }
 
 impl Service {
-    fn work(&self, engine: &mut Engine) {
+    fn work(&self, engine: &mut Engine) -> Result<()> {
         let mut unsaved_since: Option<Instant> = None;
         let mut last_saved: Option<Instant> = None;
         while !self.queue.is_closed() {
             let next = self.queue.take(SAVE_PAUSE);
             if let Some((job, claim)) = &next {
-                self.run(job, claim, engine);
+                self.run(job, claim, engine)?;
                 unsaved_since.get_or_insert_with(Instant::now);
             }
             let is_a_good_time =
@@ -108,6 +108,7 @@ impl Service {
                 (unsaved_since, last_saved) = (None, Some(Instant::now()));
             }
         }
+        Ok(())
     }
 
     /// On a thread of its own, since one step of the engine can take minutes.

@@ -230,6 +230,9 @@ ENTRY(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, uns
 // A graph starts at once, since the host answers its mailbox without calling the driver.
 ENTRY(cuGraphLaunch, (CUgraphExec executable, CUstream stream), (executable, stream)) {
     forbid_during_capture();
+    static long left = setting("GRAPHS", -1);
+    require(left != 0, CUDA_ERROR_LAUNCH_TIMEOUT);
+    left--;
     submit(stream, [&nodes = owned(executable).nodes] {
         for (const Work& node : nodes) node();
     });

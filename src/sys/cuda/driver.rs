@@ -48,6 +48,13 @@ pub fn check(driver: &raw::CUdriver, name: &str, status: raw::CUresult) -> Resul
             error.cure("the driver is older than the toolkit that built the kernels: update it")
         }
         raw::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => error.cure("reboot, if the driver was updated"),
+        // After these, the driver fails every call until the process ends.
+        raw::CUDA_ERROR_ECC_UNCORRECTABLE
+        | raw::CUDA_ERROR_ILLEGAL_ADDRESS
+        | raw::CUDA_ERROR_LAUNCH_TIMEOUT
+        | raw::CUDA_ERROR_HARDWARE_STACK_ERROR..=raw::CUDA_ERROR_LAUNCH_FAILED => {
+            error.fatal().cure("start Pulsar again; if this recurs, run `pulsar selftest`")
+        }
         _ => error,
     })
 }
