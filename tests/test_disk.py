@@ -122,6 +122,21 @@ class Fallbacks(Streaming):
             self.assertEqual(notes.count("using pread threads"), 1, f"{name}: {notes}")
             np.testing.assert_array_equal(got, self.cached(model))
 
+    def test_io_uring_that_takes_no_more_reads_ends_in_one_error(self):
+        model = self.model("qwen3moe")
+        self.stream_without(model, IO_URING_CALLS["setup"], errno.EPERM, {})
+        for error in [errno.EAGAIN, errno.EPERM]:
+
+            def allow_only_the_probe(error=error):
+                for reads in range(2, 65):
+                    forbid(IO_URING_CALLS["enter"], error, {1: reads})
+
+            run = ["-m", model, "--tokens", "3,4", "--io", "uring"]
+            if "using pread" in self.pulsar(*run, env=STREAMED).stderr:
+                self.skipTest("there is no io_uring")
+            said = self.refusal(*run, env=STREAMED, preexec_fn=allow_only_the_probe)
+            self.assertIn("--io pread", said)
+
     def test_a_very_slow_disk_gets_one_warning_with_its_rate(self):
         _, notes = self.stream(self.model("qwen3moe"), "--disk-faults", "stall=1:3100")
         self.assertRegex(notes, r"warning: the disk gives only \d+\.\d MB/s")

@@ -14,6 +14,8 @@ use crate::sys::memory::Arena;
 use crate::sys::uring::Ring;
 
 const RETRY_SUBMIT_AFTER: Duration = Duration::from_millis(1);
+/// A kernel that is short of room for this long, with no read landing, will stay so.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(3);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 /// Makes a ring and reads a sector through it, as a sandbox may allow the one but not the other.
@@ -36,7 +38,7 @@ pub fn open(shared: &Shared, capacity: usize) -> io::Result<Ring> {
 pub fn serve(shared: &Shared, ring: Ring) {
     let capacity = ring.capacity();
     let (submitted, pending) = (vec![None; capacity], Vec::with_capacity(capacity));
-    Server { shared, ring, submitted, pending }.run();
+    Server { shared, ring, submitted, pending, refused_since: None }.run();
 }
 
 /// A read call that has yet to be made. Only an injected fault puts it off.
@@ -52,6 +54,7 @@ struct Server<'a> {
     /// What the ring holds, by tag.
     submitted: Vec<Option<Piece>>,
     pending: Vec<Call>,
+    refused_since: Option<Instant>,
 }
 
 impl Server<'_> {
@@ -60,6 +63,7 @@ impl Server<'_> {
             while let Some((tag, returned)) = self.ring.pop() {
                 let piece = self.submitted[tag].take().expect("a tag names a piece");
                 self.land(piece, returned);
+                self.refused_since = None;
             }
             if !self.take_pieces() {
                 return;
@@ -104,18 +108,28 @@ impl Server<'_> {
                 }
             }
         }
-        match self.ring.submit() {
+        match self.submit(now) {
             Ok(true) => {}
             Ok(false) => timeout = timeout.min(RETRY_SUBMIT_AFTER),
             Err(error) => {
                 while let Some(tag) = self.ring.withdraw() {
                     let piece = self.submitted[tag].take().expect("a tag names a piece");
-                    self.land(piece, Err(io::Error::other(format!("io_uring failed: {error}"))));
+                    let cause = format!("io_uring failed: {error}");
+                    self.land(piece, Err(io::Error::new(io::ErrorKind::Unsupported, cause)));
                 }
                 timeout = Duration::ZERO;
             }
         }
         self.pending.iter().map(|call| call.due - now).fold(timeout, Duration::min)
+    }
+
+    fn submit(&mut self, now: Instant) -> io::Result<bool> {
+        let all_taken = self.ring.submit()?;
+        self.refused_since = self.refused_since.or(Some(now)).filter(|_| !all_taken);
+        match self.refused_since {
+            Some(since) if now - since > GIVE_UP_AFTER => Err(io::ErrorKind::ResourceBusy.into()),
+            _ => Ok(all_taken),
+        }
     }
 
     fn push(&mut self, piece: Piece, bytes: usize) {

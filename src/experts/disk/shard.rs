@@ -106,8 +106,11 @@ impl Shard {
 
     fn failure(&self, piece: &Piece, cause: io::Error) -> Error {
         let (path, offset) = (self.path.display(), piece.file_offset);
-        Error::new(format!("cannot read an expert at byte {offset} of {path}: {cause}"))
-            .cure("check the drive and its connection (dmesg may say more), then try again")
+        let cure = match cause.kind() {
+            io::ErrorKind::Unsupported => "try --io pread",
+            _ => "check the drive and its connection (dmesg may say more), then try again",
+        };
+        Error::new(format!("cannot read an expert at byte {offset} of {path}: {cause}")).cure(cure)
     }
 
     fn truncation(&self, end: u64) -> Error {
