@@ -200,6 +200,25 @@ class Hotlists(Runs):
         hotlist.rename(f"{model}.hotlist")
         self.assertEqual([seeded(), seeded("--no-hotlist")], [True, False])
 
+    def test_one_suits_a_model_with_its_nextn_block_and_without(self):
+        models = [self.altered("hy_v3", layers=2, nextn=nextn) for nextn in (True, False)]
+        hotlist = self.scratch / "shared.hotlist"
+        for source, other in [models, models[::-1]]:
+            self.run_prompt(source)
+            self.pulsar("hotlist", "-m", source, "-o", hotlist)
+            seeded = self.run_prompt(other, "--no-warm", "--hotlist", hotlist)
+            self.assertIn("starting from", seeded.stderr)
+
+    def test_a_census_that_counts_the_nextn_block_is_still_read(self):
+        model = self.altered("hy_v3", layers=2, nextn=True)
+        census_of(model).write_text(
+            "pulsar-census 1\nshape hy-v3 blocks=3 width=256\nname conformance hy_v3\n"
+            "layer 1: 0 2 0 0 2 1 3 1\nchecksum b2769baee835fbd7\n"
+        )
+        exported = self.pulsar("hotlist", "-m", model).stdout
+        self.assertEqual(counts(exported).tolist(), [[0, 2, 0, 0, 2, 1, 3, 1]])
+        self.assertIn("blocks=2 ", exported)
+
     def test_its_counts_stay_out_of_the_census(self):
         hotlist, model = self.exported(), self.model("qwen3moe")
         self.run_prompt(model, "--hotlist", hotlist)

@@ -35,6 +35,8 @@ pub enum Hotlist {
 pub struct Lists {
     model: PathBuf,
     identity: Identity,
+    /// The shape with a nextn block counted in, as some lists have it.
+    whole_shape: String,
     catalog: Catalog,
     shard_bytes: Vec<u64>,
 }
@@ -47,15 +49,27 @@ impl Lists {
             |key| gguf.metadata.get_or(&format!("{architecture}.{key}"), 0_usize).unwrap_or(0);
         let (blocks, width) = (size("block_count"), size("embedding_length"));
         let one_line = |text: &str| Vec::from_iter(text.split_whitespace().take(32)).join(" ");
+        let shape = |blocks: usize| {
+            one_line(&format!("{} blocks={blocks} width={width}", architecture.replace('_', "-")))
+        };
+        // One model is published both with and without its nextn block.
+        let nextn = format!("blk.{}.nextn.eh_proj.weight", blocks.saturating_sub(1));
+        let has_nextn = blocks > 0 && gguf.tensors().iter().any(|tensor| tensor.name == nextn);
         let identity = Identity {
-            shape: one_line(&format!(
-                "{} blocks={blocks} width={width}",
-                architecture.replace('_', "-")
-            )),
+            shape: shape(blocks - usize::from(has_nextn)),
             name: one_line(&format!("{:.200}", text("general.name"))),
         };
         let shard_bytes = gguf.shards().iter().map(|shard| shard.len_bytes).collect();
-        Self { model: gguf.path().to_owned(), identity, catalog: catalog.clone(), shard_bytes }
+        let (model, whole_shape) = (gguf.path().to_owned(), shape(blocks));
+        Self { model, identity, whole_shape, catalog: catalog.clone(), shard_bytes }
+    }
+
+    fn parse(&self, bytes: &[u8], sealed: bool) -> Result<Census> {
+        let mut list = Census::parse(&String::from_utf8_lossy(bytes), sealed)?;
+        if list.identity.shape == self.whole_shape {
+            list.identity.shape.clone_from(&self.identity.shape);
+        }
+        Ok(list)
     }
 
     pub fn census_path(&self) -> PathBuf {
@@ -66,7 +80,7 @@ impl Lists {
     pub fn census(&self) -> Result<Option<Census>> {
         let Some(bytes) = read_if_present(&self.census_path())? else { return Ok(None) };
         let census = if Census::is_marked(&bytes) {
-            Census::parse(&String::from_utf8_lossy(&bytes), true)?
+            self.parse(&bytes, true)?
         } else {
             Census::import(&bytes, self.identity.clone(), &self.catalog, &self.shard_bytes)?
         };
@@ -80,7 +94,7 @@ impl Lists {
 
     fn hotlist_at(&self, path: &Path) -> Result<Option<Census>> {
         let Some(bytes) = read_if_present(path)? else { return Ok(None) };
-        let list = Census::parse(&String::from_utf8_lossy(&bytes), false)?;
+        let list = self.parse(&bytes, false)?;
         let (theirs, ours) = (list.identity.shape.escape_debug(), &self.identity.shape);
         ensure!(
             self.fits(&list),
