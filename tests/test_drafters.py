@@ -98,6 +98,9 @@ class Nextn(Drafting):
         model, target = self.target(name, nextn=True, **NEXTN[name])
         self.drafts_are(nextn_logits(target, PROMPT, 3), model, PROMPT, "--mtp", "--batch", 19)
 
+    def check_drafts_leave_the_text_alone(self, name):
+        self.converse(self.target(name, nextn=True, **NEXTN[name])[0], "--mtp")
+
 
 @harness.on_each_backend
 class DFlash(Drafting):
@@ -135,6 +138,18 @@ class Devices(Drafting, test_devices.Runs):
         env = self.devices(1, 1) | test_devices.ATTENTION
         result = self.drafts_are(want, model, PROMPT[:3], "--dflash", path, env=env)
         self.assertIn("attention", result["devices"][1]["roles"])
+
+    def test_on_a_full_card_the_drafters_weights_overflow_before_the_models(self):
+        model, target = self.target("hy_v3", nextn=True, layers=2)
+        sizes = ["--ctx", 64, "--batch", 16, "--dev-cache-gb", 0]
+        alone = self.json("plan", model, *sizes, env=self.devices(1))["devices"][0]["used_bytes"]
+        both = self.json("plan", model, *sizes, "--mtp", env=self.devices(1))["drafter"]
+        margins = 2 * 2**30 / 32
+        needed = alone + both["devices"][0]["used_bytes"] - margins
+        short = self.devices((needed - 0.1 * test_devices.size_gib(model) * 2**30) * 32 / 30 / 2**30)
+        self.assertNotIn("stay in RAM", self.pulsar("plan", model, *sizes, "--mtp", env=short).stderr)
+        want = nextn_logits(target, PROMPT[:3], 3)
+        self.drafts_are(want, model, PROMPT[:3], "--mtp", *sizes, env=short)
 
 
 class Files(Drafting):

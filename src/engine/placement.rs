@@ -102,8 +102,13 @@ impl Placement {
         self.roles.as_ref().map_or(0, Roles::expert_bytes)
     }
 
+    /// The dense weights that do not fit on the main GPU.
+    pub fn overflow_bytes(&self) -> usize {
+        self.vram().map_or(0, VramBudget::overflow_bytes)
+    }
+
     pub fn note_overflow(&self, options: &Options) {
-        let bytes = self.vram().map_or(0, VramBudget::overflow_bytes);
+        let bytes = self.overflow_bytes();
         if bytes > 0 {
             let size = Size::from(bytes);
             note!("note: {size} of dense weights stay in RAM, and cross PCIe for every token");

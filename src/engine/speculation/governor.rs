@@ -77,7 +77,8 @@ impl Governor {
         for length in 1..=most {
             let added = self.added(length);
             accepted += chance.powi(length as i32);
-            if added > self.balance {
+            // One lucky round makes every length look cheap, so the account trusts no low figure.
+            if added.max(self.usual_added * length as f64) > self.balance {
                 break;
             }
             let probes = length == 1 && self.steps_in_a_row >= PROBE_STEPS;
@@ -131,18 +132,36 @@ mod tests {
     use crate::util::Rng;
 
     /// The speed over plain decoding, where a draft adds `fixed` steps and `each` for each token,
-    /// which is right so many times in a hundred. Times are off by up to a tenth.
-    fn speed(governor: &mut Governor, tokens: usize, [fixed, each]: [f64; 2], right: usize) -> f64 {
-        let (mut rng, mut done, mut steps) = (Rng::new(1), 0, 0.0);
+    /// which is right so many times in a hundred. Times are off by up to `spread` percent.
+    fn noisy_speed(
+        governor: &mut Governor,
+        tokens: usize,
+        [fixed, each]: [f64; 2],
+        right: usize,
+        (seed, spread): (u64, usize),
+    ) -> f64 {
+        let (mut rng, mut done, mut steps) = (Rng::new(seed), 0, 0.0);
         while done < tokens {
             let drafted = governor.length(MAX_DRAFTS);
             let accepted = (0..drafted).take_while(|_| rng.below(100) < right).count();
             let cost = if drafted == 0 { 1.0 } else { 1.0 + fixed + each * drafted as f64 };
-            let noise = 0.9 + rng.below(21) as f64 / 100.0;
+            let noise = (100 - spread + rng.below(2 * spread + 1)) as f64 / 100.0;
             governor.record(drafted, accepted, Duration::from_secs_f64(0.01 * cost * noise));
             (done, steps) = (done + accepted + 1, steps + cost);
         }
         done as f64 / steps
+    }
+
+    fn speed(governor: &mut Governor, tokens: usize, costs: [f64; 2], right: usize) -> f64 {
+        noisy_speed(governor, tokens, costs, right, (1, 10))
+    }
+
+    #[test]
+    fn the_uneven_steps_of_a_disk_do_not_overdraw_the_account() {
+        for (seed, each) in (0..100).flat_map(|seed| [(seed, 0.5), (seed, 0.7), (seed, 1.0)]) {
+            let speed = noisy_speed(&mut Governor::new(true), 200, [0.0, each], 30, (seed, 30));
+            assert!(speed > 0.95, "{speed} for {each} a token, seed {seed}");
+        }
     }
 
     #[test]
