@@ -12,6 +12,7 @@
 CARGO ?= cargo
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
+override PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 HF_ENDPOINT ?= https://huggingface.co
 MODEL =
 PROMPT = Explain in three sentences why the sky is blue.
@@ -185,5 +186,5 @@ dist: libclang
 	    $(CARGO) build --release --locked --target-dir target/dist
 	rm -rf target/dist/$(DIST)
 	$(call install_to,target/dist/$(DIST),-s target/dist/release/pulsar)
-	cp -r README.md LICENSE docs target/dist/$(DIST)
+	cp -r --parents README.md LICENSE docs tests/README.md target/dist/$(DIST)
 	tar -C target/dist --owner=0 --group=0 -czf target/dist/$(DIST).tar.gz $(DIST)
