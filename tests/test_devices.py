@@ -57,6 +57,16 @@ class Attention(Runs):
 
 
 @harness.on_cuda
+@harness.for_each(["glm-dsa", "kimi-k3"])
+class SharedBetweenLayers(Runs):
+    def check_survives_moving_only_some_of_them(self, name):
+        model, env = self.model(name), self.devices(1, 1) | ATTENTION
+        whole_gib = self.placed(model, DECODING, env)[1]["section_bytes"] / 2**30
+        env |= {"PULSAR_ATTN_VRAM_GB": 0.4 * whole_gib, "PULSAR_DEV_CACHE_GB": 0}
+        self.assert_same(model, DECODING, ["main", "attention resident"], env=env)
+
+
+@harness.on_cuda
 class SameBits(Runs):
     def test_with_as_much_attention_moved_as_is_allowed(self):
         model, env = self.model("deepseek2"), self.devices(1, 1) | ATTENTION
