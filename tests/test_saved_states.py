@@ -57,6 +57,13 @@ class SavedStates(harness.TestCase):
         self.assertIn(b"note: discarding the saved state", said)
         self.assertNotIn(b"reused", said)
 
+    def test_those_of_another_model_are_noted_and_kept(self):
+        self.start("-n", 2).communicate(timeout=harness.HANG_SECONDS)
+        run = ["-m", self.model("llama"), "--tokens", "3,4,5", "--state-dir", self.folder]
+        self.assertIn("note: ignoring the states", self.pulsar(*run).stderr)
+        self.assertNotIn("ignoring", self.pulsar(*run).stderr)
+        self.assertEqual(self.reused_tokens(), len(PROMPT))
+
 
 class Upgrades(harness.TestCase):
     """What an earlier release saved must go on working. `states/` is never to be written again."""

@@ -128,7 +128,8 @@ impl Budget {
             halvings(context).map(move |context| Self::divide(context, &options, demand))
         });
         let Some(fitting) = candidates.into_iter().find(Self::fits) else {
-            return error.cure("free some memory, or use a smaller quantization or --dense-type");
+            let flag = if options.dense_format.is_none() { " or --dense-type" } else { "" };
+            return error.cure(format!("free some memory, or use a smaller quantization{flag}"));
         };
         let cache_gib = (fitting.cache_bytes as f64 / GIB as f64 * 100.0).floor() / 100.0;
         let shape = fitting.shape;

@@ -70,7 +70,19 @@ impl StateDir {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
         created.context(|| format!("cannot use {} as the state directory", path.display()))?;
         let fingerprint = hash_bytes(format!("{VERSION} {owner} {}", layout.describe()).as_bytes());
-        Ok(Self { path: path.into(), capacity_bytes: capacity.0, fingerprint })
+        let folder = Self { path: path.into(), capacity_bytes: capacity.0, fingerprint };
+        if folder.files().next().is_some() && !folder.files().any(|path| folder.is_ours(&path)) {
+            note!(
+                "note: ignoring the states in {}: they are of another model, version or setting",
+                path.display()
+            );
+        }
+        Ok(folder)
+    }
+
+    fn is_ours(&self, path: &Path) -> bool {
+        let prefix = format!("{:016x}-", self.fingerprint);
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> {
@@ -80,15 +92,11 @@ impl StateDir {
 
     /// This model's files. Damaged ones are removed.
     fn outlines(&self, layout: &Layout) -> Vec<(PathBuf, Outline)> {
-        let prefix = format!("{:016x}-", self.fingerprint);
-        let named = |path: &PathBuf| {
-            path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
-        };
         let outline = |path: PathBuf| {
             let read = self.read_outline(&mut BufReader::new(File::open(&path).ok()?), layout);
             read.inspect_err(|error| discard(&path, error)).ok().map(|outline| (path, outline))
         };
-        self.files().filter(named).filter_map(outline).collect()
+        self.files().filter(|path| self.is_ours(path)).filter_map(outline).collect()
     }
 
     fn header(&self, outline: &Outline) -> Vec<u8> {
