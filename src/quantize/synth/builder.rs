@@ -241,22 +241,33 @@ impl Builder {
         self.router_beside(0);
     }
 
-    /// A longer row passes the threshold more often. These lengths give the hottest 4% of experts
-    /// about 30% of the picks, and the hottest 22% about 68%. Rows for `shared` experts follow.
+    /// A longer row passes the threshold more often. Rows for `shared` experts follow.
     pub fn router_beside(&mut self, shared: usize) {
+        let root_width = (self.width as f32).sqrt();
+        let rms = |chance| PICK_THRESHOLD / normal_tail_start(chance) / root_width;
+        let mut rows: Vec<f32> = self.pick_chances().into_iter().map(rms).collect();
+        rows.resize(self.experts + shared, rows[0]);
+        self.tensor("ffn_gate_inp.weight", &[self.width, rows.len()], Fill::RandomRows(rows));
+    }
+
+    /// Each token's experts. A benchmark's tokens are all as common, so the table must be uneven.
+    pub fn picks_by_token(&mut self, vocabulary: usize) {
+        let mut sums = self.pick_chances();
+        (1..sums.len()).for_each(|expert| sums[expert] += sums[expert - 1]);
+        self.tensor("ffn_gate_tid2eid.weight", &[self.top_k, vocabulary], Fill::Distinct(sums));
+    }
+
+    /// These give the hottest 4% of experts about 30% of the picks, and the hottest 22% about 68%.
+    fn pick_chances(&mut self) -> Vec<f32> {
         let last = (self.experts - 1).max(1) as f32;
         let share = |rank: usize| (rank as f32 / last + 0.02).powf(-1.15);
         let total: f32 = (0..self.experts).map(share).sum();
-        let rms = |rank| {
-            let chance = (self.top_k as f32 * share(rank) / total).min(0.4);
-            PICK_THRESHOLD / normal_tail_start(chance) / (self.width as f32).sqrt()
-        };
-        let mut rows: Vec<f32> = (0..self.experts).map(rms).collect();
-        for index in 1..rows.len() {
-            rows.swap(index, self.rng.below(index + 1));
+        let chance = |rank| (self.top_k as f32 * share(rank) / total).min(0.4);
+        let mut chances: Vec<f32> = (0..self.experts).map(chance).collect();
+        for index in 1..chances.len() {
+            chances.swap(index, self.rng.below(index + 1));
         }
-        rows.resize(self.experts + shared, rows[0]);
-        self.tensor("ffn_gate_inp.weight", &[self.width, rows.len()], Fill::RandomRows(rows));
+        chances
     }
 }
 

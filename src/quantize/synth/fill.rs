@@ -10,8 +10,8 @@ pub enum Fill {
     /// Random f32 with a root mean square for each row.
     RandomRows(Vec<f32>),
     Constant(f32),
-    /// Random i32 from 0 up to this, no two in a row the same.
-    DistinctBelow(usize),
+    /// Random i32 indices, no two in a row the same. These are the running sums of their shares.
+    Distinct(Vec<f32>),
 }
 
 impl Fill {
@@ -20,7 +20,7 @@ impl Fill {
         match self {
             Self::Random(_) => None,
             Self::RandomRows(_) | Self::Constant(_) => Some(Format::F32),
-            Self::DistinctBelow(_) => Some(Format::I32),
+            Self::Distinct(_) => Some(Format::I32),
         }
     }
 }
@@ -53,15 +53,19 @@ impl RowMaker {
             Fill::Random(rms) => uniform(rms),
             Fill::RandomRows(ref rms) => uniform(rms[row]),
             Fill::Constant(value) => vec![value; count],
-            Fill::DistinctBelow(limit) => return distinct(limit, &mut rng, out.as_chunks_mut().0),
+            Fill::Distinct(ref sums) => return distinct(sums, &mut rng, out.as_chunks_mut().0),
         };
         encode(self.format, &values, None, out);
     }
 }
 
-fn distinct(limit: usize, rng: &mut Rng, out: &mut [[u8; 4]]) {
+fn distinct(sums: &[f32], rng: &mut Rng, out: &mut [[u8; 4]]) {
+    let (total, ends) = sums.split_last().expect("a model has experts");
     for at in 0..out.len() {
-        let mut draws = std::iter::repeat_with(|| (rng.below(limit) as i32).to_le_bytes());
+        let mut draws = std::iter::repeat_with(|| {
+            let point = rng.unit() * total;
+            (ends.partition_point(|&end| end <= point) as i32).to_le_bytes()
+        });
         out[at] = draws.find(|draw| !out[..at].contains(draw)).expect("draws never end");
     }
 }

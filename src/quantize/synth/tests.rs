@@ -61,3 +61,22 @@ fn fuzzed_keys_are_refused_or_give_a_plan_that_can_be_budgeted() {
         Cpu::footprint(&plan, cpu::Options { shape, threads: 2, profile: false }).scratch_bytes > 0
     });
 }
+
+#[test]
+fn a_table_of_picks_is_as_uneven_as_a_router() {
+    let shape = SHAPES.iter().find(|shape| shape.name == "v4").unwrap();
+    let (_, tensors) = Builder::describe(shape, 1, shape.experts, 0);
+    let (.., fill) = tensors.into_iter().find(|(name, ..)| name.contains("tid2eid")).unwrap();
+    let (maker, mut counts) = (fill::RowMaker::new(Format::I32, fill, 0), vec![0; shape.experts]);
+    for token in 0..10_000 {
+        let mut row = vec![[0; 4]; shape.top_k];
+        maker.make(token, row.as_flattened_mut());
+        assert!((1..row.len()).all(|at| !row[..at].contains(&row[at])));
+        row.iter().for_each(|&pick| counts[i32::from_le_bytes(pick) as usize] += 1);
+    }
+    counts.sort_unstable_by(|a, b| b.cmp(a));
+    for (hottest, percent) in [(4, 30), (22, 68)] {
+        let picks: usize = counts[..shape.experts * hottest / 100].iter().sum();
+        assert!((picks / (100 * shape.top_k)).abs_diff(percent) <= 3, "{hottest}%: {picks}");
+    }
+}

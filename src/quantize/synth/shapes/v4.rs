@@ -77,8 +77,7 @@ fn describe(m: &mut Builder) {
         gates(m, "hc_ffn", STREAMS * (2 + STREAMS), 3);
         m.norm("ffn_norm", m.width);
         if layer < HASH_LAYERS {
-            let shape = [m.top_k, SHAPE.vocabulary];
-            m.tensor("ffn_gate_tid2eid.weight", &shape, Fill::DistinctBelow(m.experts));
+            m.picks_by_token(SHAPE.vocabulary);
         } else {
             m.tensor("exp_probs_b.bias", &[m.experts], Fill::Constant(0.0));
         }
