@@ -54,7 +54,7 @@ impl Lists {
         };
         // One model is published both with and without its nextn block.
         let nextn = format!("blk.{}.nextn.eh_proj.weight", blocks.saturating_sub(1));
-        let has_nextn = blocks > 0 && gguf.tensors().iter().any(|tensor| tensor.name == nextn);
+        let has_nextn = blocks > 0 && gguf.tensor(&nextn).is_some();
         let identity = Identity {
             shape: shape(blocks - usize::from(has_nextn)),
             name: one_line(&format!("{:.200}", text("general.name"))),
