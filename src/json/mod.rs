@@ -1,4 +1,5 @@
-//! JSON as Python reads and writes it: keys keep their order, and `1.0` stays a float.
+//! JSON as Python reads and writes it: keys keep their order, `1.0` stays a float, and an integer
+//! keeps all its digits.
 //!
 //! Read with [`parse`], build with [`object!`] and `From`, and write with `Display` or [`Style`].
 
@@ -16,6 +17,8 @@ pub enum Value {
     Null,
     Bool(bool),
     Int(i64),
+    /// The digits of an integer that `Int` cannot hold.
+    BigInt(String),
     Float(f64),
     String(String),
     Array(Vec<Value>),
@@ -80,11 +83,19 @@ impl Value {
         self.as_i64()?.try_into().ok()
     }
 
-    /// Either kind of number.
+    pub fn as_u64(&self) -> Option<u64> {
+        match self {
+            Self::BigInt(digits) => digits.parse().ok(),
+            _ => self.as_i64()?.try_into().ok(),
+        }
+    }
+
+    /// Any kind of number.
     pub fn as_f64(&self) -> Option<f64> {
-        match *self {
-            Self::Int(number) => Some(number as f64),
-            Self::Float(number) => Some(number),
+        match self {
+            Self::Int(number) => Some(*number as f64),
+            Self::BigInt(digits) => digits.parse().ok(),
+            Self::Float(number) => Some(*number),
             _ => None,
         }
     }
@@ -116,7 +127,7 @@ impl Value {
         match self {
             Self::Null => "null",
             Self::Bool(_) => "a boolean",
-            Self::Int(_) | Self::Float(_) => "a number",
+            Self::Int(_) | Self::BigInt(_) | Self::Float(_) => "a number",
             Self::String(_) => "a string",
             Self::Array(_) => "an array",
             Self::Object(_) => "an object",
@@ -157,7 +168,7 @@ conversions!(bool => |flag| Self::Bool(flag));
 conversions!(i64 => |number| Self::Int(number));
 conversions!(u8, u16, i32, u32 => |number| Self::Int(number.into()));
 conversions!(u64, usize => |number| {
-    i64::try_from(number).map_or(Self::Float(number as f64), Self::Int)
+    i64::try_from(number).map_or_else(|_| Self::BigInt(number.to_string()), Self::Int)
 });
 conversions!(f64 => |number| Self::Float(number));
 // By way of its shortest digits, so that 0.1f32 is written 0.1 and not 0.10000000149011612.

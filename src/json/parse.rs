@@ -161,13 +161,13 @@ impl<'a> Parser<'a> {
         digits.chars().try_fold(0, |code, digit| Some(code * 16 + digit.to_digit(16)?))
     }
 
-    /// An integer too large for 64 bits becomes a float.
     fn number(&mut self) -> Result<Value> {
         let start = self.at;
         self.eat("-");
         if !self.eat("0") {
             self.digits()?;
         }
+        let whole_end = self.at;
         if self.eat(".") {
             self.digits()?;
         }
@@ -179,8 +179,11 @@ impl<'a> Parser<'a> {
         if let Ok(integer) = number.parse() {
             return Ok(Value::Int(integer));
         }
-        let finite = number.parse().ok().filter(|float: &f64| float.is_finite());
-        finite.map(Value::Float).ok_or_else(|| self.error("the number is too large"))
+        match number.parse().ok().filter(|float: &f64| float.is_finite()) {
+            Some(_) if self.at == whole_end => Ok(Value::BigInt(number.into())),
+            Some(float) => Ok(Value::Float(float)),
+            None => Err(self.error("the number is too large")),
+        }
     }
 
     fn digits(&mut self) -> Result<()> {
@@ -251,6 +254,13 @@ mod tests {
     #[test]
     fn order_and_number_kinds_survive_a_round_trip() {
         assert_eq!(parse(SAMPLE).unwrap().to_string(), SAMPLE);
+    }
+
+    #[test]
+    fn a_long_integer_keeps_its_digits() {
+        let text = "[18446744073709551615,-123456789012345678901234567890]";
+        let value = parse(text).unwrap();
+        assert_eq!((value.to_string().as_str(), value[0].as_u64()), (text, Some(u64::MAX)));
     }
 
     #[test]

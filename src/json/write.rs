@@ -43,6 +43,7 @@ impl Style<'_> {
         match value {
             Value::Bool(flag) => write!(out, "{flag}"),
             Value::Int(number) => write!(out, "{number}"),
+            Value::BigInt(digits) => out.write_str(digits),
             Value::Float(number) if number.is_finite() => write_float(out, *number),
             Value::Null | Value::Float(_) => out.write_str("null"),
             Value::String(text) => self.string(out, text),

@@ -157,7 +157,9 @@ impl Value {
             json::Value::Null => Ok(Self::None),
             json::Value::Bool(flag) => Ok(Self::Bool(*flag)),
             json::Value::Int(n) => Ok(Self::Int(*n)),
-            json::Value::Float(x) => Ok(Self::Float(*x)),
+            json::Value::Float(_) | json::Value::BigInt(_) => {
+                Ok(Self::Float(value.as_f64().unwrap_or_default()))
+            }
             json::Value::String(string) => Ok(Text::new(string, foreign)?.into()),
             json::Value::Array(items) => {
                 Self::list(try_map(items, |item| Self::from_json(item, foreign))?)
