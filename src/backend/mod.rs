@@ -5,57 +5,75 @@ pub mod cpu;
 pub mod cuda;
 mod profile;
 mod read_ahead;
+#[allow(dead_code, reason = "no back end runs spans yet")]
+pub mod single;
+#[allow(dead_code, reason = "no back end runs spans yet")]
+mod step;
 pub mod weights;
 
 pub use profile::Profile;
 pub use read_ahead::ReadAhead;
+#[allow(unused_imports, reason = "no back end runs spans yet")]
+pub use step::{Block, Draw, PageId, Phase, SlotId, Span, Step, Wanted, with_rows};
 
 use crate::error::Result;
 use crate::plan::StateId;
 
-/// All that varies between runs of a plan.
-#[derive(Clone, Copy)]
-pub struct Step<'a> {
-    /// Valid ids, at least one and at most the batch size.
-    pub tokens: &'a [u32],
-    /// The position of the first token. The last one must be inside the context.
-    pub position: usize,
-    pub wanted: Wanted,
-}
-
-/// The rows whose logits will be asked for, so that a back end can queue them with the step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wanted {
-    None,
-    Last,
-    All,
-    /// All, of a decode step whose last rows may be taken back. [`Backend::keep`] must follow.
-    Tentative,
-}
-
-/// A plan with its weights, its state and its expert caches.
-pub trait Backend: std::any::Any {
-    /// Runs the trunk and advances the state. After an error, cache rows before the step's
+/// A plan with its weights, its pool of pages and slots, and its expert caches. Which sequence has
+/// which block is the engine's business.
+#[allow(dead_code, reason = "no back end runs spans yet")]
+pub trait Backend {
+    /// Runs the trunk and advances the state. After an error, cache rows before each span's
     /// position are intact, and recurrent state is not.
     fn run(&mut self, step: Step) -> Result<()>;
 
-    /// Ends a tentative step: the state becomes what its first `rows` alone would have left.
-    fn keep(&mut self, rows: usize) -> Result<()>;
+    /// Ends a step that had a tentative span. `rows` has a count for each span: a tentative span's
+    /// state becomes what its first so many rows, at least one, would have left alone.
+    fn keep(&mut self, rows: &[usize]) -> Result<()>;
 
-    /// The logits of one row of the last step.
+    /// The logits of a wanted row of the last step. Ask in rising order of rows, since one run of
+    /// the head serves several.
     fn logits(&mut self, row: usize) -> Result<&[f32]>;
 
     /// Fills `best` with the `(id, logit)` of that row's likeliest ids below `limit`: best first,
     /// the lower id on a tie. A GPU finds them without sending the whole vocabulary back.
     fn best(&mut self, row: usize, limit: usize, best: &mut [(u32, f32)]) -> Result<()>;
 
-    /// Copies a state's bytes out, from `offset` on. Layouts are the same on every back end.
-    fn read_state(&mut self, state: StateId, offset: usize, bytes: &mut [u8]) -> Result<()>;
+    /// Samples ids below `limit` where the logits lie, for all of a step's draws at once, in rising
+    /// order of rows. A back end whose logits are on the host leaves that to the caller.
+    fn draw(&mut self, _limit: usize, _draws: &mut [Draw]) -> Result<()> {
+        Ok(())
+    }
 
-    fn write_state(&mut self, state: StateId, offset: usize, bytes: &[u8]) -> Result<()>;
+    /// Sets a slot's page table. It costs next to nothing where the table does not change.
+    fn set_pages(&mut self, slot: SlotId, pages: &[PageId]);
+
+    /// Call it before a page or a slot is first written, and when its contents may be lost. Blocks
+    /// beyond the shape's `reserved` take their memory from the expert cache meanwhile.
+    fn set_in_use(&mut self, block: Block, in_use: bool) -> Result<()>;
+
+    /// Copies a page to a page, or a slot's state to a slot.
+    fn copy(&mut self, from: Block, to: Block) -> Result<()>;
+
+    /// Copies out bytes of a state's part of a block. Layouts are the same on every back end.
+    fn read_state(
+        &mut self,
+        block: Block,
+        state: StateId,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<()>;
+
+    fn write_state(
+        &mut self,
+        block: Block,
+        state: StateId,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<()>;
 
     /// Waits until the background loading of experts has finished.
-    fn settle(&mut self) -> Result<()>;
+    fn await_preload(&mut self) -> Result<()>;
 
     /// Time by op so far, if it was asked for at load.
     fn profile(&self) -> Option<&Profile>;

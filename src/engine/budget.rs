@@ -78,7 +78,7 @@ impl Budget {
     fn divide(context: usize, options: &Options, demand: &Demand) -> Self {
         // The chunk decides the order of sums, so it must not depend on how much memory there is.
         let batch = options.batch.unwrap_or(demand.usual_batch).min(context);
-        let shape = StateShape { context, batch, kv: options.kv };
+        let shape = StateShape::single(context, batch, options.kv);
         let (needs, available_bytes) = ((demand.needs)(&shape), demand.available_bytes);
         let cache_within =
             |bytes: usize| bytes.min(needs.full_cache_bytes).max(needs.least_cache_bytes);

@@ -7,7 +7,7 @@ use super::sampler::{Constraint, SHORTLIST, Sampler, Sampling};
 use super::speculation::Acceptance;
 use super::stop::StopFilter;
 use super::{Engine, Prefill};
-use crate::backend::Backend;
+use crate::backend::single::Backend;
 use crate::error::Result;
 use crate::tokenizer::{Decoder, Tokenizer};
 

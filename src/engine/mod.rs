@@ -42,7 +42,8 @@ pub use sampler::{Constraint, Sampling};
 pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};
 pub use stop::StopFilter;
 
-use crate::backend::{Backend, Wanted};
+use crate::backend::Wanted;
+use crate::backend::single::Backend;
 use crate::error::Result;
 use crate::experts::{Usage, WarmStart};
 use reuse::Archive;

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use crate::backend::Backend;
+use crate::backend::single::Backend;
 use crate::error::{Error, Result};
 use crate::util::Rng;
 

@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 
 use super::layout::{Layout, Piece, bytes_of};
 use super::speculation::Drafts;
-use crate::backend::{Backend, Step, Wanted};
+use crate::backend::Wanted;
+use crate::backend::single::{Backend, Step};
 use crate::error::{Result, ensure};
 use crate::plan::DECODE_ROWS;
 

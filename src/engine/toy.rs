@@ -2,7 +2,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::backend::{Backend, Profile, Step};
+use crate::backend::Profile;
+use crate::backend::single::{Backend, Step};
 use crate::error::{Result, ensure};
 use crate::plan::{State, StateId, StateShape};
 

@@ -56,8 +56,7 @@ impl VramBudget {
 
     fn divide(context: usize, options: &Options, demand: &VramDemand) -> Self {
         let room = demand.free_bytes.saturating_sub(demand.margin_bytes);
-        let shape =
-            |batch: usize| StateShape { context, batch: batch.min(context), kv: options.kv };
+        let shape = |batch: usize| StateShape::single(context, batch.min(context), options.kv);
         // The chunk decides the order of sums, so it follows the card and never the cache's size.
         let modest = |&batch: &usize| (demand.footprint)(shape(batch)).scratch_bytes <= room / 4;
         let batch =

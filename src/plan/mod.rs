@@ -5,6 +5,8 @@
 
 mod activation;
 mod blend;
+#[allow(dead_code, reason = "no back end runs spans yet")]
+mod blocks;
 mod convolution;
 mod delta;
 mod distance;
@@ -28,6 +30,8 @@ mod weights;
 
 pub use activation::{Activation, exp, sigmoid, soft_bound};
 pub use blend::{Blend, MAX_BLENDED};
+#[allow(unused_imports, reason = "no back end runs spans yet")]
+pub use blocks::BlockLayout;
 pub use convolution::{Convolution, Convolve};
 pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
 pub use distance::{DistanceBias, Distances, Sharpening};
@@ -45,12 +49,12 @@ pub use scratch::{Lifetime, pack};
 pub use sections::Cut;
 pub use slice::{Concat, MAX_CONCAT_PARTS, Slice};
 pub use sparse::{Ranking, Select, Selection, Sparsity};
-pub use state::{KvFormat, State, StateId, StateShape};
+#[allow(unused_imports, reason = "no back end runs spans yet")]
+pub use state::{Capacity, Home, KvFormat, PAGE_POSITIONS, State, StateId, StateShape};
 pub use streams::{Gating, Mix, STREAM_GATES, STREAMS, Streams};
 pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};
 
-/// The most rows that the decode path takes. Up to here, a row's arithmetic does not depend on how
-/// many rows there are.
+/// The most rows that one sequence has in a decode step: a token and its drafts.
 pub const DECODE_ROWS: usize = 16;
 
 /// One row of `width` floats for each token of a step. A model cannot read it.

@@ -1,6 +1,11 @@
 //! What a sequence keeps between steps.
 
+use std::ops::Range;
+
 use super::DECODE_ROWS;
+
+/// The positions in a page of the caches that grow.
+pub const PAGE_POSITIONS: usize = 256;
 
 /// An index into [`Plan::states`](super::Plan::states).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,13 +44,67 @@ pub enum KvFormat {
     Q4,
 }
 
-/// What decides the size of each state.
+/// What decides the size of each state and of scratch.
 #[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "no back end runs spans yet")]
 pub struct StateShape {
+    /// The most positions in one sequence.
     pub context: usize,
-    /// The most rows in one step.
+    /// The most rows in a prefill step.
     pub batch: usize,
+    /// The most rows in a decode step, at least [`DECODE_ROWS`].
+    pub decode_rows: usize,
+    /// The rows that a windowed cache's ring has beyond its window: the batch or, on a card, down
+    /// to [`Self::span_rows`]. A longer span's rows wait in one buffer that all slots share.
+    pub slack: usize,
     pub kv: KvFormat,
+    pub capacity: Capacity,
+    /// The blocks with the lowest ids have memory of their own. The others borrow theirs from the
+    /// expert cache while they are in use.
+    pub reserved: Capacity,
+}
+
+/// A number of blocks of state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub slots: usize,
+    pub pages: usize,
+}
+
+/// Where a state's rows are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// In the pages of a sequence, which others with the same prefix may share.
+    Page,
+    /// In its slot: a ring, or recurrent state.
+    Slot,
+    /// A port, which has a row for each row of a step.
+    Step,
+}
+
+#[allow(dead_code, reason = "no back end runs spans yet")]
+impl StateShape {
+    /// Room for one sequence.
+    pub fn single(context: usize, batch: usize, kv: KvFormat) -> Self {
+        let capacity = Capacity { slots: 1, pages: context.div_ceil(PAGE_POSITIONS) };
+        let (decode_rows, slack, reserved) = (DECODE_ROWS, batch, capacity);
+        Self { context, batch, decode_rows, slack, kv, capacity, reserved }
+    }
+
+    /// The pages of a sequence that fills the context.
+    pub fn context_pages(&self) -> usize {
+        self.context.div_ceil(PAGE_POSITIONS)
+    }
+
+    /// The most rows that one sequence has in a decode step.
+    pub fn span_rows(&self) -> usize {
+        self.batch.min(DECODE_ROWS)
+    }
+
+    /// The most rows in a step of either phase.
+    pub fn step_rows(&self) -> usize {
+        self.batch.max(self.decode_rows)
+    }
 }
 
 impl KvFormat {
@@ -61,6 +120,7 @@ impl KvFormat {
     }
 }
 
+#[allow(dead_code, reason = "no back end runs spans yet")]
 impl State {
     /// The numbers in a row.
     pub fn width(&self) -> usize {
@@ -94,10 +154,45 @@ impl State {
         }
     }
 
+    /// A window that takes in most of the context is kept whole, as saved states have it.
+    pub fn home(&self, shape: &StateShape) -> Home {
+        match *self {
+            Self::Cache { window: Some(window), .. } if window + shape.batch < shape.context => {
+                Home::Slot
+            }
+            Self::Cache { .. } | Self::Pooled { .. } | Self::Index { .. } => Home::Page,
+            Self::Recent { .. } | Self::Recurrent { .. } => Home::Slot,
+            Self::Port { .. } => Home::Step,
+        }
+    }
+
+    /// The rows of a paged state that lie in a sequence's `page`th page: those written there.
+    pub fn rows_in_page(&self, page: usize) -> Range<usize> {
+        page * PAGE_POSITIONS / self.stride()..(page + 1) * PAGE_POSITIONS / self.stride()
+    }
+
+    /// Which of a sequence's pages has this row of a paged state, and its index there.
+    pub fn locate(&self, row: usize) -> (usize, usize) {
+        let written_at = (row + 1) * self.stride() - 1;
+        (written_at / PAGE_POSITIONS, written_at % PAGE_POSITIONS / self.stride())
+    }
+
+    /// Its size in one block of its [`Home`].
+    pub fn block_bytes(&self, shape: &StateShape) -> usize {
+        match self.home(shape) {
+            Home::Page => PAGE_POSITIONS.div_ceil(self.stride()) * self.row_bytes(shape),
+            Home::Slot => self.bytes(shape),
+            Home::Step => shape.step_rows() * self.row_bytes(shape),
+        }
+    }
+
+    /// For a sequence that fills the context.
     pub fn rows(&self, shape: &StateShape) -> usize {
         match *self {
-            // A step writes all its rows before any attends, so the ring holds a batch more.
-            Self::Cache { window: Some(window), .. } => shape.context.min(window + shape.batch),
+            // A span writes all its rows before any attends, so the ring holds more than a window.
+            Self::Cache { window: Some(window), .. } if self.home(shape) == Home::Slot => {
+                window + shape.slack
+            }
             Self::Cache { .. } | Self::Pooled { .. } | Self::Index { .. } => {
                 shape.context.div_ceil(self.stride())
             }

@@ -1,8 +1,9 @@
 //! What changes from step to step, in fixed buffers that a graph can name.
 
 use super::Gpu;
+use crate::backend::Wanted;
+use crate::backend::single::Step;
 use crate::backend::weights::Embeddings;
-use crate::backend::{Step, Wanted};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Value};

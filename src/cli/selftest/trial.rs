@@ -7,7 +7,8 @@ use std::{env, fs, process};
 use super::lab::{Case, Lab, TOKENS};
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda, Gpu};
-use crate::backend::{Backend, Profile, Step, Wanted};
+use crate::backend::single::{Backend, Step};
+use crate::backend::{Profile, Wanted};
 use crate::error::{Context, Result, ensure};
 use crate::experts::{self, Catalog, Store, Usage};
 use crate::formats::Format;
@@ -115,7 +116,7 @@ impl<'a> Trial<'a> {
         let file = write_banks(&mut lab)?;
         let batch = case.steps.iter().fold(case.depth.min(FILL_ROWS), |most, &rows| most.max(rows));
         let context = case.depth + case.steps.iter().sum::<usize>();
-        let shape = StateShape { context, batch, kv: case.kv };
+        let shape = StateShape::single(context, batch, case.kv);
         Ok(Self { case, plan: Arc::new(lab.plan), gguf: Gguf::open(&file.0)?, shape, _file: file })
     }
 

@@ -21,7 +21,7 @@ struct Session {
 
 impl Session {
     fn new(states: &[State], batch: usize, parking_bytes: usize) -> Self {
-        let shape = StateShape { context: CONTEXT, batch, kv: KvFormat::F16 };
+        let shape = StateShape::single(CONTEXT, batch, KvFormat::F16);
         let backend = Box::new(Toy::with_states(states, &shape));
         let sequence = Sequence::new(backend, Layout::new(states, shape), 4);
         Self { sequence, archive: Archive::new(parking_bytes, None) }

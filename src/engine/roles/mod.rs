@@ -264,7 +264,8 @@ impl Planner<'_> {
         }
         let mut homeless_bytes = self.load.full_cache_bytes.saturating_sub(vram.cache_bytes);
         for device in self.others(main) {
-            let (duty, decode) = (&mut duties[device], StateShape { batch: 1, ..vram.shape });
+            let (duty, decode) =
+                (&mut duties[device], StateShape { batch: 1, slack: 1, ..vram.shape });
             let needs = (self.load.footprint)(device, decode);
             let scratch_bytes = duty.scratch_bytes.max(needs.scratch_bytes) + needs.spare_bytes;
             let taken_bytes = Duty { scratch_bytes, ..*duty }.bytes();

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 use super::Model;
 use super::sequence::Sequence;
-use crate::backend::{Backend, Wanted};
+use crate::backend::Wanted;
+use crate::backend::single::Backend;
 use crate::error::{Result, note};
 use crate::models::Drafter;
 use crate::plan::{DECODE_ROWS, Plan};

@@ -8,7 +8,8 @@ use std::any::Any;
 use std::ops::Range;
 
 use super::Drafts;
-use crate::backend::{Backend, Profile, Step, Wanted};
+use crate::backend::single::{Backend, Step};
+use crate::backend::{Profile, Wanted};
 use crate::error::Result;
 use crate::models::Method;
 use crate::plan::{DECODE_ROWS, State, StateId, StateShape};

@@ -57,7 +57,7 @@ fn fuzzed_keys_are_refused_or_give_a_plan_that_can_be_budgeted() {
             return false;
         };
         plan.add_look_ahead(1);
-        let shape = StateShape { context: 4096, batch: 512, kv: KvFormat::F16 };
+        let shape = StateShape::single(4096, 512, KvFormat::F16);
         Cpu::footprint(&plan, cpu::Options { shape, threads: 2, profile: false }).scratch_bytes > 0
     });
 }

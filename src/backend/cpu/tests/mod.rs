@@ -35,7 +35,7 @@ fn load(model: &Tiny, setup: Setup) -> Cpu {
     let options =
         tiers::Options { cache_bytes, faults: faults.parse().unwrap(), ..Default::default() };
     let store = Store::new(catalog, &[&model.path], options, usage).unwrap();
-    let shape = StateShape { context: TOKENS.max(batch), batch, kv: KvFormat::F16 };
+    let shape = StateShape::single(TOKENS.max(batch), batch, KvFormat::F16);
     Cpu::new(&model.gguf, plan, store, Options { shape, threads, profile: false }).unwrap()
 }
 
