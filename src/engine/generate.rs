@@ -112,6 +112,7 @@ impl Engine {
         let tokenizer = self.model.tokenizer().ok();
         let ends = tokenizer.filter(|_| !request.ignore_end).map_or(&[][..], Tokenizer::end_tokens);
         let mut sampler = Sampler::new(&request.sampling, limit, request.prompt);
+        sampler.suppress(tokenizer.map_or(&[], Tokenizer::suppressed_tokens));
         let (mut decoder, mut stops) = (Decoder::default(), StopFilter::new(request.stop));
         let mut alternatives =
             vec![(0, 0.0); request.logprobs.unwrap_or(0).min(SHORTLIST).min(limit)];

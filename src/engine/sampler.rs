@@ -118,6 +118,14 @@ impl<'a> Sampler<'a> {
         }
     }
 
+    /// Rules `tokens` out, whatever their bias.
+    pub fn suppress(&mut self, tokens: &[u32]) {
+        for &token in tokens.iter().filter(|&&token| (token as usize) < self.limit) {
+            self.history.resize(self.limit, History::default());
+            self.history[token as usize].offset = f32::NEG_INFINITY;
+        }
+    }
+
     /// Notes that `token` was generated after `earlier`.
     pub fn accept(&mut self, earlier: &[u32], token: u32) {
         if let Some(entry) = self.history.get_mut(token as usize) {

@@ -38,6 +38,7 @@ pub struct Tokenizer {
     eos: Option<u32>,
     adds_bos: bool,
     end_tokens: Vec<u32>,
+    suppressed: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -81,14 +82,18 @@ impl Tokenizer {
 
         // Converters write -1, or its unsigned twin, for a token that a model lacks.
         let count = vocabulary.kinds.len() as i64;
+        let known = |id: i64| (0..count).contains(&id).then_some(id as u32);
         let token = |role: &str| -> Result<Option<u32>> {
             let id = metadata.get::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
-            Ok(id.filter(|id| (0..count).contains(id)).map(|id| id as u32))
+            Ok(id.and_then(known))
         };
         let (bos, eos) = (token("bos")?, token("eos")?);
         let end_tokens = [eos, token("eot")?, token("eom")?].into_iter().flatten().collect();
         let normalizes = metadata.get_or("tokenizer.ggml.normalizer.nfc", false)?;
-        let mut tokenizer = Self { vocabulary, bpe, normalizes, bos, eos, adds_bos, end_tokens };
+        let suppressed = metadata.get_or("tokenizer.ggml.suppress_tokens", Vec::new())?;
+        let suppressed = suppressed.into_iter().filter_map(known).collect();
+        let mut tokenizer =
+            Self { vocabulary, bpe, normalizes, bos, eos, adds_bos, end_tokens, suppressed };
         tokenizer.find_end_tokens();
         Ok(tokenizer)
     }
@@ -198,5 +203,10 @@ impl Tokenizer {
     /// Every token that ends a reply.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
+    }
+
+    /// The tokens that the file says must never be generated.
+    pub fn suppressed_tokens(&self) -> &[u32] {
+        &self.suppressed
     }
 }
