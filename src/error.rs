@@ -11,6 +11,8 @@ pub enum Kind {
     Usage,
     /// Whoever read our output has gone, which ends the run quietly.
     ClosedPipe,
+    /// A failure that deleting files would cure.
+    DiskFull,
     /// The process can do no more work, so even a server ends.
     Fatal,
 }
@@ -49,8 +51,11 @@ impl fmt::Display for Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        let closed = error.kind() == io::ErrorKind::BrokenPipe;
-        let kind = if closed { Kind::ClosedPipe } else { Kind::Failure };
+        let kind = match error.kind() {
+            io::ErrorKind::BrokenPipe => Kind::ClosedPipe,
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Kind::DiskFull,
+            _ => Kind::Failure,
+        };
         Self { kind, message: error.to_string() }
     }
 }

@@ -148,12 +148,4 @@ class Fallbacks(Streaming):
             os.truncate(model, 5000)
             stderr = run.communicate(timeout=harness.HANG_SECONDS)[1].decode()
         self.assertEqual((run.returncode, stderr.count("error:")), (1, 1), stderr)
-        self.assertIn(f"{model.name} was truncated while in use", stderr)
-
-    def test_a_file_overwritten_while_running_gets_a_warning(self):
-        model = self.model("qwen3moe")
-        with self.start_endless(model) as run, open(model, "r+b", buffering=0) as file:
-            file.write(model.read_bytes())
-            warning = next((line for line in run.stderr if b"modified" in line), b"")
-            run.kill()
-        self.assertIn(f"{model.name} was modified while in use", warning.decode())
+        self.assertIn(f"{model.name}: the file was truncated while in use", stderr)

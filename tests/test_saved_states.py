@@ -1,6 +1,8 @@
 """A saved state survives signals, damage and other processes, and never changes an answer."""
 
+import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -34,14 +36,30 @@ class SavedStates(harness.TestCase):
         self.assertEqual(resumed["tokens"], self.json(*run)["tokens"])
         return resumed["reused_tokens"]
 
-    def test_sigint_and_sigterm_save_it_and_sigkill_does_no_harm(self):
-        for number, reused in [(signal.SIGINT, 40), (signal.SIGTERM, 40), (signal.SIGKILL, 0)]:
+    def test_signals_that_can_be_caught_save_it_and_sigkill_does_no_harm(self):
+        caught = [(number, 40) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
+        for number, reused in [*caught, (signal.SIGKILL, 0)]:
             self.folder = self.scratch / number.name
             with self.start("-n", 2000, "--disk-faults", "slow=1") as run:
                 run.stdout.read(1)
                 run.send_signal(number)
                 run.communicate(timeout=harness.HANG_SECONDS)
             self.assertEqual((run.returncode, self.reused_tokens()), (-number, reused))
+
+    def test_a_full_disk_evicts_the_oldest(self):
+        run = [*self.common, "-n", 1, "--state-dir", self.folder, "--json", "--tokens"]
+        self.pulsar(*run, harness.token_list(PROMPT))
+        (state,) = self.folder.iterdir()
+        mount = f"mount -t tmpfs -o size={state.stat().st_size * 5 // 2} none {self.folder}"
+        within = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+        if not shutil.which("unshare") or subprocess.run([*within, mount]).returncode:
+            self.skipTest("mount namespaces are not available")
+        prompts = [harness.token_list(range(first, first + 40)) for first in (3, 4, 5, 5, 4, 3)]
+        runs = [shlex.join(map(str, [harness.BINARY, *run, prompt])) for prompt in prompts]
+        script = " && ".join([mount, *runs])
+        done = subprocess.run([*within, script], env=self.environment(), capture_output=True)
+        reused = [json.loads(line)["reused_tokens"] for line in done.stdout.splitlines()]
+        self.assertEqual(reused, [0, 0, 0, 39, 39, 0], done.stderr)
 
     def test_processes_share_a_folder(self):
         for run in [self.start("-n", generated) for generated in (2, 2, 5, 9)]:

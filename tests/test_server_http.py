@@ -224,11 +224,8 @@ class Queue(serving.TestCase):
             self.assertIn(heartbeat, next(line for line in lines if line.startswith(b"event:")))
             connection.close()
 
-    def test_the_server_outlives_a_request_whose_reads_fail(self):
+    def test_the_server_ends_once_its_model_has_been_written_to(self):
         server = self.serve(env={"PULSAR_CACHE_GB": 0.00001})
-        model = self.scratch / "scripted.gguf"
-        whole = model.read_bytes()
-        os.truncate(model, 4096)
+        os.truncate(self.scratch / "scripted.gguf", 4096)
         self.assertEqual(server.json(CHAT, BODY, status=500)["error"]["type"], "server_error")
-        model.write_bytes(whole)
-        self.assertEqual(server.chat()["choices"][0]["message"]["content"], "Grüße, world!")
+        self.assertEqual(server.process.wait(serving.PATIENCE_SECONDS), 1)

@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Result, ensure};
 use crate::experts::{Catalog, Lists};
 use crate::gguf::Gguf;
 use crate::models::{self, Contents};
-use crate::sys::files::{is_same_file, write_atomically};
+use crate::sys::files::{is_same_file, refuse_overwriting, write_atomically};
 
 const OUTPUT: Setting =
     Setting::value("--output", "FILE", "Write the list here (default: stdout)").short("-o");
@@ -42,6 +42,7 @@ fn run(args: &Args) -> Result<()> {
     let Some(path) = output else { return Ok(stdout().write_all(text.as_bytes())?) };
     let is_model = gguf.shards().iter().any(|shard| is_same_file(&shard.path, &path));
     ensure!(!is_model, "{} is the model itself; give -o another name", path.display());
+    refuse_overwriting(&path, [lists.census_path()])?;
     write_atomically(&path, |out| out.write_all(text.as_bytes()))
         .context(|| format!("cannot write {}", path.display()))
 }

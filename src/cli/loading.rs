@@ -247,14 +247,13 @@ pub fn single_run_options(args: &Args) -> Result<Options> {
     Ok(Options { reuse: Some(Size(0)), ..options })
 }
 
-/// Unless `--ctx` was given, makes room for a prompt and `more` tokens, though not for those past
-/// what the model was trained on. Returns the context.
+/// Unless `--ctx` was given, makes room for a prompt and `more` tokens, though only as far as
+/// the file is right. Returns the context.
 pub fn fit_context(options: &mut Options, model: &Model, prompt_len: usize, more: usize) -> usize {
     let context = match options.context {
         ContextSize::Exactly(context) => context,
         ContextSize::AtMost(usual) => {
-            let most = model.trained_context.max(prompt_len + usual).min(MAX_CONTEXT);
-            prompt_len.saturating_add(more).clamp(usual, most)
+            prompt_len.saturating_add(more).max(usual).min(model.sound_context())
         }
     };
     options.context = ContextSize::Exactly(context);

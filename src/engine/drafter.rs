@@ -10,6 +10,7 @@ use super::{ContextSize, Gpu, Model, Options, Placement};
 use crate::backend::cuda;
 use crate::error::{Context, Result, note};
 use crate::experts::{Catalog, Usage};
+use crate::gguf::Gguf;
 use crate::models::Drafter;
 use crate::plan::{Plan, StateShape};
 use crate::util::Size;
@@ -105,6 +106,11 @@ impl Placed {
 
     pub fn plan(&self) -> &Plan {
         &self.drafter.plan
+    }
+
+    /// Its own file, unless it is in the model's.
+    pub fn gguf(&self) -> Option<&Gguf> {
+        self.drafter.gguf.as_ref()
     }
 
     /// Loads it.

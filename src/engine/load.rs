@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::drafter::Placed;
 use super::layout::Layout;
-use super::reuse::{Archive, StateDir};
+use super::reuse::{Archive, Owner, StateDir};
 use super::roles::Roles;
 use super::sequence::Sequence;
 use super::speculation::{Member, Speculator};
@@ -80,9 +81,8 @@ impl Engine {
         let drafters = drafter.as_ref().map_or(&[][..], |drafter| &drafter.plan().states);
         let layout = Layout::new(&[&states, drafters].concat(), budget.shape);
         let directory = options.state_dir.as_ref().map(|path| {
-            let dense = options.dense_format.map_or("as stored", |format| format.name());
-            let owner = format!("{} {} {dense}", StateDir::identify(&model.gguf)?, options.qat);
-            StateDir::open(path, options.state_dir_cap, &owner, &layout)
+            let owner = Owner::new(&model.gguf, drafter.as_ref().and_then(Placed::gguf), options)?;
+            StateDir::open(path, options.state_dir_cap, owner, &layout)
         });
         let archive = Archive::new(budget.parking_bytes, directory.transpose()?);
 
@@ -114,9 +114,8 @@ pub(super) fn open_store(
     cache_bytes: usize,
     options: &Options,
 ) -> Result<Store> {
-    let paths: Vec<_> = gguf.shards().iter().map(|shard| &shard.path).collect();
     let queue_depth = options.queue_depth.unwrap_or(experts::Options::default().queue_depth);
     let options =
         experts::Options { cache_bytes, io: options.io, queue_depth, faults: options.faults };
-    Store::new(usage.catalog().clone(), &paths, options, Arc::clone(usage))
+    Store::new(usage.catalog().clone(), gguf.shards(), options, Arc::clone(usage))
 }

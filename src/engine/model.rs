@@ -55,6 +55,12 @@ impl Model {
         Ok(plan)
     }
 
+    /// The longest context for which the file is right, and so the most that is chosen for a user.
+    pub fn sound_context(&self) -> usize {
+        let positions = self.caveat.map_or(MAX_CONTEXT, |caveat| caveat.positions);
+        self.trained_context.min(positions)
+    }
+
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().map_err(Error::clone)
     }

@@ -13,7 +13,7 @@ pub const MAX_CONTEXT: usize = 1 << 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ContextSize {
     Exactly(usize),
-    /// Less if the model was trained on less, or if memory is short.
+    /// Less if the model's file is right only for less, or if memory is short.
     AtMost(usize),
 }
 

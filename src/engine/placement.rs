@@ -47,7 +47,7 @@ impl Placement {
         let unknown = || Error::new("cannot tell how much memory is free").cure("mount /proc");
         let available_bytes =
             memory::available_bytes().ok_or_else(unknown)?.saturating_sub(options.set_aside_bytes);
-        let (catalog, trained_context) = (Catalog::new(&plan.banks), model.trained_context);
+        let (catalog, trained_context) = (Catalog::new(&plan.banks), model.sound_context());
         if offers.is_empty() {
             let needs = |&shape: &StateShape| {
                 let cpu::Footprint { weight_bytes, state_bytes, scratch_bytes } =

@@ -9,6 +9,7 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 mod value;
+mod watch;
 mod write;
 
 use std::collections::HashMap;

@@ -2,37 +2,77 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufReader, ErrorKind};
+use std::io::{BufReader, ErrorKind, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::download::{self, DOWNLOAD_AGAIN};
 use super::header::Header;
+use super::watch::{self, Watch};
 use super::{Metadata, TensorInfo};
 use crate::error::{Context, Error, Result, ensure};
 
 const MAX_SHARDS: usize = 9999;
 
-#[derive(Debug)]
+/// Clones share one open file.
+#[derive(Clone, Debug)]
 pub struct Shard {
     pub path: PathBuf,
     pub len_bytes: u64,
-    file: File,
+    file: Arc<File>,
+    watch: Arc<Watch>,
+    header_bytes: u64,
 }
 
 impl Shard {
     /// Opens one file whatever model it belongs to, and reads its header.
     pub fn open(path: &Path) -> Result<(Self, Header)> {
         let open = || -> Result<_> {
-            let len_bytes = regular_file_len(path)?;
-            let file = File::open(path)?;
-            let header = Header::parse(BufReader::with_capacity(1 << 16, &file))
+            let shard = Self::without_header(path)?;
+            let mut reader = BufReader::with_capacity(1 << 16, &*shard.file);
+            let header = Header::parse(&mut reader)
                 .map_err(|error| download::unjoined(path).unwrap_or(error))?;
-            Ok((Self { path: path.into(), len_bytes, file }, header))
+            let header_bytes = reader.stream_position()?;
+            Ok((Self { header_bytes, ..shard }, header))
         };
         open().context(|| path.display())
+    }
+
+    /// Opens any file, as one that holds no tensors.
+    pub fn without_header(path: &Path) -> Result<Self> {
+        require_regular_file(path)?;
+        let file = Arc::new(File::open(path)?);
+        let about = file.metadata()?;
+        let watch = Arc::new(Watch::new(&about));
+        Ok(Self { path: path.into(), len_bytes: about.len(), file, watch, header_bytes: 0 })
+    }
+
+    pub fn header_bytes(&self) -> u64 {
+        self.header_bytes
+    }
+
+    /// The modification time when it was opened, in seconds and nanoseconds.
+    pub fn modified(&self) -> (i64, i64) {
+        self.watch.modified()
+    }
+
+    /// Fails, for good, if the file has been written to since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.watch.check(&self.file).context(|| self.path.display())
+    }
+
+    /// For a reader that has opened the path again, to use it for long. It must call
+    /// [`Self::check_unchanged`] after each read.
+    pub fn share_with(&self, reopened: &fs::Metadata) -> Result<()> {
+        let own = self.file.metadata()?;
+        if (own.dev(), own.ino()) != (reopened.dev(), reopened.ino()) {
+            return Err(watch::changed("replaced")).context(|| self.path.display());
+        }
+        self.watch.take_sample(&self.file);
+        Ok(())
     }
 
     /// Fails unless the file holds all the data of `tensors`.
@@ -52,6 +92,7 @@ impl Shard {
             ErrorKind::UnexpectedEof => Error::new("the file is truncated").cure(DOWNLOAD_AGAIN),
             _ => error.into(),
         });
+        self.check_unchanged()?;
         read.context(|| format!("reading {} at byte {offset}", self.path.display()))
     }
 
@@ -77,9 +118,9 @@ impl Shard {
 }
 
 /// Looks before opening, since opening a pipe would wait for a writer.
-fn regular_file_len(path: &Path) -> Result<u64> {
+fn require_regular_file(path: &Path) -> Result<()> {
     match fs::metadata(path) {
-        Ok(found) if found.is_file() => Ok(found.len()),
+        Ok(found) if found.is_file() => Ok(()),
         Ok(found) if found.is_dir() => {
             Err(Error::new("it is a directory, not a GGUF file").cure(directory_cure(path)))
         }

@@ -1,18 +1,22 @@
 //! Files that are read past the page cache, and files that are replaced in one step.
 
 use std::ffi::OsString;
-use std::fs::{self, DirEntry, File, Metadata};
+use std::fs::{self, DirEntry, File, Metadata, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::memory::Arena;
+use crate::error::{Error, Result};
 
 /// Direct reads keep their offset, length and address to multiples of this.
 pub const SECTOR_BYTES: usize = 4096;
+
+/// The mode of a file that is its owner's alone.
+pub const PRIVATE: u32 = 0o600;
 
 const DRAFT_PREFIX: &str = ".pulsar-";
 /// A younger draft may be about to be locked.
@@ -136,6 +140,51 @@ pub fn is_same_file(a: &Path, b: &Path) -> bool {
     inode(a).is_some_and(|found| inode(b) == Some(found))
 }
 
+/// Fails if `output` is one of the run's `inputs` under any name. `-` is stdout or stdin. Every
+/// command that writes a file calls this first.
+pub fn refuse_overwriting(
+    output: &Path,
+    inputs: impl IntoIterator<Item = impl AsRef<Path>>,
+) -> Result<()> {
+    let named = |path: &Path, standard: &str| match path == Path::new("-") {
+        true => PathBuf::from(standard),
+        false => path.to_owned(),
+    };
+    let target = named(output, "/dev/stdout");
+    let is_target = |input: &Path| is_same_file(&named(input, "/dev/stdin"), &target);
+    // A terminal or a pipe may well be both.
+    match inputs.into_iter().find(|input| target.is_file() && is_target(input.as_ref())) {
+        Some(input) => {
+            let (output, input) = (output.display(), input.as_ref().display());
+            let error = format!("{output} would overwrite the input {input}");
+            Err(Error::new(error).cure("name another output"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// The descriptor that `-`, /dev/stdout, /dev/fd/3 or a link to one stands for. Opening the name
+/// instead would empty a file that the shell opened for appending.
+pub fn open_descriptor(path: &Path) -> Option<io::Result<File>> {
+    const MAX_LINKS: usize = 40;
+    let folder = |path: &Path| Path::new(".").join(path).with_file_name("");
+    let follow = |path: &PathBuf| Some(folder(path).join(fs::read_link(path).ok()?));
+    let number = if path == Path::new("-") {
+        libc::STDOUT_FILENO
+    } else {
+        let own = fs::canonicalize("/proc/self/fd").ok()?;
+        let mut names = std::iter::successors(Some(path.to_owned()), follow).take(MAX_LINKS);
+        let name = names.find(|name| fs::canonicalize(folder(name)).is_ok_and(|at| at == own))?;
+        name.file_name()?.to_str()?.parse().ok()?
+    };
+    // SAFETY: the call takes no pointer, and fails if the number is not open.
+    Some(match unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the copy is open, and ours alone.
+        copy => Ok(unsafe { File::from_raw_fd(copy) }),
+    })
+}
+
 /// `path` with `suffix` added to its last part.
 pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = OsString::from(path);
@@ -144,31 +193,51 @@ pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 }
 
 /// Replaces a file so that a reader, or a crash, finds either the old contents or all of the new.
-/// A link is followed, and a device or pipe is simply written to.
+/// A link is followed, and a device, a pipe or an [open descriptor](open_descriptor) is written to.
 pub fn write_atomically<E: From<io::Error>>(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> Result<(), E>,
 ) -> Result<(), E> {
-    static WRITES: AtomicU64 = AtomicU64::new(0);
     let old = fs::metadata(path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        let mut out = BufWriter::new(File::create(path)?);
+    let is_special = old.as_ref().is_some_and(|old| !old.is_file());
+    if let Some(file) = open_descriptor(path).or_else(|| is_special.then(|| File::create(path))) {
+        let mut out = BufWriter::new(file?);
         write(&mut out)?;
         return Ok(out.flush()?);
     }
+    replace(path, old.map(|old| old.mode() & 0o777), write)
+}
+
+/// [`write_atomically`], for a regular file that only its owner may ever read.
+pub fn write_privately<E: From<io::Error>>(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<(), E>,
+) -> Result<(), E> {
+    replace(path, Some(PRIVATE), write)
+}
+
+/// Without a `mode`, the umask decides.
+fn replace<E: From<io::Error>>(
+    path: &Path,
+    mode: Option<u32>,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<(), E>,
+) -> Result<(), E> {
+    static WRITES: AtomicU64 = AtomicU64::new(0);
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     // Processes in different containers can share an id, but hardly the nanosecond too.
     let clock = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
     let (process, serial) = (std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
     let draft = path.with_file_name(format!("{DRAFT_PREFIX}{process}-{serial}-{clock}.tmp"));
     remove_orphaned_drafts(&draft);
-    let mut out = BufWriter::new(File::create_new(&draft)?);
+    let file =
+        File::options().write(true).create_new(true).mode(mode.unwrap_or(0o666)).open(&draft);
+    let mut out = BufWriter::new(file?);
     // The lock only tells others that the draft's writer lives.
     let _ = out.get_ref().try_lock();
     let written = (|| {
-        if let Some(old) = old {
+        if let Some(mode) = mode {
             // Some file systems have no permissions to keep.
-            let _ = out.get_ref().set_permissions(old.permissions());
+            let _ = out.get_ref().set_permissions(Permissions::from_mode(mode));
         }
         write(&mut out)?;
         out.flush()?;

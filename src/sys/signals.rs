@@ -1,4 +1,4 @@
-//! Turns SIGINT and SIGTERM into a request to stop, so that work in hand can be saved.
+//! Turns SIGINT, SIGTERM and SIGHUP into a request to stop, so that work in hand can be saved.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::UNIX_EPOCH;
@@ -16,6 +16,8 @@ fn signal_of(received: u64) -> i32 {
 extern "C" fn on_signal(signal: i32) {
     let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
     if let Err(first) = RECEIVED.compare_exchange(0, now_ms << 8 | signal as u64, SeqCst, SeqCst)
+        // A closed terminal hangs up more than once, and none of that is impatience.
+        && signal != libc::SIGHUP
         && (signal_of(first) != signal || now_ms.abs_diff(first >> 8) > ECHO_MS)
     {
         die_of(signal);
@@ -25,7 +27,7 @@ extern "C" fn on_signal(signal: i32) {
 /// From now on the first signal only sets [`stop_requested`]; a second ends the process at once.
 /// It also makes a blocking call on the thread that takes it fail as `Interrupted`.
 pub fn catch_stop() {
-    for signal in [libc::SIGINT, libc::SIGTERM] {
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: all zeroes is a valid `sigaction`, the calls get a live local or null, and the
         // handler takes one argument, as no flag survives `exec`, and does only what is allowed.
         unsafe {
@@ -44,7 +46,7 @@ pub fn stop_requested() -> bool {
     RECEIVED.load(SeqCst) != 0
 }
 
-/// Forgets a SIGINT that has been dealt with, and says whether there was one. A SIGTERM stays.
+/// Forgets a SIGINT that has been dealt with, and says whether there was one. The others stay.
 pub fn take_interrupt() -> bool {
     let received = RECEIVED.load(SeqCst);
     signal_of(received) == libc::SIGINT

@@ -139,7 +139,7 @@ impl<'a> Trial<'a> {
         let usage = Arc::new(Usage::new(&catalog));
         let options =
             experts::Options { cache_bytes, io: experts::Io::Buffered, ..Default::default() };
-        Store::new(catalog, &[self.gguf.path()], options, usage)
+        Store::new(catalog, self.gguf.shards(), options, usage)
     }
 
     /// The result of each row that is compared.

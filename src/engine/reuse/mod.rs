@@ -1,11 +1,13 @@
 //! Feeds prompts, computing only what no earlier conversation already has.
 
+mod owner;
 mod state_dir;
 #[cfg(test)]
 mod tests;
 
 use std::ops::ControlFlow;
 
+pub use owner::Owner;
 pub use state_dir::StateDir;
 
 use super::sequence::{Outline, Sequence, common_len};

@@ -3,23 +3,27 @@
 //! A file is little-endian: the magic, a version, the owner's fingerprint, the outline (three
 //! counts, the tokens, the checkpoints' positions), the state, and a checksum of all that. Later
 //! releases must still find and read these files, so nothing in them may depend on the build.
+//!
+//! The versions differ only in the fingerprint, which in version 1 is the one in the file's name.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, BufReader, Read, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::Owner;
 use crate::engine::layout::Layout;
 use crate::engine::options::MAX_CONTEXT;
 use crate::engine::sequence::{Outline, Sequence};
-use crate::error::{Context, Error, Result, ensure, note};
-use crate::gguf::Gguf;
-use crate::sys::files::write_atomically;
+use crate::error::{Context, Error, Kind, Result, ensure, note};
+use crate::gguf::Shard;
+use crate::sys::disk;
+use crate::sys::files::{PRIVATE, write_privately};
 use crate::util::{Size, StableHash, hash_bytes};
 
 const MAGIC: &[u8; 8] = b"PULSARST";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const EXTENSION: &str = "pulsar-state";
 const CHECKSUM_BYTES: u64 = 8;
 const MAX_CHECKPOINTS: usize = 64;
@@ -29,8 +33,11 @@ pub struct StateDir {
     path: PathBuf,
     /// For all state files in the directory, whichever model they are of.
     capacity_bytes: u64,
+    /// Begins the names of the files that may be this model's.
+    prefix: u64,
     /// Of everything that decides what a state's bytes mean.
     fingerprint: u64,
+    shards: Vec<Shard>,
 }
 
 /// A writer that sums what passes through it.
@@ -47,30 +54,19 @@ impl<W: Write> Write for Summing<W> {
 }
 
 impl StateDir {
-    /// Sets a model apart from its fine-tunes, and from itself after an edit.
-    pub fn identify(gguf: &Gguf) -> Result<u64> {
-        const SAMPLES: usize = 64;
-        let mut hash = StableHash::EMPTY;
-        for shard in gguf.shards() {
-            let about = fs::metadata(&shard.path)?;
-            let numbers = [shard.len_bytes as i64, about.mtime(), about.mtime_nsec()];
-            hash = hash.and(numbers.map(i64::to_le_bytes).as_flattened());
-        }
-        for tensor in gguf.tensors().iter().step_by(gguf.tensors().len() / SAMPLES + 1) {
-            let mut sample = vec![0; tensor.bytes().min(256)];
-            gguf.read_at(tensor.shard, tensor.offset, &mut sample)?;
-            hash = hash.and(tensor.name.as_bytes()).and(&sample);
-        }
-        Ok(hash.0)
-    }
-
-    /// `owner` stands for the model and for what is computed with it.
-    pub fn open(path: &Path, capacity: Size, owner: &str, layout: &Layout) -> Result<Self> {
-        // The files hold what was said, so a new directory is private.
+    pub fn open(path: &Path, capacity: Size, owner: Owner, layout: &Layout) -> Result<Self> {
+        // The files hold what was said, so they and a new directory are private.
         let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
         created.context(|| format!("cannot use {} as the state directory", path.display()))?;
-        let fingerprint = hash_bytes(format!("{VERSION} {owner} {}", layout.describe()).as_bytes());
-        let folder = Self { path: path.into(), capacity_bytes: capacity.0, fingerprint };
+        let Owner { name, contents, shards } = owner;
+        let prefix = hash_bytes(format!("1 {name} {}", layout.describe()).as_bytes());
+        let fingerprint = StableHash(prefix).and(&contents.to_le_bytes()).0;
+        let folder =
+            Self { path: path.into(), capacity_bytes: capacity.0, prefix, fingerprint, shards };
+        for file in folder.files().filter(|file| !file.is_symlink()) {
+            // One that belongs to another user stays as it is.
+            let _ = fs::set_permissions(file, Permissions::from_mode(PRIVATE));
+        }
         if folder.files().next().is_some() && !folder.files().any(|path| folder.is_ours(&path)) {
             note!(
                 "note: ignoring the states in {}: they are of another model, version or setting",
@@ -80,9 +76,12 @@ impl StateDir {
         Ok(folder)
     }
 
+    /// A damaged file with our name counts as ours, so that it is removed.
     fn is_ours(&self, path: &Path) -> bool {
-        let prefix = format!("{:016x}-", self.fingerprint);
+        let (prefix, own) = (format!("{:016x}-", self.prefix), self.signature());
+        let is_anothers = |found: Vec<u8>| found != own && found.starts_with(&own[..own.len() - 8]);
         path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
+            && !self.signature_of(path).is_some_and(is_anothers)
     }
 
     fn files(&self) -> impl Iterator<Item = PathBuf> {
@@ -99,23 +98,21 @@ impl StateDir {
         self.files().filter(|path| self.is_ours(path)).filter_map(outline).collect()
     }
 
-    fn header(&self, outline: &Outline) -> Vec<u8> {
-        let Outline { tokens, prompt_len, checkpoints } = outline;
-        let counts = [tokens.len(), *prompt_len, checkpoints.len()].map(|count| count as u32);
-        let positions = checkpoints.iter().map(|&position| position as u32);
-        let numbers = counts.into_iter().chain(tokens.iter().copied()).chain(positions);
-        self.signature().into_iter().chain(numbers.flat_map(u32::to_le_bytes)).collect()
+    fn signature(&self) -> Vec<u8> {
+        signature(VERSION, self.fingerprint)
     }
 
-    fn signature(&self) -> Vec<u8> {
-        [&MAGIC[..], &VERSION.to_le_bytes(), &self.fingerprint.to_le_bytes()].concat()
+    fn signature_of(&self, path: &Path) -> Option<Vec<u8>> {
+        let mut found = self.signature();
+        File::open(path).ok()?.read_exact(&mut found).ok().map(|()| found)
     }
 
     /// Leaves `file` at the start of the state.
     fn read_outline(&self, file: &mut BufReader<File>, layout: &Layout) -> Result<Outline> {
-        let mut signature = self.signature();
-        file.read_exact(&mut signature)?;
-        ensure!(signature == self.signature(), "it is not a state of this model");
+        let mut found = self.signature();
+        file.read_exact(&mut found)?;
+        let known = [self.signature(), signature(1, self.prefix)];
+        ensure!(known.contains(&found), "it is not a state of this model");
         let counts = read_numbers(file, 3)?;
         let [token_count, prompt_len, checkpoint_count] = [0, 1, 2].map(|i| counts[i] as usize);
         let plausible = (prompt_len..=MAX_CONTEXT).contains(&token_count)
@@ -169,40 +166,69 @@ impl StateDir {
     /// Writes the sequence in place of the earlier turns of its conversation.
     pub fn save(&self, sequence: &mut Sequence) -> Result<()> {
         let (outline, mut earlier) = (sequence.outline(), self.outlines(&sequence.layout));
-        let covers = |older: &Outline| older.reusable(&outline.tokens) == outline.tokens.len();
-        if outline.tokens.is_empty() || earlier.iter().any(|(_, older)| covers(older)) {
+        let covers = |(path, older): &(PathBuf, Outline)| {
+            older.reusable(&outline.tokens) == outline.tokens.len()
+                && self.signature_of(path) == Some(self.signature())
+        };
+        if outline.tokens.is_empty() || earlier.iter().any(covers) {
             return Ok(());
         }
-        let header = self.header(&outline);
+        self.shards.iter().try_for_each(Shard::check_unchanged)?;
+        let numbers = outline_bytes(&outline);
+        let header = [&self.signature()[..], &numbers].concat();
         let bytes = (header.len() + outline.state_bytes(&sequence.layout)) as u64 + CHECKSUM_BYTES;
         let Some(room) = self.capacity_bytes.checked_sub(bytes) else {
             let (size, cap) = (Size(bytes), Size(self.capacity_bytes));
             let error = Error::new(format!("it takes {size}, and the directory may hold {cap}"));
             return Err(error.cure("raise --state-gb"));
         };
-        let name = format!("{:016x}-{:016x}.{EXTENSION}", self.fingerprint, hash_bytes(&header));
-        let path = self.path.join(name);
-        let written = write_atomically(&path, |file| -> Result<()> {
-            let mut out = Summing(file, StableHash::EMPTY);
-            out.write_all(&header)?;
-            sequence.save(&mut out)?;
-            Ok(out.0.write_all(&out.1.0.to_le_bytes())?)
-        });
-        written.context(|| path.display())?;
+        // The name is the same in each version, so a file replaces its own older form.
+        let suffix = StableHash::EMPTY.and(&signature(1, self.prefix)).and(&numbers).0;
+        let path = self.path.join(format!("{:016x}-{suffix:016x}.{EXTENSION}", self.prefix));
+        let mut write = || {
+            write_privately(&path, |file| -> Result<()> {
+                disk::allocate(file.get_ref(), bytes)?;
+                let mut out = Summing(file, StableHash::EMPTY);
+                out.write_all(&header)?;
+                sequence.save(&mut out)?;
+                Ok(out.0.write_all(&out.1.0.to_le_bytes())?)
+            })
+        };
+        while let Err(error) = write() {
+            if error.kind != Kind::DiskFull || !self.evict_for(bytes) {
+                return Err(error).context(|| path.display());
+            }
+        }
         earlier.retain(|(other, older)| *other != path && older.is_continued_by(&outline.tokens));
         earlier.iter().for_each(|(other, _)| drop(fs::remove_file(other)));
         self.trim(&path, room);
         Ok(())
     }
 
-    /// Removes the least recently used files, other than `kept`, until the rest fit in `room`.
-    fn trim(&self, kept: &Path, room: u64) {
+    /// Each file with its size, the least recently used first.
+    fn files_by_age(&self) -> Vec<(SystemTime, u64, PathBuf)> {
         let described = |path: PathBuf| {
             let about = fs::metadata(&path).ok()?;
             Some((about.modified().ok()?, about.len(), path))
         };
-        let mut files: Vec<_> = self.files().filter(|p| p != kept).filter_map(described).collect();
+        let mut files: Vec<_> = self.files().filter_map(described).collect();
         files.sort_unstable();
+        files
+    }
+
+    /// Removes the least recently used file, unless the disk could not take `bytes` without any.
+    fn evict_for(&self, bytes: u64) -> bool {
+        let files = self.files_by_age();
+        let held_bytes: u64 = files.iter().map(|file| file.1).sum();
+        let free_bytes = File::open(&self.path).ok().and_then(|folder| disk::free_bytes(&folder));
+        free_bytes.is_none_or(|free_bytes| free_bytes.saturating_add(held_bytes) >= bytes)
+            && files.iter().any(|(_, _, path)| fs::remove_file(path).is_ok())
+    }
+
+    /// Removes the least recently used files, other than `kept`, until the rest fit in `room`.
+    fn trim(&self, kept: &Path, room: u64) {
+        let mut files = self.files_by_age();
+        files.retain(|(_, _, path)| path != kept);
         let mut total_bytes = 0;
         for (newer, (_, bytes, path)) in files.iter().rev().enumerate() {
             total_bytes += bytes;
@@ -211,6 +237,17 @@ impl StateDir {
             }
         }
     }
+}
+
+fn signature(version: u32, fingerprint: u64) -> Vec<u8> {
+    [&MAGIC[..], &version.to_le_bytes(), &fingerprint.to_le_bytes()].concat()
+}
+
+fn outline_bytes(Outline { tokens, prompt_len, checkpoints }: &Outline) -> Vec<u8> {
+    let counts = [tokens.len(), *prompt_len, checkpoints.len()].map(|count| count as u32);
+    let positions = checkpoints.iter().map(|&position| position as u32);
+    let numbers = counts.into_iter().chain(tokens.iter().copied()).chain(positions);
+    numbers.flat_map(u32::to_le_bytes).collect()
 }
 
 fn read_numbers(file: &mut impl Read, count: usize) -> Result<Vec<u32>> {

@@ -29,6 +29,7 @@ impl Session {
 
     fn on_disk(states: &[State], batch: usize, folder: &Path, owner: &str, cap: u64) -> Self {
         let mut session = Self::new(states, batch, 0);
+        let owner = Owner { name: owner.into(), contents: 0, shards: Vec::new() };
         let directory = StateDir::open(folder, Size(cap), owner, &session.sequence.layout);
         session.archive.directory = Some(directory.unwrap());
         session

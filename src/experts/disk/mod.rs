@@ -6,7 +6,6 @@ mod ring;
 mod shard;
 mod threads;
 
-use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -20,6 +19,7 @@ use shard::Shard;
 
 use super::{ExpertId, Options, Slot, Usage};
 use crate::error::{Context, Error, Result, note};
+use crate::gguf;
 use crate::sys::memory::Arena;
 use crate::sys::uring::Doorbell;
 
@@ -97,13 +97,13 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(
-        paths: &[impl AsRef<Path>],
+        sources: &[gguf::Shard],
         arena_bytes: usize,
         slots: usize,
         options: &Options,
         usage: Arc<Usage>,
     ) -> Result<Self> {
-        let (shards, drives) = shard::open_all(paths, options)?;
+        let (shards, drives) = shard::open_all(sources, options)?;
         let depth = options.queue_depth.clamp(1, MAX_QUEUE_DEPTH);
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let queue = Queue::new(slots, drives, depth);

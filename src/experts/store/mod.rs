@@ -1,11 +1,11 @@
 //! The host cache, and the only way to an expert on disk.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use super::disk::{self, Disk, Priority, Status};
 use super::{Catalog, ExpertId, Faults, Heat, Io, Pool, Slot, Tier, Usage};
 use crate::error::Result;
+use crate::gguf::Shard;
 use crate::plan::BankId;
 
 #[derive(Clone, Debug)]
@@ -47,14 +47,14 @@ impl Store {
     /// `paths` are the model's shards.
     pub fn new(
         catalog: Catalog,
-        paths: &[impl AsRef<Path>],
+        shards: &[Shard],
         options: Options,
         usage: Arc<Usage>,
     ) -> Result<Self> {
         let slots = catalog.slots_for(options.cache_bytes, true);
         let pool = Pool::new(&catalog, &slots);
         let slot_count = slots.iter().sum();
-        let disk = Disk::new(paths, pool.bytes(), slot_count, &options, Arc::clone(&usage))?;
+        let disk = Disk::new(shards, pool.bytes(), slot_count, &options, Arc::clone(&usage))?;
         let (heat, guesses) = (Heat::new(&catalog), Vec::with_capacity(slot_count));
         Ok(Self { pool, heat, disk, usage, catalog, guesses })
     }

@@ -34,7 +34,8 @@ impl Model {
         let options =
             Options { cache_bytes, io, faults: faults.parse().unwrap(), ..Options::default() };
         let usage = Arc::new(Usage::new(&self.catalog));
-        Store::new(self.catalog.clone(), &self.paths, options, usage).unwrap()
+        let shards = Vec::from_iter(self.paths.iter().flat_map(|path| Shard::without_header(path)));
+        Store::new(self.catalog.clone(), &shards, options, usage).unwrap()
     }
 
     fn check(&self, store: &Store, lease: Lease, case: &str) {
@@ -122,9 +123,9 @@ fn a_file_truncated_while_running_is_named() {
         file.set_len(model.shards[1].len() as u64 - 1).unwrap();
         let lease = store.fetch(ExpertId(17)).unwrap();
         let error = store.wait(lease).unwrap_err().to_string();
-        assert!(error.contains("/b was truncated"), "{io:?}: {error}");
+        assert!(error.contains("/b: the file was truncated"), "{io:?}: {error}");
         store.release(lease);
-        model.fetch_and_check(&mut store, 16);
+        model.fetch_and_check(&mut store, 0);
     }
 }
 

@@ -34,7 +34,7 @@ fn load(model: &Tiny, setup: Setup) -> Cpu {
     let usage = Arc::new(Usage::new(&catalog));
     let options =
         tiers::Options { cache_bytes, faults: faults.parse().unwrap(), ..Default::default() };
-    let store = Store::new(catalog, &[&model.path], options, usage).unwrap();
+    let store = Store::new(catalog, model.gguf.shards(), options, usage).unwrap();
     let shape = StateShape::single(TOKENS.max(batch), batch, KvFormat::F16);
     Cpu::new(&model.gguf, plan, store, Options { shape, threads, profile: false }).unwrap()
 }
