@@ -1,8 +1,11 @@
 //! A model's chat format: its template, what that can show, and the syntax of its replies.
 
+use std::sync::Arc;
+
 use super::builtin;
 use super::conversation::{Conversation, Effort, Message, Role, Tool, ToolCall};
 use super::dialect::{HERMES, Syntax};
+use super::guide::Rules;
 use super::history::{Abilities, Adapter};
 use super::jinja::Template;
 use super::reply::{Section, Start};
@@ -21,10 +24,10 @@ pub struct Format {
     tokens: Value,
 }
 
-/// A rendered conversation, and the state in which it leaves the reply.
+/// A rendered conversation, and what its reply is bound to.
 pub struct Prompt {
     pub tokens: Vec<u32>,
-    pub start: Start,
+    pub rules: Arc<Rules>,
 }
 
 type Segments = Vec<(String, Controls)>;
@@ -169,7 +172,9 @@ impl Format {
             tokens.splice(..0, tokenizer.bos());
         }
         ensure!(!tokens.is_empty(), "the chat template renders nothing for these messages");
-        Ok(Prompt { tokens, start })
+        let budget_tokens = self.reasoning_budget(conversation);
+        let rules = Rules::new(conversation, &self.syntax, start, budget_tokens, tokenizer)?;
+        Ok(Prompt { tokens, rules: Arc::new(rules) })
     }
 
     /// How many tokens the reply may spend on reasoning, if there is a limit.

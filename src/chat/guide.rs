@@ -1,23 +1,28 @@
 //! Steers a reply while it is decoded: caps its reasoning, and sees that it makes the call or
 //! writes the JSON that was asked for. It owns the parser, which tells it where the reply stands.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::conversation::{Conversation, Tool, ToolChoice};
 use super::dialect::{Arguments, Syntax};
 use super::reply::{ReplyParser, Section, Start};
 use super::schema::{Grammar, Matcher};
+use crate::engine::Finish;
 use crate::error::{Result, ensure};
 use crate::json::{Value, object};
 use crate::tokenizer::{Controls, Decoder, Tokenizer};
 
 /// What a reply is bound to, worked out before the model runs.
 pub struct Rules {
+    syntax: Syntax,
+    tools: Arc<[Tool]>,
+    start: Start,
     budget_tokens: Option<usize>,
     pub single_call: bool,
     /// The ways in which the reply may go on from its reasoning. With none, it is free.
-    duties: Vec<Path>,
-    reason: Path,
+    duties: Vec<Arc<Path>>,
+    reason: Arc<Path>,
     /// From the marker that closes reasoning to where a duty starts.
     after_reasoning: Vec<u32>,
     /// Ends reasoning; and for a model that opens it again, ends it and starts the answer.
@@ -42,6 +47,7 @@ impl Rules {
     pub fn new(
         conversation: &Conversation,
         syntax: &Syntax,
+        start: Start,
         budget_tokens: Option<usize>,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
@@ -83,12 +89,18 @@ impl Rules {
         }
         let is_list = dialect.calls.section[2] == "]";
         Ok(Self {
+            syntax: syntax.clone(),
+            tools: tools.into(),
+            start,
             budget_tokens,
             single_call: conversation.single_call
                 || matches!(conversation.tool_choice, ToolChoice::Named(_))
                 || (is_list && must_call),
-            duties,
-            reason: Path { tokens: encode(dialect.open_reasoning), goal: Goal::Reasoning },
+            duties: duties.into_iter().map(Arc::new).collect(),
+            reason: Arc::new(Path {
+                tokens: encode(dialect.open_reasoning),
+                goal: Goal::Reasoning,
+            }),
             after_reasoning: encode(dialect.after_reasoning),
             cuts: ["", dialect.open_answer].map(|then| encode(&(syntax.leave_reasoning() + then))),
             close_call: encode(&format!("{close_call}{}", if is_list { "]" } else { "" })),
@@ -102,11 +114,11 @@ fn arguments_grammar(schema: &Value) -> Arc<Grammar> {
     Grammar::lenient(schema).or_else(any_object).expect("any object is a sound schema")
 }
 
-enum Stage<'a> {
+enum Stage {
     Free,
     Reasoning,
     /// This many tokens into one of these paths.
-    Choosing(Vec<&'a Path>, usize),
+    Choosing(Vec<Arc<Path>>, usize),
     /// The answer, or a call's arguments.
     Json {
         is_call: bool,
@@ -116,28 +128,23 @@ enum Stage<'a> {
     Done,
 }
 
-pub struct Guide<'a> {
-    rules: &'a Rules,
-    tokenizer: &'a Tokenizer,
-    pub parser: ReplyParser<'a>,
+pub struct Guide {
+    rules: Arc<Rules>,
+    tokenizer: Arc<Tokenizer>,
+    pub parser: ReplyParser,
     decoder: Decoder,
-    stage: Stage<'a>,
+    stage: Stage,
     /// Tokens that come before the stage takes effect.
-    forced: &'a [u32],
+    forced: VecDeque<u32>,
     matcher: Option<Matcher>,
     cut_count: usize,
     pub reasoning_tokens: usize,
 }
 
-impl<'a> Guide<'a> {
-    pub fn new(
-        rules: &'a Rules,
-        syntax: &'a Syntax,
-        tools: &'a [Tool],
-        start: Start,
-        tokenizer: &'a Tokenizer,
-    ) -> Self {
-        let mut parser = ReplyParser::new(syntax, tools, start);
+impl Guide {
+    pub fn new(rules: Arc<Rules>, tokenizer: Arc<Tokenizer>) -> Self {
+        let start = rules.start;
+        let mut parser = ReplyParser::new(&rules.syntax, rules.tools.clone(), start);
         parser.calls_in_reasoning = rules.duties.is_empty();
         let mut guide = Self {
             rules,
@@ -145,7 +152,7 @@ impl<'a> Guide<'a> {
             parser,
             decoder: Decoder::default(),
             stage: Stage::Free,
-            forced: &[],
+            forced: VecDeque::new(),
             matcher: None,
             cut_count: 0,
             reasoning_tokens: 0,
@@ -153,7 +160,7 @@ impl<'a> Guide<'a> {
         if guide.parser.is_reasoning() {
             guide.stage = Stage::Reasoning;
         } else {
-            let may_reason = start.may_reason && rules.budget_tokens != Some(0);
+            let may_reason = start.may_reason && guide.rules.budget_tokens != Some(0);
             guide.take_up_duty(may_reason, start.section == Section::Header);
         }
         guide
@@ -165,9 +172,9 @@ impl<'a> Guide<'a> {
     }
 
     /// Sorts what is still held back.
-    pub fn finish(&mut self) {
+    pub fn finish(&mut self, finish: Finish) {
         self.parser.push(self.decoder.finish());
-        self.parser.finish();
+        self.parser.finish(finish != Finish::EndToken);
     }
 
     pub fn forced(&self) -> Option<u32> {
@@ -176,7 +183,7 @@ impl<'a> Guide<'a> {
                 let next = paths[0].tokens.get(*at)?;
                 paths.iter().all(|path| path.tokens.get(*at) == Some(next)).then_some(*next)
             }
-            _ => self.forced.first().copied(),
+            _ => self.forced.front().copied(),
         }
     }
 
@@ -206,21 +213,21 @@ impl<'a> Guide<'a> {
         if is_early && self.tokenizer.end_tokens().contains(&token) {
             self.cut_reasoning();
         }
-        self.forced.first().copied().unwrap_or(token)
+        self.forced.front().copied().unwrap_or(token)
     }
 
     pub fn accept(&mut self, token: u32) {
         self.reasoning_tokens += usize::from(self.parser.is_reasoning());
-        if let [_, rest @ ..] = self.forced {
-            self.forced = rest;
+        if self.forced.pop_front().is_some() {
             self.show(token);
-            self.parser.verbatim = rest.is_empty() && matches!(self.stage, Stage::Json { .. });
+            self.parser.verbatim =
+                self.forced.is_empty() && matches!(self.stage, Stage::Json { .. });
             return;
         }
         if let Stage::Choosing(paths, at) = &mut self.stage {
             paths.retain(|path| path.tokens.get(*at) == Some(&token));
             *at += 1;
-            let reached = paths.iter().copied().find(|path| path.tokens.len() == *at);
+            let reached = paths.iter().find(|path| path.tokens.len() == *at).cloned();
             if !paths.is_empty() {
                 self.show(token);
                 if let Some(path) = reached {
@@ -238,7 +245,9 @@ impl<'a> Guide<'a> {
                 matcher.accept(self.tokenizer.visible_bytes(token));
                 if matcher.is_finished() {
                     self.parser.verbatim = false;
-                    self.forced = if is_call { &self.rules.close_call } else { &[] };
+                    if is_call {
+                        self.forced.extend(&self.rules.close_call);
+                    }
                     self.stage =
                         if is_call && !self.rules.single_call { Stage::Free } else { Stage::Done };
                 }
@@ -247,8 +256,9 @@ impl<'a> Guide<'a> {
                 self.stage = if self.rules.single_call { Stage::Done } else { Stage::Free };
             }
             (Stage::Reasoning, _) if !self.parser.is_reasoning() => {
-                self.forced =
-                    if self.rules.duties.is_empty() { &[] } else { &self.rules.after_reasoning };
+                if !self.rules.duties.is_empty() {
+                    self.forced.extend(&self.rules.after_reasoning);
+                }
                 self.take_up_duty(false, true);
             }
             _ => {}
@@ -273,15 +283,15 @@ impl<'a> Guide<'a> {
     }
 
     fn cut_reasoning(&mut self) {
-        self.forced = &self.rules.cuts[self.cut_count.min(1)];
+        self.forced.extend(&self.rules.cuts[self.cut_count.min(1)]);
         self.cut_count += 1;
         self.take_up_duty(false, true);
     }
 
     /// Starts choosing among the duties. Without `needs_opener`, the answer is open already.
     fn take_up_duty(&mut self, may_reason: bool, needs_opener: bool) {
-        let mut paths: Vec<&Path> = self.rules.duties.iter().collect();
-        match paths[..] {
+        let mut paths = self.rules.duties.clone();
+        match &paths[..] {
             [] => self.stage = Stage::Free,
             [only]
                 if !may_reason
@@ -294,7 +304,7 @@ impl<'a> Guide<'a> {
                 if let (Goal::Answer(grammar), []) = (&first.goal, &first.tokens[..]) {
                     self.matcher = Some(Matcher::new(grammar.clone()));
                 }
-                paths.extend(may_reason.then_some(&self.rules.reason));
+                paths.extend(may_reason.then(|| self.rules.reason.clone()));
                 self.stage = Stage::Choosing(paths, 0);
             }
         }

@@ -1,6 +1,7 @@
 //! Sorts a model's output, as it arrives, into reasoning, answer and tool calls.
 
 use std::mem::take;
+use std::sync::Arc;
 
 use super::conversation::{Tool, ToolCall};
 use super::dialect::{Effect, Syntax};
@@ -45,9 +46,9 @@ struct OpenCall {
     false_closes: usize,
 }
 
-pub struct ReplyParser<'a> {
-    syntax: &'a Syntax,
-    tools: &'a [Tool],
+pub struct ReplyParser {
+    syntax: Syntax,
+    tools: Arc<[Tool]>,
     markers: Vec<(String, Effect)>,
     section: Section,
     call: Option<OpenCall>,
@@ -67,8 +68,8 @@ pub struct ReplyParser<'a> {
     pub sorted: Sorted,
 }
 
-impl<'a> ReplyParser<'a> {
-    pub fn new(syntax: &'a Syntax, tools: &'a [Tool], start: Start) -> Self {
+impl ReplyParser {
+    pub fn new(syntax: &Syntax, tools: Arc<[Tool]>, start: Start) -> Self {
         let Start { section, may_reason, mid_answer } = start;
         let dialect = syntax.dialect;
         let reasoning = [
@@ -80,7 +81,7 @@ impl<'a> ReplyParser<'a> {
             .map(|&(marker, effect)| (syntax.spell(marker), effect))
             .collect();
         Self {
-            syntax,
+            syntax: syntax.clone(),
             tools,
             markers,
             section,
@@ -122,11 +123,12 @@ impl<'a> ReplyParser<'a> {
         self.read(false);
     }
 
-    /// Sorts all that was held back. The token that ends a reply may also close a call.
-    pub fn finish(&mut self) {
+    /// Sorts all that was held back. The token that ends a reply may also close a call, but a
+    /// limit that cuts the reply does not.
+    pub fn finish(&mut self, is_cut: bool) {
         self.read(true);
         while self.call.is_some() {
-            if !self.close_call() {
+            if is_cut || !self.close_call() {
                 self.abandon_call();
                 self.read(true);
             }
@@ -256,7 +258,7 @@ impl<'a> ReplyParser<'a> {
 
     fn read_open_call(&self) -> Option<Vec<ToolCall>> {
         let call = self.call.as_ref()?;
-        (self.syntax.dialect.read_calls)(&call.text[call.body_start..], self.tools)
+        (self.syntax.dialect.read_calls)(&call.text[call.body_start..], &self.tools)
     }
 
     /// Ends the open call, if what it holds so far is a whole one.

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::conversation::{Conversation, Message, Role, Tool, ToolCall};
+use super::conversation::{Conversation, Message, Role, ToolCall};
 use super::format::{Format, Prompt};
 use super::guide::{Guide, Rules};
 use super::recent::Recent;
-use super::reply::{Sorted, Start};
+use super::reply::Sorted;
 use crate::engine::{
     self, Constraint, Engine, Finish, Model, Outcome, Prefill, Request, Sampling, StopFilter, Token,
 };
@@ -26,9 +26,7 @@ pub struct Chat {
 /// A conversation that has been rendered and checked, ready to be answered.
 pub struct Turn {
     pub prompt: Vec<u32>,
-    start: Start,
-    rules: Rules,
-    tools: Vec<Tool>,
+    rules: Arc<Rules>,
     call_ids: HashSet<String>,
 }
 
@@ -78,20 +76,12 @@ impl Chat {
 
     /// Every error is the conversation's fault. Whether it fits the context is left to the caller.
     pub fn prepare(&self, conversation: &Conversation) -> Result<Turn> {
-        let (format, tokenizer) = (&self.format, self.model.tokenizer()?);
-        let budget_tokens = format.reasoning_budget(conversation);
-        let rules = Rules::new(conversation, &format.syntax, budget_tokens, tokenizer)?;
-        let Prompt { mut tokens, start } = format.prompt(conversation, tokenizer)?;
+        let tokenizer = self.model.tokenizer()?;
+        let Prompt { mut tokens, rules } = self.format.prompt(conversation, tokenizer)?;
         self.recent().respell(&mut tokens, tokenizer);
         let calls = conversation.messages.iter().flat_map(|message| &message.calls);
         let call_ids = calls.map(|call| call.id.clone()).collect();
-        Ok(Turn {
-            prompt: tokens,
-            start,
-            rules,
-            tools: conversation.offered_tools().into(),
-            call_ids,
-        })
+        Ok(Turn { prompt: tokens, rules, call_ids })
     }
 
     fn recent(&self) -> MutexGuard<'_, Recent> {
@@ -107,15 +97,9 @@ impl Chat {
         request: Request,
         listen: &mut dyn FnMut(Event) -> Result<ControlFlow<()>>,
     ) -> Result<Reply> {
-        let Turn { prompt, start, rules, tools, call_ids } = turn;
+        let Turn { prompt, rules, call_ids } = turn;
         let mut call_ids = call_ids.clone();
-        let guide = RefCell::new(Guide::new(
-            rules,
-            &self.format.syntax,
-            tools,
-            *start,
-            self.model.tokenizer()?,
-        ));
+        let guide = RefCell::new(Guide::new(rules.clone(), self.model.shared_tokenizer()?));
         let mut stops = StopFilter::new(request.stop);
         let mut tokens = prompt.clone();
         tokens.reserve(request.max_tokens.min(engine.context()));
@@ -127,8 +111,8 @@ impl Chat {
                 let guide = &mut *guide.borrow_mut();
                 tokens.push(token.id);
                 finish = guide.is_done().then_some(Finish::EndToken).or(token.finish);
-                if finish.is_some() {
-                    guide.finish();
+                if let Some(finish) = finish {
+                    guide.finish(finish);
                 }
                 let Sorted { reasoning, answer, calls } = &mut guide.parser.sorted;
                 stops.push(answer);
@@ -180,7 +164,7 @@ fn identify(call: &mut ToolCall, taken: &mut HashSet<String>) {
 }
 
 /// The engine consults the guide, and the listener reads from it, but never both at once.
-impl Constraint for &RefCell<Guide<'_>> {
+impl Constraint for &RefCell<Guide> {
     fn allows(&mut self, token: u32) -> bool {
         self.borrow_mut().allows(token)
     }

@@ -1,6 +1,7 @@
 //! A model's file, checked but not loaded.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::{ContextSize, MAX_CONTEXT, Options};
 use crate::error::{Context, Error, Result, ensure};
@@ -17,7 +18,7 @@ pub struct Model {
     pub trained_context: usize,
     pub caveat: Option<Caveat>,
     /// A model with no usable tokenizer can still be run on ids.
-    tokenizer: Result<Tokenizer>,
+    tokenizer: Result<Arc<Tokenizer>>,
     pub(super) contents: Contents,
 }
 
@@ -38,7 +39,8 @@ impl Model {
                 [] => error,
                 [next, ..] => error.cure(format!("download {} too", next.display())),
             })?;
-        let (vocabulary, tokenizer) = (plan.logits().width, Tokenizer::new(&gguf.metadata));
+        let (vocabulary, tokenizer) =
+            (plan.logits().width, Tokenizer::new(&gguf.metadata).map(Arc::new));
         Ok(Self { gguf, vocabulary, trained_context, caveat, tokenizer, contents })
     }
 
@@ -62,12 +64,17 @@ impl Model {
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer.as_ref().map_err(Error::clone)
+        self.tokenizer.as_deref().map_err(Error::clone)
+    }
+
+    /// The tokenizer, for data that outlives a borrow of the model.
+    pub fn shared_tokenizer(&self) -> Result<Arc<Tokenizer>> {
+        self.tokenizer.clone()
     }
 
     /// Ids from here on are padding, and are never generated.
     pub fn token_limit(&self) -> usize {
-        let tokens = self.tokenizer.as_ref().map_or(usize::MAX, Tokenizer::vocabulary_size);
+        let tokens = self.tokenizer.as_deref().map_or(usize::MAX, Tokenizer::vocabulary_size);
         tokens.clamp(1, self.vocabulary)
     }
 

@@ -1,9 +1,12 @@
+use std::sync::Arc;
+
 use super::{END, asking, syntax, vocabulary, weather};
 use crate::chat::conversation::{Conversation, Tool, ToolChoice};
 use crate::chat::dialect::*;
 use crate::chat::guide::{Guide, Rules};
 use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
 use crate::chat::reply::{Sorted, Start};
+use crate::engine::Finish;
 use crate::json::{self, object};
 use crate::tokenizer::Controls;
 use crate::util::Rng;
@@ -27,10 +30,11 @@ fn play(
         syntax(dialect),
         vocabulary(&["<think>", "</think>", "<|channel|>", "<|end|>", "<|return|>"]),
     );
-    let rules = Rules::new(conversation, &syntax, budget, &tokenizer).unwrap();
+    let tokenizer = Arc::new(tokenizer);
     let may_reason = section != Reasoning && !dialect.open_reasoning.is_empty();
     let start = Start { section, may_reason, mid_answer: false };
-    let mut guide = Guide::new(&rules, &syntax, &conversation.tools, start, &tokenizer);
+    let rules = Rules::new(conversation, &syntax, start, budget, &tokenizer).unwrap();
+    let mut guide = Guide::new(Arc::new(rules), tokenizer.clone());
     let mut wish =
         tokenizer.encode(&syntax.spell(wish), Controls::Recognised).into_iter().peekable();
     let mut rng = Rng::new(7);
@@ -45,7 +49,7 @@ fn play(
         });
         guide.accept(token);
         if tokenizer.end_tokens().contains(&token) || guide.is_done() {
-            guide.finish();
+            guide.finish(Finish::EndToken);
             return guide.parser.sorted;
         }
     }

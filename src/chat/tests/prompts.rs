@@ -166,10 +166,13 @@ fn every_built_in_template_shows_a_tool_round_in_a_syntax_that_its_parser_reads(
         for word in ["Tells the weather", "Well?", "sun", "rain"] {
             assert!(text.contains(word), "{word}: {text}");
         }
-        let mut parser =
-            ReplyParser::new(&format.syntax, &conversation.tools, start(Section::Answer));
+        let mut parser = ReplyParser::new(
+            &format.syntax,
+            conversation.tools.clone().into(),
+            start(Section::Answer),
+        );
         parser.push(text.split_once("Well?").unwrap().1);
-        parser.finish();
+        parser.finish(false);
         let arguments: Vec<_> = parser.sorted.calls.iter().map(|call| &call.arguments).collect();
         assert_eq!(arguments, [&conversation.messages[1].calls[0].arguments], "{text}");
     }

@@ -59,9 +59,9 @@ fn parse<'a>(
     pieces: impl IntoIterator<Item = &'a [u8]>,
 ) -> Sorted {
     let (syntax, tools, mut decoder) = (syntax(dialect), [weather()], Decoder::default());
-    let mut parser = ReplyParser::new(&syntax, &tools, start(section));
+    let mut parser = ReplyParser::new(&syntax, tools.into(), start(section));
     pieces.into_iter().for_each(|piece| parser.push(decoder.push(piece)));
-    parser.finish();
+    parser.finish(false);
     parser.sorted
 }
 
@@ -144,7 +144,7 @@ fn what_only_looks_like_a_marker_is_kept_as_text() {
 #[test]
 fn text_is_given_out_as_soon_as_it_cannot_be_a_marker() {
     let (syntax, tools) = (syntax(&HERMES), [weather()]);
-    let mut parser = ReplyParser::new(&syntax, &tools, start(Answer));
+    let mut parser = ReplyParser::new(&syntax, tools.into(), start(Answer));
     parser.push("a <tool");
     assert_eq!(parser.sorted.answer, "a");
     parser.push("box");
