@@ -21,7 +21,7 @@ pub fn test(value: &Value, name: &str, arguments: &Arguments) -> Result<bool> {
         "boolean" => matches!(value, Value::Bool(_)),
         "true" => matches!(value, Value::Bool(true)),
         "false" => matches!(value, Value::Bool(false)),
-        "integer" => matches!(value, Value::Int(_)),
+        "integer" => matches!(value, Value::Int(_) | Value::BigInt(_)),
         "float" => matches!(value, Value::Float(_)),
         "number" => value.as_float().is_some(),
         "string" => matches!(value, Value::Str(_)),

@@ -48,6 +48,7 @@ fn repr(value: &Value, out: &mut dyn Write) -> fmt::Result {
         Value::None => out.write_str("None"),
         Value::Bool(flag) => out.write_str(if *flag { "True" } else { "False" }),
         Value::Int(n) => write!(out, "{n}"),
+        Value::BigInt(digits) => out.write_str(digits),
         Value::Float(x) => json::write_float(out, *x),
         Value::Str(text) => quote(text, out),
         Value::List(items, kind) => {

@@ -13,6 +13,9 @@ use crate::json;
 /// Above JSON's own limit. It keeps every walk over a value, dropping included, shallow.
 const MAX_DEPTH: usize = 256;
 
+/// With this many, a float is infinite already.
+const MAX_FLOAT_DIGITS: usize = 320;
+
 #[derive(Clone)]
 pub enum Value {
     /// With the name that was looked for, if any.
@@ -20,6 +23,8 @@ pub enum Value {
     None,
     Bool(bool),
     Int(i64),
+    /// Digits beyond 64 bits, which print exactly but compute as a float.
+    BigInt(Rc<Text>),
     Float(f64),
     Str(Rc<Text>),
     List(Rc<Items<Value>>, ListKind),
@@ -157,9 +162,8 @@ impl Value {
             json::Value::Null => Ok(Self::None),
             json::Value::Bool(flag) => Ok(Self::Bool(*flag)),
             json::Value::Int(n) => Ok(Self::Int(*n)),
-            json::Value::Float(_) | json::Value::BigInt(_) => {
-                Ok(Self::Float(value.as_f64().unwrap_or_default()))
-            }
+            json::Value::BigInt(digits) => Ok(Self::BigInt(Rc::new(Text::new(digits, false)?))),
+            json::Value::Float(x) => Ok(Self::Float(*x)),
             json::Value::String(string) => Ok(Text::new(string, foreign)?.into()),
             json::Value::Array(items) => {
                 Self::list(try_map(items, |item| Self::from_json(item, foreign))?)
@@ -182,6 +186,7 @@ impl Value {
             Self::None => json::Value::Null,
             Self::Bool(flag) => json::Value::Bool(*flag),
             Self::Int(n) => json::Value::Int(*n),
+            Self::BigInt(digits) => json::Value::BigInt(digits.to_string()),
             Self::Float(x) => json::Value::Float(*x),
             Self::Str(text) => json::Value::String(text.to_string()),
             Self::List(items, _) => json::Value::Array(try_map(items, Self::to_json)?),
@@ -199,7 +204,7 @@ impl Value {
     fn extent(&self) -> Extent {
         let scalar = Extent { weight: size_of::<Self>(), ..Extent::default() };
         match self {
-            Self::Str(text) => {
+            Self::Str(text) | Self::BigInt(text) => {
                 Extent { weight: scalar.weight + text.len(), depth: 0, foreign: text.has_foreign() }
             }
             Self::List(items, _) => items.extent,
@@ -242,7 +247,7 @@ impl Value {
             Self::Undefined(None) => "an undefined value",
             Self::None => "none",
             Self::Bool(_) => "a boolean",
-            Self::Int(_) => "an integer",
+            Self::Int(_) | Self::BigInt(_) => "an integer",
             Self::Float(_) => "a float",
             Self::Str(_) => "a string",
             Self::List(..) => "a list",
@@ -267,7 +272,11 @@ impl Value {
     }
 
     pub fn as_float(&self) -> Option<f64> {
-        if let Self::Float(x) = *self { Some(x) } else { self.as_int().map(|n| n as f64) }
+        match self {
+            Self::Float(x) => Some(*x),
+            Self::BigInt(digits) => digits[..digits.len().min(MAX_FLOAT_DIGITS)].parse().ok(),
+            _ => self.as_int().map(|n| n as f64),
+        }
     }
 
     pub fn int(&self) -> Result<i64> {
@@ -311,7 +320,7 @@ impl Value {
         Ok(match (self, other) {
             (Self::Undefined(_), Self::Undefined(_)) | (Self::None, Self::None) => true,
             (Self::Int(a), Self::Int(b)) => a == b,
-            (Self::Str(a), Self::Str(b)) => ***a == ***b,
+            (Self::Str(a), Self::Str(b)) | (Self::BigInt(a), Self::BigInt(b)) => ***a == ***b,
             (Self::List(a, kind), Self::List(b, other_kind)) => {
                 kind == other_kind
                     && a.len() == b.len()
