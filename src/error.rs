@@ -93,7 +93,7 @@ macro_rules! ensure {
 macro_rules! note {
     ($($message:tt)*) => {{
         use std::io::Write as _;
-        let _ = std::io::stderr().write_all((format!($($message)*) + "\n").as_bytes());
+        let _ = $crate::console::stderr().write_all((format!($($message)*) + "\n").as_bytes());
     }};
 }
 

@@ -3,6 +3,7 @@
 mod backend;
 mod chat;
 mod cli;
+mod console;
 mod engine;
 mod error;
 mod experts;

@@ -1,6 +1,6 @@
 //! `pulsar -m FILE --chat`: converses, or with a prompt answers once.
 
-use std::io::{IsTerminal, Write, stderr, stdout};
+use std::io::Write;
 use std::path::Path;
 
 use super::common::{self, JSON};
@@ -13,6 +13,7 @@ use super::speculation::with_speculation;
 use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Group, Setting};
 use crate::chat::{Chat, Conversation, Effort, Event, Message, Reply, Role, Thinking, Turn};
+use crate::console::{stderr, stdout};
 use crate::engine::{ContextSize, Engine, Finish, Outcome, Request, Sampling};
 use crate::error::{Context, Error, Result, note};
 use crate::json::{self, Value};
@@ -40,7 +41,8 @@ const COMMANDS: &str = "\
 /clear  start afresh          /undo   take back the last exchange
 /retry  answer it again       /trim   forget the older half of the conversation
 /exit   leave (or Ctrl-D)     Ctrl-C  stop a reply
-End a line with \\ to go on in the next, or put lines between two of \"\"\".";
+Alt-Enter, or \\ at the end, starts another line; so do lines between two of \"\"\".
+Up and Down bring back earlier messages.";
 
 /// Refuses chat's settings on a plain completion, where they would do nothing.
 pub fn refuse_settings(args: &Args) -> Result<()> {
@@ -111,12 +113,14 @@ pub fn run(args: &Args) -> Result<()> {
         _ => {}
     }
     let sampling = sampling(args, chat.usual_sampling())?;
+    // Opened first, to keep what is typed or pasted while the model loads.
+    let lines = prompt.is_none().then(Lines::new);
     let engine = Engine::load(model, &options)?;
     signals::catch_stop();
     let mut session =
         Session { chat, engine, conversation, sampling, max_tokens, stop, json: args.has(JSON) };
-    if prompt.is_none() {
-        session.converse()?;
+    if let Some(lines) = lines {
+        session.converse(lines)?;
     } else {
         let outcome = session.answer(&first)?.outcome;
         if outcome.finish == Finish::ContextFull {
@@ -132,9 +136,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 impl Session {
-    fn converse(&mut self) -> Result<()> {
-        let lines = Lines::new();
-        if lines.is_terminal {
+    fn converse(&mut self, mut lines: Lines) -> Result<()> {
+        if lines.is_terminal() {
             note!("Type a message, or /help.");
         }
         let first = self.conversation.messages.len();
@@ -142,7 +145,7 @@ impl Session {
             let text = match lines.message()? {
                 Input::Text(text) => text,
                 Input::Interrupt => {
-                    note!("\n(/exit or Ctrl-D leaves)");
+                    note!("(/exit or Ctrl-D leaves)");
                     continue;
                 }
                 Input::End => return Ok(()),
@@ -215,7 +218,7 @@ impl Session {
     /// The answer goes to stdout and the reasoning to stderr, unless `--json` collects both.
     fn answer(&mut self, turn: &Turn) -> Result<Reply> {
         let (mut out, mut progress) = (stdout().lock(), PromptProgress::default());
-        let (dim, plain) = if stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+        let mut aside = stderr().dim();
         let (before, mut mid_reasoning) = (self.engine.usage.snapshot(), false);
         let request = Request {
             max_tokens: self.max_tokens,
@@ -229,7 +232,7 @@ impl Session {
                 Event::Token { .. } if self.json => {}
                 Event::Token { reasoning, answer, .. } => {
                     if !reasoning.is_empty() {
-                        let _ = write!(stderr(), "{dim}{reasoning}{plain}");
+                        let _ = aside.write_all(reasoning.as_bytes());
                         mid_reasoning = true;
                     }
                     if !answer.is_empty() && std::mem::take(&mut mid_reasoning) {
@@ -253,10 +256,8 @@ impl Session {
             write!(out, "{}", report::with_statistics(result, &self.engine))?;
         }
         writeln!(out)?;
-        note!(
-            "{dim}{}{plain}",
-            report::closing_line(&reply.outcome, &(self.engine.usage.snapshot() - before))
-        );
+        let used = self.engine.usage.snapshot() - before;
+        let _ = writeln!(aside, "{}", report::closing_line(&reply.outcome, &used));
         Ok(reply)
     }
 }

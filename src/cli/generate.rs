@@ -1,7 +1,7 @@
 //! `pulsar -m FILE -p TEXT`: continues one prompt.
 
 use std::ffi::OsStr;
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -14,6 +14,7 @@ use super::sampling::{SAMPLING, sampling};
 use super::speculation::{SPECULATION, with_speculation};
 use super::{Args, Command, Group, Setting};
 use crate::chat::JsonOnly;
+use crate::console::stdout;
 use crate::engine::{Constraint, Engine, Event, Finish, MAX_CONTEXT, Model, Request, Sampling};
 use crate::error::{Error, Result, note};
 use crate::json::{Value, object};

@@ -1,10 +1,11 @@
 //! `pulsar hotlist`: exports a model's census, so that other copies of it can start warm.
 
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::path::PathBuf;
 
 use super::common::MODEL;
 use super::{Args, Command, Group, Setting};
+use crate::console::stdout;
 use crate::error::{Context, Error, Result, ensure};
 use crate::experts::{Catalog, Lists};
 use crate::gguf::Gguf;

@@ -1,11 +1,12 @@
 //! `pulsar inspect`: what a GGUF holds.
 
-use std::io::{self, BufWriter, Write, stdout};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use super::common::{JSON, MODEL};
 use super::tensor_table::{write_tensors, write_totals};
 use super::{Args, Command, Group};
+use crate::console::stdout;
 use crate::error::Result;
 use crate::gguf::{self, Gguf, Number, download};
 use crate::json::{self, object};

@@ -4,16 +4,15 @@ use std::io::{BufRead, IsTerminal, Read, Write, stderr, stdin};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
+use super::editor::Editor;
 use crate::error::Result;
 use crate::sys::signals;
 
 /// A longer line is read as several.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 /// How often a wait looks for a signal.
-const PATIENCE: Duration = Duration::from_millis(50);
-/// Lines that a terminal delivers this close together were pasted, and are one message.
-const PASTE_GAP: Duration = Duration::from_millis(10);
-const FENCE: &str = "\"\"\"";
+pub const PATIENCE: Duration = Duration::from_millis(50);
+pub const FENCE: &str = "\"\"\"";
 
 pub enum Input {
     Text(String),
@@ -21,14 +20,41 @@ pub enum Input {
     End,
 }
 
-pub struct Lines {
-    lines: Receiver<std::io::Result<String>>,
-    pub is_terminal: bool,
+pub enum Lines {
+    Edited(Box<Editor>),
+    Plain(PlainLines),
 }
 
 impl Lines {
-    /// Any thread may take a signal, so the blocking reads get one of their own.
     pub fn new() -> Self {
+        let can_edit = stdin().is_terminal() && std::env::var("TERM").as_deref() != Ok("dumb");
+        match can_edit.then(Editor::open).flatten() {
+            Some(editor) => Self::Edited(Box::new(editor)),
+            None => Self::Plain(PlainLines::new()),
+        }
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        stdin().is_terminal()
+    }
+
+    pub fn message(&mut self) -> Result<Input> {
+        match self {
+            Self::Edited(editor) => editor.message(),
+            Self::Plain(lines) => lines.message(),
+        }
+    }
+}
+
+/// From a pipe, a file, or a terminal that cannot move its cursor.
+pub struct PlainLines {
+    lines: Receiver<std::io::Result<String>>,
+    is_terminal: bool,
+}
+
+impl PlainLines {
+    /// Any thread may take a signal, so the blocking reads get one of their own.
+    fn new() -> Self {
         let (sender, lines) = sync_channel(0);
         std::thread::spawn(move || {
             let read = || {
@@ -43,8 +69,8 @@ impl Lines {
         Self { lines, is_terminal: stdin().is_terminal() }
     }
 
-    /// One line, or several that backslashes, fences or a paste hold together.
-    pub fn message(&self) -> Result<Input> {
+    /// One line, or several that backslashes or fences hold together.
+    fn message(&self) -> Result<Input> {
         let (mut lines, mut fenced) = (Vec::new(), false);
         loop {
             let line = match self.line(if fenced || !lines.is_empty() { ". " } else { "> " })? {
@@ -60,13 +86,6 @@ impl Lines {
                 break;
             }
         }
-        let is_command = lines.first().is_some_and(|line| line.starts_with('/'));
-        while self.is_terminal
-            && !is_command
-            && let Ok(line) = self.lines.recv_timeout(PASTE_GAP)
-        {
-            lines.push(line?);
-        }
         Ok(Input::Text(lines.join("\n")))
     }
 
@@ -76,6 +95,7 @@ impl Lines {
         }
         loop {
             if self.is_terminal && signals::take_interrupt() {
+                writeln!(stderr())?;
                 return Ok(Input::Interrupt);
             }
             if signals::stop_requested() {

@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod chat;
 mod common;
+mod editor;
 mod generate;
 mod hotlist;
 mod imatrix;

@@ -1,12 +1,13 @@
 //! `pulsar plan`: where everything would go and the speed to expect, from the header alone.
 
-use std::io::{self, Write, stdout};
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use super::common::{JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS};
 use super::speculation::{SPECULATION, with_speculation};
 use super::{Args, Command, Group, report};
+use crate::console::stdout;
 use crate::engine::{Arrangement, Cards, Forecast, Model, Placement};
 use crate::error::{Result, note};
 use crate::json::object;

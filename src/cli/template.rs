@@ -1,12 +1,13 @@
 //! `pulsar template`: the text that a chat template makes of its variables.
 
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::path::PathBuf;
 
 use super::common::{self, MODEL};
 use super::{Args, Command, Group, Setting};
 use crate::chat::Format;
 use crate::chat::jinja::Template;
+use crate::console::stdout;
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Gguf;
 use crate::json::{self, object};

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use crate::console::stdout;
 use crate::formats::Format;
 use crate::gguf::TensorInfo;
 use crate::util::Size;
@@ -46,7 +47,7 @@ fn write_total<'a>(
 
 /// What a command would write.
 pub fn write_dry_run(tensors: &[TensorInfo], file_bytes: u64) -> io::Result<()> {
-    let mut out = io::BufWriter::new(io::stdout().lock());
+    let mut out = io::BufWriter::new(stdout().lock());
     write_tensors(tensors, &mut out)?;
     writeln!(out)?;
     write_totals(tensors, &mut out)?;

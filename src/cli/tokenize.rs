@@ -1,10 +1,11 @@
 //! `pulsar tokenize`: the ids that a model reads for a text.
 
-use std::io::{BufWriter, Write, stdout};
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use super::common::{self, BOS, JSON, MODEL, NO_BOS, PROMPT, PROMPT_FILE};
 use super::{Args, Command, Group};
+use crate::console::stdout;
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::json::{Value, object};

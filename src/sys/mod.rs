@@ -9,4 +9,5 @@ pub mod disk;
 pub mod files;
 pub mod memory;
 pub mod signals;
+pub mod terminal;
 pub mod uring;

@@ -61,7 +61,8 @@ pub fn exit_if_stopped() {
     }
 }
 
-fn die_of(signal: i32) {
+pub(super) fn die_of(signal: i32) {
+    super::terminal::restore();
     // SAFETY: no call takes a pointer, and all may be made from a signal handler.
     unsafe {
         // A container's first process is immune to signals that it does not handle.

@@ -4,6 +4,7 @@ use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
 use super::Size;
+use crate::console::is_command;
 
 /// A terminal's line is redrawn in place and erased at the end; a log gets a line now and then.
 pub struct Progress {
@@ -43,6 +44,7 @@ impl Progress {
         let left_s = self.started.elapsed().as_secs_f64() * (1.0 / share - 1.0);
         let line = format!("{}: {amounts} ({:.0}%), {left_s:.0} s left", self.label, share * 100.0);
         let (before, after) = if self.terminal { ("\r", "\x1b[K") } else { ("", "\n") };
+        let line = line.replace(is_command, "\u{fffd}");
         let _ = write!(stderr(), "{before}{line}{after}");
     }
 
