@@ -3,16 +3,17 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::Phase;
 use crate::plan::DECODE_ROWS;
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     /// Decode, then prefill.
-    phases: [Phase; 2],
+    phases: [Totals; 2],
 }
 
 #[derive(Clone, Debug, Default)]
-struct Phase {
+struct Totals {
     tokens: usize,
     stages: Vec<Stage>,
 }
@@ -27,12 +28,22 @@ struct Stage {
 impl Profile {
     /// Counts a step of `rows` tokens.
     pub fn step(&mut self, rows: usize) {
-        self.phase(rows).tokens += rows;
+        self.count(phase_of(rows), rows);
     }
 
-    /// Adds to a stage of a step of `rows` tokens. `bytes` are the weights that it read, if any.
+    /// Adds to a stage of a step of `rows` tokens.
     pub fn add(&mut self, rows: usize, name: &'static str, time: Duration, bytes: usize) {
-        let (stages, bytes) = (&mut self.phase(rows).stages, bytes as u64);
+        self.record(phase_of(rows), name, time, bytes);
+    }
+
+    /// Counts a step's tokens.
+    pub fn count(&mut self, phase: Phase, rows: usize) {
+        self.phases[phase as usize].tokens += rows;
+    }
+
+    /// Adds to a stage. `bytes` are the weights that it read, if any.
+    pub fn record(&mut self, phase: Phase, name: &'static str, time: Duration, bytes: usize) {
+        let (stages, bytes) = (&mut self.phases[phase as usize].stages, bytes as u64);
         match stages.iter_mut().find(|stage| stage.name == name) {
             Some(stage) => (stage.time, stage.bytes) = (stage.time + time, stage.bytes + bytes),
             None => stages.push(Stage { name, time, bytes }),
@@ -44,10 +55,10 @@ impl Profile {
         let heaviest = self.phases[0].stages.iter().max_by_key(|stage| stage.bytes);
         heaviest.map(|stage| stage.bytes as f64 / stage.time.as_secs_f64())
     }
+}
 
-    fn phase(&mut self, rows: usize) -> &mut Phase {
-        &mut self.phases[usize::from(rows > DECODE_ROWS)]
-    }
+fn phase_of(rows: usize) -> Phase {
+    if rows > DECODE_ROWS { Phase::Prefill } else { Phase::Decode }
 }
 
 impl fmt::Display for Profile {

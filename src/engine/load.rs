@@ -12,7 +12,7 @@ use super::{Arrangement, Cards, Engine, Model, Options, Placement};
 use crate::backend::ReadAhead;
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda};
-use crate::backend::single::Backend;
+use crate::backend::single::{Backend, Single};
 use crate::error::{Result, note};
 use crate::experts::{self, Catalog, Store, Usage, WarmStart};
 use crate::gguf::Gguf;
@@ -32,7 +32,9 @@ impl Placement {
         let (shape, threads, profile) = (self.budget.shape, self.threads, options.profile);
         let Some(roles) = &self.roles else {
             let options = cpu::Options { shape, threads, profile };
-            return Ok(Box::new(Cpu::new(gguf, Arc::new(plan), store, options)?));
+            let plan = Arc::new(plan);
+            let cpu = Cpu::new(gguf, Arc::clone(&plan), store, options)?;
+            return Ok(Box::new(Single::new(cpu, &plan, shape)?));
         };
         let options = cuda::Options {
             shape,

@@ -200,23 +200,29 @@ impl Catalog {
     /// Slots for each class, in proportion to its experts. With `floor`, a class gets one row's
     /// picks first, even if that exceeds the budget.
     pub fn slots_for(&self, budget_bytes: usize, floor: bool) -> Vec<usize> {
+        let mut slots = vec![0; self.classes.len()];
+        self.share_out(budget_bytes, floor, &mut slots);
+        slots
+    }
+
+    /// As [`Self::slots_for`], without allocating.
+    pub fn share_out(&self, budget_bytes: usize, floor: bool, slots: &mut [usize]) {
         let least = |class: &Class| if floor { class.top_k.min(class.experts) } else { 0 };
-        let mut slots: Vec<usize> = self.classes.iter().map(least).collect();
-        let floor_bytes = self.bytes_of(&slots);
+        slots.iter_mut().zip(&self.classes).for_each(|(slots, class)| *slots = least(class));
+        let floor_bytes = self.bytes_of(slots);
         let wanted_bytes = self.total_slot_bytes() - floor_bytes;
         let granted_bytes = budget_bytes.saturating_sub(floor_bytes).min(wanted_bytes);
-        for (class, slots) in self.classes.iter().zip(&mut slots) {
+        for (class, slots) in self.classes.iter().zip(&mut *slots) {
             let share = (class.experts - *slots) as u128 * granted_bytes as u128;
             *slots += (share / wanted_bytes.max(1) as u128) as usize;
         }
-        let mut spare_bytes = budget_bytes.saturating_sub(self.bytes_of(&slots));
-        for (class, slots) in self.classes.iter().zip(&mut slots) {
+        let mut spare_bytes = budget_bytes.saturating_sub(self.bytes_of(slots));
+        for (class, slots) in self.classes.iter().zip(slots) {
             if *slots < class.experts && class.slot_bytes <= spare_bytes {
                 *slots += 1;
                 spare_bytes -= class.slot_bytes;
             }
         }
-        slots
     }
 }
 

@@ -46,6 +46,9 @@ pub struct Heat {
     bulk: Vec<u64>,
     fit: Fit,
     recency_weight: f32,
+    /// The sequences in the step under way. Between them they count as one, so that a crowd neither
+    /// outweighs what came before it nor makes time pass faster.
+    sequences: usize,
 }
 
 impl Heat {
@@ -57,6 +60,7 @@ impl Heat {
             bulk: vec![0; catalog.len()],
             fit: Fit::default(),
             recency_weight: 0.0,
+            sequences: 1,
         }
     }
 
@@ -68,7 +72,7 @@ impl Heat {
 
     /// The score that one more pick would give.
     pub fn score_if_picked(&self, id: ExpertId) -> f32 {
-        self.score(id) + 1.0 + self.recency_weight
+        self.score(id) + (1.0 + self.recency_weight) / self.sequences as f32
     }
 
     /// Every expert, hottest first: the order in which to fill the tiers. Equals alternate between
@@ -84,11 +88,20 @@ impl Heat {
         self.banks[bank.0].version
     }
 
+    pub fn set_sequences(&mut self, sequences: usize) {
+        self.sequences = sequences.max(1);
+    }
+
+    /// A decode step of so many rows has ended.
+    pub fn end_decode(&mut self, rows: usize) {
+        (0..rows.div_ceil(self.sequences)).for_each(|_| self.tick());
+    }
+
     /// One decoded row picked this expert.
     pub fn touch(&mut self, id: ExpertId) {
         let (bank, _) = self.catalog.locate(id);
         self.pay_decay(bank);
-        self.experts[id.index()].fresh += 1.0;
+        self.experts[id.index()].fresh += 1.0 / self.sequences as f32;
         self.banks[bank.0].version += 1;
     }
 
@@ -234,6 +247,20 @@ mod tests {
         heat.touch(other);
         assert!(heat.score(early) < heat.score(late));
         assert_eq!(heat.score(late), heat.score(other));
+    }
+
+    #[test]
+    fn a_crowd_that_agrees_warms_an_expert_as_one_sequence_does() {
+        let [alone, crowd] = [1, 64].map(|sequences| {
+            let mut heat = Heat::new(&Catalog::uniform(1, 2, 1));
+            heat.set_sequences(sequences);
+            for _ in 0..10 {
+                (0..sequences).for_each(|_| heat.touch(ExpertId(0)));
+                heat.end_decode(sequences);
+            }
+            heat.score(ExpertId(0))
+        });
+        assert!(alone > 9.0 && alone == crowd, "{alone} alone, {crowd} in a crowd");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod catalog;
 mod census;
 mod disk;
+mod grouping;
 mod heat;
 mod pool;
 mod replay;
@@ -12,6 +13,7 @@ mod warm;
 
 pub use catalog::{Catalog, ExpertId};
 pub use disk::{Faults, Io};
+pub use grouping::{PicksByExpert, picked_experts};
 pub use heat::Heat;
 pub use pool::{Pool, Slot};
 pub use replay::Trace;

@@ -1,5 +1,7 @@
 //! Which expert is in which slot of one cache. It moves no bytes.
 
+use std::ops::Range;
+
 use super::{Catalog, ExpertId, Heat};
 use crate::plan::BankId;
 
@@ -18,10 +20,13 @@ struct Place {
     class: usize,
     holder: Option<ExpertId>,
     pins: u32,
+    /// How many lent ranges overlap it.
+    loans: u32,
 }
 
 /// The slots of one class.
 struct Shelf {
+    /// Those that are not lent.
     slots: usize,
     free: Vec<Slot>,
     banks: Vec<BankId>,
@@ -62,7 +67,7 @@ impl Pool {
             let free = (places.len()..places.len() + slots).rev().map(|index| Slot(index as u32));
             shelves.push(Shelf { slots, free: free.collect(), banks: Vec::new() });
             for _ in 0..slots {
-                places.push(Place { offset: bytes, class, holder: None, pins: 0 });
+                places.push(Place { offset: bytes, class, holder: None, pins: 0, loans: 0 });
                 bytes += catalog.classes()[class].slot_bytes;
             }
         }
@@ -77,6 +82,7 @@ impl Pool {
         self.bytes
     }
 
+    /// Those that are not lent.
     pub fn slots(&self, class: usize) -> usize {
         self.shelves[class].slots
     }
@@ -163,6 +169,40 @@ impl Pool {
         self.changed(slot);
     }
 
+    /// Withdraws the slots that overlap these bytes, and tells `evicted` of each expert that they
+    /// held. Neighbouring ranges may share a slot. The caller waits out any use of a pinned one.
+    pub fn lend(&mut self, bytes: Range<usize>, mut evicted: impl FnMut(Slot, ExpertId)) {
+        for slot in self.overlapping(bytes) {
+            let place = &mut self.places[slot.index()];
+            self.shelves[place.class].slots -= usize::from(place.loans == 0);
+            place.loans += 1;
+            if let Some(id) = place.holder {
+                self.vacate(slot);
+                evicted(slot, id);
+            }
+        }
+        for shelf in &mut self.shelves {
+            shelf.free.retain(|slot| self.places[slot.index()].loans == 0);
+        }
+    }
+
+    /// Ends a loan. Its slots that no other loan overlaps become free.
+    pub fn take_back(&mut self, bytes: Range<usize>) {
+        for slot in self.overlapping(bytes).rev() {
+            let place = &mut self.places[slot.index()];
+            place.loans = place.loans.checked_sub(1).expect("only what was lent is taken back");
+            self.shelves[place.class].slots += usize::from(place.loans == 0);
+            self.changed(slot);
+        }
+    }
+
+    fn overlapping(&self, bytes: Range<usize>) -> impl DoubleEndedIterator<Item = Slot> + use<> {
+        let end_of = |place: &Place| place.offset + self.catalog.classes()[place.class].slot_bytes;
+        let first = self.places.partition_point(|place| end_of(place) <= bytes.start);
+        let end = self.places.partition_point(|place| place.offset < bytes.end);
+        (first as u32..if bytes.is_empty() { first } else { end } as u32).map(Slot)
+    }
+
     fn vacate(&mut self, slot: Slot) {
         if let Some(id) = self.places[slot.index()].holder.take() {
             self.slot_of[id.index()] = None;
@@ -170,12 +210,12 @@ impl Pool {
         }
     }
 
-    /// Follows a change of a slot's holder or pins.
+    /// Follows a change of a slot's holder, pins or loans.
     fn changed(&mut self, slot: Slot) {
         let place = &self.places[slot.index()];
         match place.holder {
             Some(id) => self.scans[self.catalog.locate(id).0.0] = None,
-            None if place.pins == 0 => self.shelves[place.class].free.push(slot),
+            None if place.pins + place.loans == 0 => self.shelves[place.class].free.push(slot),
             None => {}
         }
     }
@@ -238,6 +278,26 @@ mod tests {
             }
         }
         assert!(evictions > 100 && refusals > 100, "{evictions} evictions, {refusals} refusals");
+    }
+
+    #[test]
+    fn a_slot_that_two_loans_share_comes_back_with_the_second() {
+        let catalog = Catalog::uniform(1, 8, 1);
+        let (mut pool, heat) = (Pool::new(&catalog, &[4]), Heat::new(&catalog));
+        let half = catalog.classes()[0].slot_bytes / 2;
+        for id in 0..3 {
+            pool.take_free(ExpertId(id));
+        }
+        let mut evicted = Vec::new();
+        for bytes in [2 * half..5 * half, 5 * half..8 * half] {
+            pool.lend(bytes, |slot, id| evicted.push((slot.0, id.0)));
+        }
+        assert_eq!((evicted, pool.slots(0), pool.free_slots(0)), (vec![(1, 1), (2, 2)], 1, 0));
+        assert_eq!(pool.force(ExpertId(2), &heat), Some((Slot(0), Some(ExpertId(0)))));
+        pool.take_back(2 * half..5 * half);
+        assert_eq!([4, 5].map(|id| pool.take_free(ExpertId(id))), [Some(Slot(1)), None]);
+        pool.take_back(5 * half..8 * half);
+        assert_eq!((pool.slots(0), pool.free_slots(0)), (4, 2));
     }
 
     #[test]

@@ -5,7 +5,6 @@
 
 mod activation;
 mod blend;
-#[allow(dead_code, reason = "no back end runs spans yet")]
 mod blocks;
 mod convolution;
 mod delta;
@@ -30,7 +29,6 @@ mod weights;
 
 pub use activation::{Activation, exp, sigmoid, soft_bound};
 pub use blend::{Blend, MAX_BLENDED};
-#[allow(unused_imports, reason = "no back end runs spans yet")]
 pub use blocks::BlockLayout;
 pub use convolution::{Convolution, Convolve};
 pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
@@ -49,7 +47,6 @@ pub use scratch::{Lifetime, pack};
 pub use sections::Cut;
 pub use slice::{Concat, MAX_CONCAT_PARTS, Slice};
 pub use sparse::{Ranking, Select, Selection, Sparsity};
-#[allow(unused_imports, reason = "no back end runs spans yet")]
 pub use state::{Capacity, Home, KvFormat, PAGE_POSITIONS, State, StateId, StateShape};
 pub use streams::{Gating, Mix, STREAM_GATES, STREAMS, Streams};
 pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};

@@ -1,6 +1,6 @@
 //! An arena with a single owner, seen as bytes or as floats.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use super::memory::Arena;
 use crate::error::{Context, Result};
@@ -12,6 +12,12 @@ pub struct Buffer(Arena);
 impl Buffer {
     pub fn new(bytes: usize) -> Result<Self> {
         Arena::new(bytes).map(Self).context(|| format!("cannot allocate {}", Size(bytes as u64)))
+    }
+
+    /// Gives up a range's contents, so that it takes no memory until it is touched again.
+    pub fn release(&mut self, range: Range<usize>) {
+        // SAFETY: the borrow is exclusive, and the bytes stay initialized.
+        unsafe { self.0.release(range) }
     }
 
     pub fn floats(&self) -> &[f32] {

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::ptr;
 
@@ -50,6 +51,21 @@ impl Arena {
     pub fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
         assert!(offset <= self.bytes && bytes <= self.bytes - offset, "outside the arena");
         self.start.wrapping_add(offset)
+    }
+
+    /// Gives the whole pages of a range back to the system. They read as zeros afterwards.
+    ///
+    /// # Safety
+    /// Nothing may hold a reference into the range.
+    pub unsafe fn release(&self, range: Range<usize>) {
+        // SAFETY: the call only returns a number.
+        let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let start = range.start.next_multiple_of(page_bytes);
+        let bytes = (range.end / page_bytes * page_bytes).saturating_sub(start);
+        if bytes > 0 {
+            // SAFETY: `at` checked the range, whose contents the caller gives up.
+            unsafe { libc::madvise(self.at(start, bytes).cast(), bytes, libc::MADV_DONTNEED) };
+        }
     }
 }
 

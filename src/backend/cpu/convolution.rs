@@ -24,12 +24,14 @@ pub fn run(
 ) {
     let &Convolution { x: slice, length, .. } = convolution;
     let (x, taps) = (cx.values.read(slice.x), cx.weights.floats(convolution.taps));
-    let past = Past::new(slice, x, cx.position, cx.states.floats(convolution.history));
-    let first = cx.position;
+    let (spans, states) = (cx.spans, &*cx.states);
     each_row(cx.workers, out, slice.width, |row, out| {
+        let span = spans.of_row(row);
+        let (past, end) =
+            (Past::new((slice, x), span, states, convolution.history), span.position_of(row) + 1);
         out.fill(0.0);
         for tap in 0..length {
-            let Some(position) = (first + row + 1 + tap).checked_sub(length) else { continue };
+            let Some(position) = (end + tap).checked_sub(length) else { continue };
             add_tap(out, past.at(position), &taps[tap..], length);
         }
         finish(row, out);

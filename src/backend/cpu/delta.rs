@@ -1,12 +1,13 @@
-//! The gated delta rule. A task takes one value head through all of a step's rows.
+//! The gated delta rule. A task takes one value head through all of a span's rows.
 //!
-//! An update cannot be undone, so a tentative step works on a copy of the matrix and keeps a
+//! An update cannot be undone, so a tentative span works on a copy of the matrix and keeps a
 //! journal of its tokens. Those that stay are then replayed.
 
 use super::simd::{self, vectorized};
-use super::states::States;
+use super::spans::RowSpan;
+use super::states::{StateMap, States};
 use super::{Context, convolution, pointwise, rows};
-use crate::plan::{Curve, DECODE_ROWS, DeltaRule, MAX_DELTA_HEAD, Op, Plan, exp, sigmoid};
+use crate::plan::{Curve, DeltaRule, MAX_DELTA_HEAD, Op, Plan, exp, sigmoid};
 use crate::sys::workers::{Disjoint, Workers};
 
 /// What one token brings to one head.
@@ -24,8 +25,8 @@ pub fn scratch_floats(plan: &Plan) -> usize {
     plan.ops.iter().map(floats).max().unwrap_or(0)
 }
 
-pub fn run(cx: &mut Context, op: &DeltaRule, tentative: bool, scratch: &mut [Vec<f32>]) {
-    let (spec, width, count) = (&op.spec, op.spec.head_width, cx.rows);
+pub fn run(cx: &mut Context, op: &DeltaRule, scratch: &mut [Vec<f32>]) {
+    let (spec, width, spans) = (&op.spec, op.spec.head_width, cx.spans.all());
     let (heads, key_heads, eps) = (spec.heads(), spec.key_heads(), spec.rms.eps);
     // Each value waits where its output will go.
     let [q, k, out] = [op.work[0], op.work[1], op.out].map(|value| cx.values.write(value));
@@ -41,17 +42,12 @@ pub fn run(cx: &mut Context, op: &DeltaRule, tentative: bool, scratch: &mut [Vec
     let [biases, scales] = [spec.decay.bias, spec.decay.scale].map(|w| cx.weights.floats(w));
     let gains = spec.rms.weight.map(|weight| cx.weights.floats(weight));
     let (out, decay_count) = (Disjoint::new(out), spec.decay.x.width / heads);
-    let (matrices, journals) = cx.states.floats_mut(op.matrices).split_at_mut(spec.matrix_floats());
-    let (matrices, journals) = (Disjoint::new(matrices), Disjoint::new(journals));
-    cx.workers.run_with(scratch, heads, |head, copy| {
-        let own = |floats: usize| head * floats..(head + 1) * floats;
-        // SAFETY: these are one head's parts, and each head has one task.
-        let (mut matrix, journal) = unsafe {
-            (
-                matrices.part(own(width * width)),
-                journals.part(own(DECODE_ROWS * spec.entry_floats())),
-            )
-        };
+    let (map, pool) = cx.states.share_floats();
+    cx.workers.run_with(scratch, spans.len() * heads, |task, copy| {
+        let (span, head) = (&spans[task / heads], task % heads);
+        let RowSpan { first, rows: count, tentative, .. } = *span;
+        // SAFETY: each head of each span has one task.
+        let [mut matrix, journal] = unsafe { head_state(op, map, &pool, span, head) };
         if tentative {
             let copy = &mut copy[..matrix.len()];
             copy.copy_from_slice(matrix);
@@ -60,17 +56,17 @@ pub fn run(cx: &mut Context, op: &DeltaRule, tentative: bool, scratch: &mut [Vec
         let mut buffers = [[0.0; MAX_DELTA_HEAD]; 2];
         let [decays, raw] = buffers.each_mut().map(|buffer| &mut buffer[..width]);
         let biases = rows::row(biases, head, decay_count);
-        for row in 0..count {
+        for row in first..first + count {
             let (at, key_at) = (row * heads + head, row * key_heads + head % key_heads);
             let logits = rows::row(logits, at, decay_count);
             find_decays(logits, biases, scales[head], spec.decay.floor, decays);
-            // SAFETY: these are one head's channels, and each head has one task.
+            // SAFETY: these are one head's channels of one span, which have one task.
             let out = unsafe { out.part(at * width..(at + 1) * width) };
             let (q, k) = (rows::row(q, key_at, width), rows::row(k, key_at, width));
             let rate = sigmoid(rates[at]);
             if tentative {
                 let noted = k.iter().chain(&*out).chain(&decays[..decay_count]).chain([&rate]);
-                let entry = &mut journal[row * spec.entry_floats()..];
+                let entry = &mut journal[(row - first) * spec.entry_floats()..];
                 entry.iter_mut().zip(noted).for_each(|(to, from)| *to = *from);
             }
             advance(matrix, Token { q, k, v: out, decays, rate }, raw);
@@ -80,16 +76,45 @@ pub fn run(cx: &mut Context, op: &DeltaRule, tentative: bool, scratch: &mut [Vec
     });
 }
 
-/// Makes the updates of a tentative step's first rows.
-pub fn replay(op: &DeltaRule, count: usize, states: &mut States, workers: &mut Workers) {
-    let (spec, width) = (&op.spec, op.spec.head_width);
-    let (matrices, journals) = states.floats_mut(op.matrices).split_at_mut(spec.matrix_floats());
-    let decay_count = spec.decay.x.width / spec.heads();
-    workers.run_chunks(matrices, width * width, |head, matrix| {
+/// One head's matrix and journal.
+///
+/// # Safety
+/// Nothing else may use that head of the span's slot meanwhile.
+unsafe fn head_state<'a>(
+    op: &DeltaRule,
+    map: &StateMap,
+    pool: &Disjoint<'a, f32>,
+    span: &RowSpan,
+    head: usize,
+) -> [&'a mut [f32]; 2] {
+    let all = map.floats(span.block(), op.matrices);
+    let journals = all.start + op.spec.matrix_floats();
+    [all.start..journals, journals..all.end].map(|part| {
+        let floats = part.len() / op.spec.heads();
+        // SAFETY: this is the head's own share, which the caller has alone.
+        unsafe { pool.part(part.start + head * floats..part.start + (head + 1) * floats) }
+    })
+}
+
+/// Makes the updates of each tentative span's first rows, as many as `counts` has for it.
+pub fn replay(
+    op: &DeltaRule,
+    spans: &[RowSpan],
+    counts: &[usize],
+    states: &mut States,
+    workers: &mut Workers,
+) {
+    let (spec, width, heads) = (&op.spec, op.spec.head_width, op.spec.heads());
+    let ((map, pool), decay_count) = (states.share_floats(), spec.decay.x.width / heads);
+    workers.run(spans.len() * heads, |task| {
+        let span = &spans[task / heads];
+        let count = if span.tentative { counts[task / heads] } else { 0 };
+        // SAFETY: each head of each span has one task.
+        let [matrix, journal] = unsafe { head_state(op, map, &pool, span, task % heads) };
         let mut buffers = [[0.0; MAX_DELTA_HEAD]; 2];
         let [decays, unused] = buffers.each_mut().map(|buffer| &mut buffer[..width]);
         for row in 0..count {
-            let entry = rows::row(journals, head * DECODE_ROWS + row, spec.entry_floats());
+            let entry = rows::row(journal, row, spec.entry_floats());
             let (k, v, rest) = (&entry[..width], &entry[width..2 * width], &entry[2 * width..]);
             decays.fill(rest[0]);
             decays[..decay_count].copy_from_slice(&rest[..decay_count]);

@@ -7,14 +7,14 @@ use crate::plan::Distances;
 
 pub fn run(cx: &mut Context, op: &Distances) {
     let (q, mix) = (cx.values.read(op.q), cx.values.read(op.bias.mix));
-    let (profiles, position) = (cx.weights.floats(op.bias.profiles), cx.position);
+    let (profiles, spans) = (cx.weights.floats(op.bias.profiles), cx.spans);
     each_row(cx.workers, cx.values.write(op.sharpened_q), op.q.width, |index, out| {
-        let factor = op.bias.sharpening.at(position + index);
+        let factor = op.bias.sharpening.at(spans.position(index));
         out.iter_mut().zip(row(q, index, op.q.width)).for_each(|(out, q)| *out = q * factor);
     });
     let (count, extent) = (op.bias.mix.width / op.heads, op.table.width / op.heads);
     each_row(cx.workers, cx.values.write(op.table), extent, |query, out| {
-        let factor = op.bias.sharpening.at(position + query / op.heads);
+        let factor = op.bias.sharpening.at(spans.position(query / op.heads));
         blend(profiles, row(mix, query, count), factor, out);
     });
 }

@@ -21,14 +21,15 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
     let (spec, body, width) = (&item.spec, item.x.body, item.x.width());
     let x = cx.values.read(body.x);
     let tail = item.x.tail.map(|tail| (tail, cx.values.read(tail.x)));
-    let (weights, position, rows) = (cx.weights, cx.position, cx.rows);
+    let (weights, spans, rows) = (cx.weights, cx.spans, cx.rows);
     let stride = item.to.stride(cx.plan);
     let mut each_row = |store: &(dyn Fn(usize, &[f32]) + Sync)| {
         let per_task = rows_per_task(width);
         cx.workers.run_with(scratch, rows.div_ceil(per_task), |task, scratch| {
             let (out, spare) = scratch.split_at_mut(width);
             for index in (task * per_task..rows).take(per_task) {
-                if !(position + index + 1).is_multiple_of(stride) {
+                let end = spans.position(index) + 1;
+                if !end.is_multiple_of(stride) {
                     continue;
                 }
                 for (head, out) in out.chunks_exact_mut(spec.width).enumerate() {
@@ -40,7 +41,7 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
                 }
                 if let Some(rope) = &spec.rope {
                     let turns = weights.floats(rope.turns);
-                    rotate(rope, turns, position + index + 1 - stride, spec.width, spare, out);
+                    rotate(rope, turns, end - stride, spec.width, spare, out);
                 }
                 if spec.spread {
                     out.chunks_exact_mut(spec.width).for_each(rounding::hadamard);
@@ -62,15 +63,17 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
             });
         }
         Destination::Cache(state) => {
-            let format = cx.states.cache(state).format;
-            let (bytes, row_bytes) = (cx.states.bytes_mut(state), format.row_bytes(width));
-            let capacity = bytes.len() / row_bytes;
-            assert!(rows.div_ceil(stride) <= capacity);
-            let cache = Disjoint::new(bytes);
+            let (map, pool) = cx.states.share_bytes();
+            for span in spans.all() {
+                let written = (span.position + span.rows) / stride - span.position / stride;
+                assert!(written <= map.rows(span.slot, state).capacity());
+            }
             each_row(&|index, heads| {
-                let start = (position + index) / stride % capacity * row_bytes;
-                // SAFETY: each row is stored once, and the step is too short to lap the ring.
-                kv::encode(format, heads, unsafe { cache.part(start..start + row_bytes) });
+                let span = spans.of_row(index);
+                let bytes = map.rows(span.slot, state).row(span.position_of(index) / stride);
+                // SAFETY: each row is stored once, no span laps its ring, and no two spans write
+                // to one slot or page.
+                kv::encode(map.format(state), heads, unsafe { pool.part(bytes) });
             });
         }
     }

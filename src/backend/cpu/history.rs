@@ -1,51 +1,58 @@
-//! Rings of rows by position: the inputs that an op reads at earlier positions too, and ports.
+//! Rows that outlive an op: the inputs that it reads at earlier positions too, and ports.
 
 use super::Context;
 use super::rows::row;
+use super::spans::RowSpan;
+use super::states::States;
+use crate::backend::Block;
 use crate::plan::{Port, Slice, StateId};
 
-/// The step's own rows, and the ring of those before it.
+/// A span's own rows, and the ring of those before it.
 pub struct Past<'a> {
     slice: Slice,
     x: &'a [f32],
-    /// The position of the step's first row.
-    first: usize,
+    span: &'a RowSpan,
     ring: &'a [f32],
 }
 
 impl<'a> Past<'a> {
-    pub fn new(slice: Slice, x: &'a [f32], first: usize, ring: &'a [f32]) -> Self {
-        Self { slice, x, first, ring }
+    /// `x` has the rows of all spans.
+    pub fn new(
+        (slice, x): (Slice, &'a [f32]),
+        span: &'a RowSpan,
+        states: &'a States,
+        history: StateId,
+    ) -> Self {
+        Self { slice, x, span, ring: states.floats(span.block(), history) }
     }
 
     pub fn at(&self, position: usize) -> &'a [f32] {
         let width = self.slice.width;
-        match position.checked_sub(self.first) {
-            Some(index) => &self.x[self.slice.floats(index, 0)],
+        match position.checked_sub(self.span.position) {
+            Some(index) => &self.x[self.slice.floats(self.span.first + index, 0)],
             None => row(self.ring, position % (self.ring.len() / width), width),
         }
     }
 }
 
-/// Adds the step's rows to the ring, once the op has read it.
+/// Adds each span's rows to its ring, once the op has read them.
 pub fn extend(cx: &mut Context, history: StateId, slice: Slice, x: &[f32]) {
-    let (ring, width) = (cx.states.floats_mut(history), slice.width);
-    let kept = ring.len() / width;
-    for index in cx.rows.saturating_sub(kept)..cx.rows {
-        let start = (cx.position + index) % kept * width;
-        ring[start..start + width].copy_from_slice(&x[slice.floats(index, 0)]);
+    for span in cx.spans.all() {
+        let (ring, width) = (cx.states.floats_mut(span.block(), history), slice.width);
+        let kept = ring.len() / width;
+        for index in span.rows.saturating_sub(kept)..span.rows {
+            let start = (span.position + index) % kept * width;
+            ring[start..start + width].copy_from_slice(&x[slice.floats(span.first + index, 0)]);
+        }
     }
 }
 
 pub fn export(cx: &mut Context, port: &Port) {
     let x = cx.values.read(port.value);
-    extend(cx, port.ring, port.value.into(), x);
+    cx.states.floats_mut(Block::Step, port.ring)[..x.len()].copy_from_slice(x);
 }
 
 pub fn import(cx: &mut Context, port: &Port) {
-    let (ring, width) = (cx.states.floats(port.ring), port.value.width);
-    for (position, out) in (cx.position..).zip(cx.values.write(port.value).chunks_exact_mut(width))
-    {
-        out.copy_from_slice(row(ring, position % (ring.len() / width), width));
-    }
+    let out = cx.values.write(port.value);
+    out.copy_from_slice(&cx.states.floats(Block::Step, port.ring)[..out.len()]);
 }

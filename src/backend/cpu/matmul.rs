@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use super::products::{self, Operand};
 use super::rows::scale_and_add;
-use super::{Context, Sample};
+use super::{Context, Sample, head_rows};
 use crate::formats::{Activations, Format, Rows};
-use crate::plan::{DECODE_ROWS, Matmul, Op, Plan, Product};
+use crate::plan::{Matmul, Op, Plan, Product, StateShape};
 use crate::sys::workers::Disjoint;
 
 /// The most products in one fork-join.
@@ -22,19 +22,19 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(plan: &Plan, batch: usize) -> Self {
-        Self { quantized: products::activations(quantized_shapes(plan, batch)) }
+    pub fn new(plan: &Plan, shape: &StateShape) -> Self {
+        Self { quantized: products::activations(quantized_shapes(plan, shape)) }
     }
 
-    pub fn bytes(plan: &Plan, batch: usize) -> usize {
-        products::activation_bytes(quantized_shapes(plan, batch))
+    pub fn bytes(plan: &Plan, shape: &StateShape) -> usize {
+        products::activation_bytes(quantized_shapes(plan, shape))
     }
 }
 
-fn quantized_shapes(plan: &Plan, batch: usize) -> impl Iterator<Item = (usize, usize)> {
+fn quantized_shapes(plan: &Plan, shape: &StateShape) -> impl Iterator<Item = (usize, usize)> {
     let matmuls = plan.ops.iter().enumerate().filter_map(move |(index, op)| {
         let Op::Matmul(op) = op else { return None };
-        Some((op, if index < plan.head_start { batch } else { batch.min(DECODE_ROWS) }))
+        Some((op, if index < plan.head_start { shape.step_rows() } else { head_rows(shape) }))
     });
     matmuls.flat_map(|(op, rows)| {
         let tensors = op.products.iter().map(|product| plan.tensor(product.linear.weight));

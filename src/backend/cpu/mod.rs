@@ -1,8 +1,8 @@
 //! The CPU back end, which interprets a plan.
 //!
 //! An op is a function of a [`Context`], in its family's file, and an arm in [`Cpu::run_op`]. Each
-//! number is computed by one task in a fixed order, so no bit depends on the threads, the rows in a
-//! step, the cache or the order in which experts arrive.
+//! number is computed by one task in a fixed order, so no bit depends on the threads, the phase, the
+//! other rows in a step, the cache or the order in which experts arrive.
 
 mod attention;
 mod blend;
@@ -23,6 +23,7 @@ mod rows;
 mod schedule;
 mod simd;
 mod slice;
+mod spans;
 mod states;
 mod streams;
 #[cfg(test)]
@@ -39,16 +40,19 @@ pub use experts::{Affine, ExpertRunner, Job};
 use self::attention::select;
 use self::experts::Supply;
 use self::schedule::Schedule;
+use self::spans::Spans;
 use self::states::States;
 use self::values::{Frame, Values};
 use self::weights::Weights;
-use super::single::{Backend, Step};
-use super::{Profile, Wanted, best};
+use super::{Backend, Block, PageId, Phase, Profile, SlotId, Span, Step, best, with_rows};
 use crate::error::Result;
 use crate::experts::Store;
 use crate::gguf::Gguf;
-use crate::plan::{DECODE_ROWS, Op, Plan, StateId, StateShape};
+use crate::plan::{Op, Plan, StateId, StateShape};
 use crate::sys::workers::Workers;
+
+/// The most rows in one run of the head. By then its products no longer wait for memory.
+const MAX_HEAD_ROWS: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -88,6 +92,7 @@ pub struct Cpu {
     scratch: Scratch,
     observer: Option<Observer>,
     profile: Option<Profile>,
+    head_rows: usize,
     last: LastStep,
 }
 
@@ -101,14 +106,13 @@ struct Scratch {
     experts: experts::Buffers,
 }
 
-#[derive(Default)]
 struct LastStep {
-    position: usize,
-    rows: usize,
-    tentative: bool,
-    /// The rows that went through the whole trunk.
-    complete: Range<usize>,
-    /// Those whose logits the head holds.
+    phase: Phase,
+    /// The rows that the trunk ran on last: all of them, or in a prefill's tail the wanted ones.
+    spans: Spans,
+    /// The rows whose logits are wanted. The trunk leaves their results side by side.
+    wanted: Vec<usize>,
+    /// The part of that list whose logits the head holds.
     headed: Range<usize>,
 }
 
@@ -120,8 +124,8 @@ struct Context<'a> {
     states: &'a mut States,
     values: Frame<'a>,
     observer: Option<&'a mut Observer>,
-    /// That of the first row.
-    position: usize,
+    /// Whose the rows are. The head reads no state, and must not ask.
+    spans: &'a Spans,
     rows: usize,
 }
 
@@ -129,23 +133,31 @@ impl Cpu {
     /// Reads the resident weights, then starts to preload the store by its heat.
     pub fn new(gguf: &Gguf, plan: Arc<Plan>, store: Store, options: Options) -> Result<Self> {
         let Options { shape, threads, profile } = options;
+        assert_eq!(shape.slack, shape.batch, "a span writes all its rows into the ring");
+        let rows = shape.step_rows();
         Ok(Self {
             schedule: Schedule::new(&plan),
             workers: Workers::new(threads, Workers::DEFAULT_SPIN)?,
             weights: Weights::load(gguf, &plan)?,
             states: States::new(&plan, &shape)?,
-            values: Values::new(&plan, shape.batch)?,
-            supply: Supply::new(store, &plan.banks, shape.batch),
+            values: Values::new(&plan, &shape)?,
+            supply: Supply::new(store, &plan.banks, rows),
             scratch: Scratch {
                 threads: vec![vec![0.0; thread_floats(&plan)]; threads],
-                matmul: matmul::Buffers::new(&plan, shape.batch),
+                matmul: matmul::Buffers::new(&plan, &shape),
                 select: select::Buffers::new(&plan, &shape, threads),
-                attention: attention::Buffers::new(&plan, threads),
-                experts: experts::Buffers::new(gguf, &plan, shape.batch)?,
+                attention: attention::Buffers::new(&plan, &shape, threads),
+                experts: experts::Buffers::new(gguf, &plan, rows)?,
             },
             observer: None,
             profile: profile.then(Profile::default),
-            last: LastStep::default(),
+            head_rows: head_rows(&shape),
+            last: LastStep {
+                phase: Phase::Decode,
+                spans: Spans::new(shape.capacity.slots, rows),
+                wanted: Vec::with_capacity(rows),
+                headed: 0..0,
+            },
             plan,
         })
     }
@@ -155,12 +167,12 @@ impl Cpu {
         Footprint {
             weight_bytes: Weights::footprint(plan),
             state_bytes: States::footprint(plan, &shape),
-            scratch_bytes: Values::footprint(plan, shape.batch)
+            scratch_bytes: Values::footprint(plan, &shape)
                 + threads * thread_floats(plan) * size_of::<f32>()
-                + matmul::Buffers::bytes(plan, shape.batch)
+                + matmul::Buffers::bytes(plan, &shape)
                 + select::Buffers::bytes(plan, &shape, threads)
                 + attention::Buffers::bytes(plan, threads)
-                + experts::Buffers::bytes(plan, shape.batch),
+                + experts::Buffers::bytes(plan, shape.step_rows()),
         }
     }
 
@@ -171,22 +183,29 @@ impl Cpu {
     }
 
     fn run_trunk(&mut self, step: Step) -> Result<()> {
-        let (rows, observed) = (step.tokens.len(), self.observer.is_some());
-        let bulk = rows > DECODE_ROWS;
-        let complete = match step.wanted {
-            Wanted::None if bulk && !observed => rows..rows,
-            Wanted::Last if bulk && !observed => rows - 1..rows,
-            _ => 0..rows,
-        };
-        let guess = !bulk && !observed && !self.supply.store().holds_everything();
-        self.supply.begin_step(bulk);
-        for index in 0..self.plan.head_start {
-            let rows = if index < self.schedule.tail_start { 0..rows } else { complete.clone() };
-            if !rows.is_empty() && (guess || !self.schedule.guessing[index]) {
-                self.run_op(index, rows, step.tokens)?;
+        let (prefill, observed) = (step.phase == Phase::Prefill, self.observer.is_some());
+        let (tail_start, head_start) = (self.schedule.tail_start, self.plan.head_start);
+        if prefill && !observed {
+            self.run_ops(0..tail_start, step.tokens, false)?;
+            for &value in &self.schedule.tail_inputs {
+                self.values.gather(value, &self.last.wanted);
+            }
+            self.last.spans.set(step.spans, Span::wanted_rows);
+            return self.run_ops(tail_start..head_start, &[], false);
+        }
+        let guess = !observed && !self.supply.store().holds_everything();
+        self.run_ops(0..head_start, step.tokens, guess)?;
+        self.values.gather(self.plan.hidden(), &self.last.wanted);
+        Ok(())
+    }
+
+    fn run_ops(&mut self, ops: Range<usize>, tokens: &[u32], guess: bool) -> Result<()> {
+        let rows = self.last.spans.rows();
+        for index in ops {
+            if rows > 0 && (guess || !self.schedule.guessing[index]) {
+                self.run_op(index, 0..rows, tokens)?;
             }
         }
-        self.last.complete = complete;
         Ok(())
     }
 
@@ -199,7 +218,7 @@ impl Cpu {
             workers: &mut self.workers,
             states: &mut self.states,
             observer: self.observer.as_mut(),
-            position: self.last.position + rows.start,
+            spans: &self.last.spans,
             rows: rows.len(),
             values: self.values.frame(rows),
         };
@@ -222,7 +241,7 @@ impl Cpu {
             Op::Distances(op) => distance::run(cx, op),
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
-            Op::DeltaRule(op) => delta::run(cx, op, self.last.tentative, &mut scratch.threads),
+            Op::DeltaRule(op) => delta::run(cx, op, &mut scratch.threads),
             Op::Pool(items) => items.iter().for_each(|item| pooling::pool(cx, item)),
             Op::Mix(op) => bytes = streams::mix(cx, op),
             Op::Glu(op) => rows::glu(cx, op),
@@ -243,8 +262,8 @@ impl Cpu {
                 _ if self.schedule.guessing[index] => "look-ahead",
                 _ => op.name(),
             };
-            profile.add(self.last.rows, name, start.elapsed() - waited, bytes);
-            profile.add(self.last.rows, "waiting for experts", waited, 0);
+            profile.record(self.last.phase, name, start.elapsed() - waited, bytes);
+            profile.record(self.last.phase, "waiting for experts", waited, 0);
         }
         Ok(())
     }
@@ -252,33 +271,42 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn run(&mut self, step: Step) -> Result<()> {
-        let (rows, tentative) = (step.tokens.len(), step.wanted == Wanted::Tentative);
-        self.last = LastStep { position: step.position, rows, tentative, ..LastStep::default() };
-        if step.position == 0 {
-            self.states.restart();
+        let (rows, last) = (step.tokens.len(), &mut self.last);
+        (last.phase, last.headed) = (step.phase, 0..0);
+        last.spans.set(step.spans, |span| 0..span.rows);
+        assert_eq!(last.spans.rows(), rows, "the spans do not cover the tokens");
+        last.wanted.clear();
+        for (span, rows) in with_rows(step.spans) {
+            last.wanted.extend(span.wanted_rows().map(|row| rows.start + row));
+            if span.position == 0 {
+                self.states.restart(span.slot);
+            }
         }
         if let Some(profile) = &mut self.profile {
-            profile.step(rows);
+            profile.count(step.phase, rows);
         }
+        self.supply.begin_step(step);
         let result = self.run_trunk(step);
         self.supply.end_step(rows);
         result
     }
 
-    fn keep(&mut self, rows: usize) -> Result<()> {
+    fn keep(&mut self, rows: &[usize]) -> Result<()> {
         for op in &self.plan.ops {
             if let Op::DeltaRule(op) = op {
-                delta::replay(op, rows, &mut self.states, &mut self.workers);
+                delta::replay(op, self.last.spans.all(), rows, &mut self.states, &mut self.workers);
             }
         }
         Ok(())
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
-        assert!(self.last.complete.contains(&row), "the logits of row {row} were not wanted");
+        let Ok(row) = self.last.wanted.binary_search(&row) else {
+            panic!("the logits of row {row} were not wanted");
+        };
         if !self.last.headed.contains(&row) {
             // Rows are asked for in order, and one pass over the head's weights serves many.
-            let rows = row..self.last.complete.end.min(row + DECODE_ROWS);
+            let rows = row..self.last.wanted.len().min(row + self.head_rows);
             for index in self.plan.head_start..self.plan.ops.len() {
                 self.run_op(index, rows.clone(), &[])?;
             }
@@ -295,17 +323,47 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn read_state(&mut self, state: StateId, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        bytes.copy_from_slice(&self.states.bytes_mut(state)[offset..][..bytes.len()]);
+    fn set_pages(&mut self, slot: SlotId, pages: &[PageId]) {
+        self.states.set_pages(slot, pages);
+    }
+
+    fn set_in_use(&mut self, block: Block, in_use: bool) -> Result<()> {
+        let before = self.states.borrowed_bytes();
+        self.states.set_in_use(block, in_use);
+        if self.states.borrowed_bytes() != before {
+            self.supply.store_mut().set_lent(self.states.borrowed_bytes());
+        }
         Ok(())
     }
 
-    fn write_state(&mut self, state: StateId, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.states.bytes_mut(state)[offset..][..bytes.len()].copy_from_slice(bytes);
+    fn copy(&mut self, from: Block, to: Block) -> Result<()> {
+        self.states.copy(from, to);
         Ok(())
     }
 
-    fn settle(&mut self) -> Result<()> {
+    fn read_state(
+        &mut self,
+        block: Block,
+        state: StateId,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        bytes.copy_from_slice(&self.states.bytes_mut(block, state)[offset..][..bytes.len()]);
+        Ok(())
+    }
+
+    fn write_state(
+        &mut self,
+        block: Block,
+        state: StateId,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
+        self.states.bytes_mut(block, state)[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn await_preload(&mut self) -> Result<()> {
         self.supply.store().settle();
         Ok(())
     }
@@ -313,6 +371,11 @@ impl Backend for Cpu {
     fn profile(&self) -> Option<&Profile> {
         self.profile.as_ref()
     }
+}
+
+/// The most rows that the head runs on at once.
+fn head_rows(shape: &StateShape) -> usize {
+    shape.decode_rows.min(MAX_HEAD_ROWS)
 }
 
 fn thread_floats(plan: &Plan) -> usize {

@@ -11,15 +11,14 @@ const RUN: usize = 128;
 
 pub fn pool(cx: &mut Context, op: &Pooling) {
     let inputs = [op.values, op.scores].map(|x| (x.into(), cx.values.read(x)));
-    let [values, scores] = [0, 1].map(|at| {
-        Past::new(inputs[at].0, inputs[at].1, cx.position, cx.states.floats(op.histories[at]))
-    });
-    let (biases, first) = (cx.weights.floats(op.biases), cx.position);
+    let (biases, spans, states) = (cx.weights.floats(op.biases), cx.spans, &*cx.states);
     each_row(cx.workers, cx.values.write(op.out), op.out.width, |index, out| {
         out.fill(0.0);
-        if (first + index + 1).is_multiple_of(op.stride) {
+        let (span, end) = (spans.of_row(index), spans.position(index) + 1);
+        if end.is_multiple_of(op.stride) {
+            let pasts = [0, 1].map(|at| Past::new(inputs[at], span, states, op.histories[at]));
             for (start, out) in (0..).step_by(RUN).zip(out.chunks_mut(RUN)) {
-                pool_run(op, [&values, &scores], biases, first + index + 1, start, out);
+                pool_run(op, pasts.each_ref(), biases, end, start, out);
             }
         }
     });

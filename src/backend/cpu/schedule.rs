@@ -1,12 +1,14 @@
 //! Which of a plan's ops a step can do without.
 
-use crate::plan::{Op, Plan};
+use crate::plan::{Op, Plan, Value};
 
 pub struct Schedule {
     /// By op: whether it serves only a guess at later picks.
     pub guessing: Vec<bool>,
     /// From here on the trunk changes no state, so it matters only to rows that want logits.
     pub tail_start: usize,
+    /// The values from before the tail that it or the head reads.
+    pub tail_inputs: Vec<Value>,
 }
 
 impl Schedule {
@@ -30,11 +32,17 @@ impl Schedule {
         });
         let of_last_route = |op: &Op| matches!(op, Op::Experts(op) if Some(op.picks) == last_route);
         tail_start = tail_start.max(trunk.iter().position(of_last_route).map_or(0, |at| at + 1));
-        Self { guessing, tail_start }
+        let mut read_later = vec![false; plan.values.len()];
+        for value in plan.ops[tail_start..].iter().flat_map(Op::reads).chain([plan.hidden()]) {
+            read_later[value.id] = true;
+        }
+        let written = trunk[..tail_start].iter().flat_map(Op::writes);
+        let tail_inputs = written.filter(|value| std::mem::take(&mut read_later[value.id]));
+        Self { guessing, tail_start, tail_inputs: tail_inputs.collect() }
     }
 }
 
-/// Whether an op changes no state, and can be given any run of a step's rows. It is always safe to
+/// Whether an op changes no state, and can be given the last rows of each span alone. It is always safe to
 /// leave an op out of this list.
 fn is_pure(op: &Op) -> bool {
     use Op::*;

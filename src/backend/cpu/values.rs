@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::head_rows;
 use crate::error::Result;
-use crate::plan::{DECODE_ROWS, Op, Plan, Value, pack};
+use crate::plan::{Op, Plan, StateShape, Value, pack};
 use crate::sys::buffer::Buffer;
 use crate::sys::workers::Disjoint;
 
@@ -30,13 +31,21 @@ struct Loan {
 }
 
 impl Values {
-    pub fn new(plan: &Plan, batch: usize) -> Result<Self> {
-        let (homes, bytes) = homes(plan, batch);
+    pub fn new(plan: &Plan, shape: &StateShape) -> Result<Self> {
+        let (homes, bytes) = homes(plan, shape);
         Ok(Self { buffer: Buffer::new(bytes)?, homes, loans: Vec::with_capacity(LOANS) })
     }
 
-    pub fn footprint(plan: &Plan, batch: usize) -> usize {
-        homes(plan, batch).1
+    pub fn footprint(plan: &Plan, shape: &StateShape) -> usize {
+        homes(plan, shape).1
+    }
+
+    /// Moves some rows of a value of the trunk, given in rising order, to its front.
+    pub fn gather(&mut self, value: Value, rows: &[usize]) {
+        let floats = &mut self.buffer.floats_mut()[self.homes[value.id].offset_floats..];
+        for (to, &from) in rows.iter().enumerate().filter(|&(to, &from)| to != from) {
+            floats.copy_within(from * value.width..(from + 1) * value.width, to * value.width);
+        }
     }
 
     /// Lends these rows of its operands to one op.
@@ -47,13 +56,13 @@ impl Values {
     }
 }
 
-fn homes(plan: &Plan, batch: usize) -> (Vec<Home>, usize) {
+fn homes(plan: &Plan, shape: &StateShape) -> (Vec<Home>, usize) {
     let mut in_head = vec![false; plan.values.len()];
     for value in plan.ops[plan.head_start..].iter().flat_map(Op::writes) {
         in_head[value.id] = true;
     }
     let bytes = |value: &Value| {
-        let rows = if in_head[value.id] { batch.min(DECODE_ROWS) } else { batch };
+        let rows = if in_head[value.id] { head_rows(shape) } else { shape.step_rows() };
         rows * value.width * size_of::<f32>()
     };
     let buffers: Vec<_> = plan.lifetimes().into_iter().zip(plan.values.iter().map(bytes)).collect();

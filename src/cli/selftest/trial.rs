@@ -7,7 +7,7 @@ use std::{env, fs, process};
 use super::lab::{Case, Lab, TOKENS};
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda, Gpu};
-use crate::backend::single::{Backend, Step};
+use crate::backend::single::{Backend, Single, Step};
 use crate::backend::{Profile, Wanted};
 use crate::error::{Context, Result, ensure};
 use crate::experts::{self, Catalog, Store, Usage};
@@ -78,12 +78,8 @@ pub fn product_bytes_per_s(format: Format, gpu: usize) -> Result<f64> {
 pub fn run(case: &Case, gpu: usize, threads: usize) -> Result<String> {
     let trial = Trial::new(case)?;
     let options = cpu::Options { shape: trial.shape, threads, profile: false };
-    let want = trial.rows(&mut Cpu::new(
-        &trial.gguf,
-        Arc::clone(&trial.plan),
-        trial.store(usize::MAX)?,
-        options,
-    )?)?;
+    let cpu = Cpu::new(&trial.gguf, Arc::clone(&trial.plan), trial.store(usize::MAX)?, options)?;
+    let want = trial.rows(&mut Single::new(cpu, &trial.plan, trial.shape)?)?;
     let resident = trial.resident(threads);
     let on_gpu = |store: Store, options: &cuda::Options| {
         trial.rows(&mut Cuda::new(

@@ -41,6 +41,9 @@ pub struct Store {
     catalog: Catalog,
     /// Look-ahead's own leases, which keep a cold expert until its layer has been routed.
     guesses: Vec<Lease>,
+    /// By class: all its slots, and those that a loan leaves.
+    all_slots: Vec<usize>,
+    kept_slots: Vec<usize>,
 }
 
 impl Store {
@@ -56,7 +59,8 @@ impl Store {
         let slot_count = slots.iter().sum();
         let disk = Disk::new(shards, pool.bytes(), slot_count, &options, Arc::clone(&usage))?;
         let (heat, guesses) = (Heat::new(&catalog), Vec::with_capacity(slot_count));
-        Ok(Self { pool, heat, disk, usage, catalog, guesses })
+        let (kept_slots, all_slots) = (slots.clone(), slots);
+        Ok(Self { pool, heat, disk, usage, catalog, guesses, all_slots, kept_slots })
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -84,6 +88,33 @@ impl Store {
         self.pool.slots(class)
     }
 
+    /// Does without `bytes` of its memory from now on, but keeps one row's picks. Each class gives
+    /// up its last slots, which a warm start fills with the coldest experts. No lease may be held,
+    /// and no card may have the arena mapped.
+    pub fn set_lent(&mut self, bytes: usize) {
+        while let Some(guess) = self.guesses.pop() {
+            self.release(guess);
+        }
+        self.catalog.share_out(self.pool.bytes().saturating_sub(bytes), true, &mut self.kept_slots);
+        let mut start = 0;
+        for (index, class) in self.catalog.classes().iter().enumerate() {
+            let all = self.all_slots[index];
+            let [old_end, new_end] = [self.pool.slots(index), self.kept_slots[index].min(all)]
+                .map(|slots| start + slots * class.slot_bytes);
+            if new_end < old_end {
+                self.pool.lend(new_end..old_end, |slot, id| {
+                    self.disk.cancel(slot);
+                    self.usage.set_in_ram(id, false);
+                });
+                // SAFETY: only `matrices` makes references into the arena, and they borrow `self`.
+                unsafe { self.disk.arena().release(new_end..old_end) };
+            } else {
+                self.pool.take_back(old_end..new_end);
+            }
+            start += all * class.slot_bytes;
+        }
+    }
+
     /// Whether every expert has a slot.
     pub fn holds_everything(&self) -> bool {
         let mut classes = self.catalog.classes().iter().enumerate();
@@ -108,7 +139,7 @@ impl Store {
     }
 
     pub fn end_step(&mut self, rows: usize, bulk: bool) {
-        if bulk { self.heat.credit_bulk() } else { (0..rows).for_each(|_| self.heat.tick()) }
+        if bulk { self.heat.credit_bulk() } else { self.heat.end_decode(rows) }
     }
 
     /// Whether the expert is cached and ready.

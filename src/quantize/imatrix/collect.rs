@@ -9,6 +9,7 @@ use std::rc::Rc;
 use super::{COUNTS_SUFFIX, SUMS_SUFFIX};
 use crate::backend::Wanted;
 use crate::backend::cpu::{Cpu, Sample};
+use crate::backend::single::Single;
 use crate::engine::Engine;
 use crate::error::{Error, Result, ensure};
 use crate::formats::Format;
@@ -35,9 +36,9 @@ impl Collected {
     pub fn new(mut engine: Engine, chunks: &[Vec<u32>]) -> Result<Self> {
         let tallies = Rc::new(RefCell::new(BTreeMap::new()));
         let observed = Rc::clone(&tallies);
-        let cpu = (engine.backend() as &mut dyn Any).downcast_mut::<Cpu>();
+        let cpu = (engine.backend() as &mut dyn Any).downcast_mut::<Single<Cpu>>();
         let cpu = cpu.ok_or_else(|| Error::new("only the CPU back end shows its activations"))?;
-        cpu.observe(Box::new(move |sample| add(&mut observed.borrow_mut(), &sample)));
+        cpu.backend.observe(Box::new(move |sample| add(&mut observed.borrow_mut(), &sample)));
 
         let mut progress = Progress::count("collecting", chunks.len() as u64, "chunks");
         for (index, chunk) in chunks.iter().enumerate() {

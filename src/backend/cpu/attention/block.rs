@@ -15,7 +15,7 @@ const SEGMENT_KEYS: usize = 4 * TILE_KEYS;
 /// How many keys early a listed row is asked for.
 const LISTED_AHEAD: usize = 8;
 
-/// One attention op at one step.
+/// One attention op for one span.
 pub struct Layer<'a> {
     pub spec: &'a AttentionSpec,
     pub q: &'a [f32],
@@ -81,7 +81,7 @@ impl Layer<'_> {
         self.spec.heads / self.spec.kv_heads
     }
 
-    /// Cuts the step's queries into blocks. Where a key head has few, a block takes several heads,
+    /// Cuts the span's queries into blocks. Where a key head has few, a block takes several heads,
     /// whose keys lie side by side, as long as that leaves `tasks` pairs of a block and a segment.
     pub fn blocks(&self, tasks: usize) -> Blocks<'_> {
         let (queries, kv_heads) = (self.rows * self.group(), self.spec.kv_heads);
@@ -266,7 +266,7 @@ impl Block<'_> {
     #[inline(always)]
     fn load<V: Vector>(
         &self,
-        cache: Cache,
+        cache: &Cache,
         kv_head: usize,
         width: usize,
         positions: Range<usize>,
@@ -341,7 +341,7 @@ impl Block<'_> {
         let scores = &mut tiles.scores[..self.padded_len()];
         let outputs = &mut result.outputs[first * value_strips..];
 
-        self.load::<V>(layer.keys, kv_head, layer.key_width, positions.clone(), &mut tiles.rows);
+        self.load::<V>(&layer.keys, kv_head, layer.key_width, positions.clone(), &mut tiles.rows);
         for (pair, scores) in scores.as_chunks_mut().0.iter_mut().enumerate() {
             let queries = &tiles.queries[(first + 2 * pair) * key_strips..][..2 * key_strips];
             score_pair::<V>(queries, &tiles.rows, filled.clone(), scores);
@@ -358,7 +358,7 @@ impl Block<'_> {
             key_strips
         } else {
             self.load::<V>(
-                layer.values,
+                &layer.values,
                 kv_head,
                 layer.spec.value_width,
                 positions,

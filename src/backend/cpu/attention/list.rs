@@ -46,12 +46,12 @@ impl<'a> Sparse<'a> {
 
 impl<'a> KeyList<'a> {
     #[inline(always)]
-    pub fn row(&self, cache: Cache<'a>, key: usize) -> &'a [u8] {
+    pub fn row(&self, cache: &Cache<'a>, key: usize) -> &'a [u8] {
         let Some(listed) = key.checked_sub(self.window.len()) else {
-            return cache.rows_from(self.window.start + key).next_row();
+            return cache.row(self.window.start + key);
         };
         let picked =
             |picks: &[f32]| picks[listed / self.run] as usize * self.run + listed % self.run;
-        self.pooled.unwrap_or(cache).rows_from(self.picks.map_or(listed, picked)).next_row()
+        self.pooled.as_ref().unwrap_or(cache).row(self.picks.map_or(listed, picked))
     }
 }

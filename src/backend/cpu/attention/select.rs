@@ -5,11 +5,14 @@ use std::ops::Range;
 use super::tile::{STRIP, Strip, TILE_KEYS, floats_mut, score_pair, strips, widen};
 use crate::backend::cpu::Context;
 use crate::backend::cpu::simd::vectorized;
+use crate::backend::cpu::spans::RowSpan;
 use crate::backend::cpu::states::Cache;
-use crate::plan::{DECODE_ROWS, Op, Plan, Select, Selection, StateShape};
+use crate::plan::{Op, Plan, Select, Selection, StateShape};
 use crate::sys::workers::Disjoint;
 
 const TASK_KEYS: usize = 4 * TILE_KEYS;
+/// The rows that are scored in one pass over the keys.
+const GROUP_ROWS: usize = 16;
 
 pub struct Buffers {
     queries: Vec<Strip>,
@@ -35,7 +38,7 @@ impl Sizes {
             Self {
                 heads: most.heads.max((op.q.width / keys.width()).next_multiple_of(2)),
                 width: most.width.max(keys.width()),
-                ranks: most.ranks.max(DECODE_ROWS * op.out.lists * keys.rows(shape)),
+                ranks: most.ranks.max(GROUP_ROWS * op.out.lists * keys.rows(shape)),
             }
         })
     }
@@ -45,7 +48,7 @@ impl Buffers {
     pub fn new(plan: &Plan, shape: &StateShape, threads: usize) -> Self {
         let Sizes { heads, width, ranks } = Sizes::of(plan, shape);
         Self {
-            queries: strips(DECODE_ROWS * heads, width),
+            queries: strips(GROUP_ROWS * heads, width),
             tiles: vec![strips(TILE_KEYS, width); threads],
             ranks: vec![0; ranks],
         }
@@ -53,12 +56,12 @@ impl Buffers {
 
     pub fn bytes(plan: &Plan, shape: &StateShape, threads: usize) -> usize {
         let Sizes { heads, width, ranks } = Sizes::of(plan, shape);
-        let rows = DECODE_ROWS * heads + threads * TILE_KEYS;
+        let rows = GROUP_ROWS * heads + threads * TILE_KEYS;
         rows * width.div_ceil(STRIP) * size_of::<Strip>() + ranks * size_of::<u32>()
     }
 }
 
-/// Some rows of a step, ready to be scored.
+/// Some rows of a span, ready to be scored.
 struct Scorer<'a> {
     keys: Cache<'a>,
     heads: usize,
@@ -71,14 +74,28 @@ struct Scorer<'a> {
 }
 
 pub fn run(cx: &mut Context, op: &Select, buffers: &mut Buffers) {
-    let (keys, stride) = (cx.states.cache(op.keys), cx.plan.state(op.keys).stride());
     let (q, out) = (cx.values.read(op.q), cx.values.write(op.out.picks));
     let weights = op.ranking.weights().map(|weights| cx.values.read(weights));
+    for span in cx.spans.all() {
+        select(cx, op, span, (q, weights), buffers, &mut out[span.floats(op.out.picks.width)]);
+    }
+}
+
+/// `q` and `weights` have the rows of all spans.
+fn select(
+    cx: &mut Context,
+    op: &Select,
+    span: &RowSpan,
+    (q, weights): (&[f32], Option<&[f32]>),
+    buffers: &mut Buffers,
+    out: &mut [f32],
+) {
+    let (keys, stride) = (cx.states.cache(span.slot, op.keys), cx.plan.state(op.keys).stride());
     let (Selection { lists, top, .. }, heads) = (op.out, op.q.width / keys.width);
-    let (position, row_floats) = (cx.position, op.out.picks.width);
-    for (group, out) in out.chunks_mut(DECODE_ROWS * row_floats).enumerate() {
-        let (first, rows) = (group * DECODE_ROWS, out.len() / row_floats);
-        let visible_to = |row: usize| (position + first + row + 1) / stride;
+    let row_floats = op.out.picks.width;
+    for (group, out) in out.chunks_mut(GROUP_ROWS * row_floats).enumerate() {
+        let (first, rows) = (span.first + group * GROUP_ROWS, out.len() / row_floats);
+        let visible_to = |row: usize| (span.position_of(first + row) + 1) / stride;
         let visible = visible_to(rows - 1);
         if op.out.narrows(visible) {
             let q = &q[first * op.q.width..][..rows * op.q.width];
@@ -119,7 +136,7 @@ fn pad_queries<'a>(q: &[f32], heads: usize, width: usize, room: &'a mut [Strip])
 vectorized! {
     /// No two calls at once may have the same keys.
     fn score_tile<V>(scorer: &Scorer, keys: Range<usize>, tile: &mut [Strip]) {
-        let Scorer { keys: cache, heads, queries, weights, visible, .. } = *scorer;
+        let Scorer { keys: ref cache, heads, queries, weights, visible, .. } = *scorer;
         let head_strips = cache.width.div_ceil(STRIP);
         let mut cached = cache.rows_from(keys.start);
         for key in tile.chunks_exact_mut(head_strips).take(keys.len()) {

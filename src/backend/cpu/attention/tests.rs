@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::*;
 use crate::backend::cpu::kv;
 use crate::backend::cpu::simd::Portable;
-use crate::backend::cpu::states::Cache;
+use crate::backend::cpu::states::{Cache, RowMap};
 use crate::plan::{AttentionSpec, KvFormat, StateId};
 use crate::util::Rng;
 
@@ -62,7 +62,8 @@ fn cases() -> impl Iterator<Item = Case> {
 impl Case {
     fn cache(&self, state: StateId) -> Cache<'_> {
         let (width, bytes) = &self.caches[state.0];
-        Cache { format: self.format, width: *width, bytes }
+        let rows = RowMap::ring(0..bytes.len(), self.format.row_bytes(*width));
+        Cache { format: self.format, width: *width, rows, pool: bytes }
     }
 
     fn run(&self, threads: usize, batch: usize) -> Vec<f32> {
@@ -96,7 +97,7 @@ impl Case {
         let cache = self.cache(state);
         let mut channels = vec![0.0; cache.width / self.spec.kv_heads];
         let first = head / (self.spec.heads / self.spec.kv_heads) * channels.len();
-        let row = cache.rows_from(position).next_row();
+        let row = cache.row(position);
         kv::decode::<Portable>(self.format, row, cache.width, first, &mut channels);
         channels
     }

@@ -33,7 +33,7 @@ pub fn strips(rows: usize, width: usize) -> Vec<Strip> {
 
 /// Fills a row of a tile with `width` channels of a cached one, from `first` on.
 #[inline(always)]
-pub fn widen<V: Vector>(cache: Cache, row: &[u8], first: usize, width: usize, to: &mut [Strip]) {
+pub fn widen<V: Vector>(cache: &Cache, row: &[u8], first: usize, width: usize, to: &mut [Strip]) {
     let (to, padding) = floats_mut(to).split_at_mut(width);
     kv::decode::<V>(cache.format, row, cache.width, first, to);
     if !padding.is_empty() {

@@ -29,23 +29,23 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(gguf: &Gguf, plan: &Plan, batch: usize) -> Result<Self> {
+    pub fn new(gguf: &Gguf, plan: &Plan, rows: usize) -> Result<Self> {
         let names = |bank: &Bank| bank.matrices.map(|matrix| tensor_name(gguf, &matrix));
         Ok(Self {
-            runner: ExpertRunner::new(&plan.banks, batch),
-            slots: Buffer::new(slot_bytes(plan, batch))?,
+            runner: ExpertRunner::new(&plan.banks, rows),
+            slots: Buffer::new(slot_bytes(plan, rows))?,
             names: plan.banks.iter().map(names).collect(),
         })
     }
 
-    pub fn bytes(plan: &Plan, batch: usize) -> usize {
-        ExpertRunner::bytes(&plan.banks, batch) + slot_bytes(plan, batch)
+    pub fn bytes(plan: &Plan, rows: usize) -> usize {
+        ExpertRunner::bytes(&plan.banks, rows) + slot_bytes(plan, rows)
     }
 }
 
-fn slot_bytes(plan: &Plan, batch: usize) -> usize {
+fn slot_bytes(plan: &Plan, rows: usize) -> usize {
     let floats = plan.banks.iter().map(|bank| bank.top_k * bank.matrices[2].rows).max();
-    batch * floats.unwrap_or(0) * size_of::<f32>()
+    rows * floats.unwrap_or(0) * size_of::<f32>()
 }
 
 fn tensor_name(gguf: &Gguf, matrix: &BankMatrix) -> String {

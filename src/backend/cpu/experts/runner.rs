@@ -6,11 +6,13 @@ use std::ops::Range;
 use crate::backend::cpu::products::{self, Operand};
 use crate::backend::cpu::rows::{activate, row, scale_and_add};
 use crate::formats::{Activations, Rows};
-use crate::plan::{Bank, DECODE_ROWS};
+use crate::plan::Bank;
 use crate::sys::workers::{Disjoint, Workers};
 
 /// Activations share a scale in groups of this many, so a task takes whole groups.
 const COLUMN_GRANULE: usize = 32;
+/// All the picks of so many rows fit one batch of jobs.
+const ONE_BATCH_ROWS: usize = 16;
 
 /// One expert and the rows that picked it.
 #[derive(Clone, Copy, Default)]
@@ -64,9 +66,9 @@ impl Shape<'_> {
         self.banks.iter().map(of).max().unwrap_or(0)
     }
 
-    /// All of a decode step's, or else two experts' that every row picked.
+    /// All of a small step's, or else two experts' that every row picked.
     fn pairs(&self) -> usize {
-        self.most(|bank| (self.rows.min(DECODE_ROWS) * bank.top_k).max(2 * self.rows))
+        self.most(|bank| (self.rows.min(ONE_BATCH_ROWS) * bank.top_k).max(2 * self.rows))
     }
 
     fn hidden_floats(&self) -> usize {
@@ -130,7 +132,7 @@ pub struct ExpertPass<'a> {
 }
 
 impl ExpertPass<'_> {
-    /// The most slots that one batch of jobs may fill. A whole decode step always fits.
+    /// The most slots that one batch of jobs may fill: all those of [`ONE_BATCH_ROWS`] rows.
     pub fn capacity(&self) -> usize {
         self.runner.counting.len()
     }

@@ -1,26 +1,23 @@
 //! Brings one layer's picked experts out of the store: cached ones first, the rest in file order.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use super::Job;
+use crate::backend::{Phase, Step};
 use crate::error::Result;
-use crate::experts::{ExpertId, Lease, Store, Tier};
+use crate::experts::{ExpertId, Lease, PicksByExpert, Store, Tier, picked_experts};
 use crate::plan::{Bank, BankId};
 
-/// The most experts that a bulk prefill reads ahead. Each displaces one that was cached.
+/// The most experts that a sweep reads ahead. Each displaces one that was cached.
 const MAX_WINDOW: usize = 32;
 
 pub struct Supply {
     store: Store,
     bank: BankId,
-    /// Whether the step is a bulk prefill, which streams past the cache.
-    bulk: bool,
-    /// Every pick, sorted by expert: the row that made it, and its place among all rows' picks.
-    rows: Vec<u32>,
-    slots: Vec<u32>,
-    /// By expert, its part of those lists.
-    spans: Vec<Range<usize>>,
+    prefill: bool,
+    /// Whether the step picks too many experts to keep, and so streams them past the cache.
+    sweep: bool,
+    picks: PicksByExpert,
     /// Picked experts that are not yet leased.
     waiting: VecDeque<ExpertId>,
     /// Cached ones come first, and those being handed out before them.
@@ -29,17 +26,15 @@ pub struct Supply {
 }
 
 impl Supply {
-    pub fn new(mut store: Store, banks: &[Bank], batch: usize) -> Self {
+    pub fn new(mut store: Store, banks: &[Bank], rows: usize) -> Self {
         store.preload(&store.hottest(store.holds_everything()));
-        let most = |of: fn(&Bank) -> usize| banks.iter().map(of).max().unwrap_or(0);
-        let (experts, picks) = (most(|bank| bank.experts), batch * most(|bank| bank.top_k));
+        let experts = banks.iter().map(|bank| bank.experts).max().unwrap_or(0);
         Self {
             store,
             bank: BankId(0),
-            bulk: false,
-            rows: vec![0; picks],
-            slots: vec![0; picks],
-            spans: vec![0..0; experts],
+            prefill: false,
+            sweep: false,
+            picks: PicksByExpert::new(banks, rows),
             waiting: VecDeque::with_capacity(experts),
             leases: Vec::with_capacity(experts),
             cached: 0,
@@ -50,20 +45,26 @@ impl Supply {
         &self.store
     }
 
-    pub fn begin_step(&mut self, bulk: bool) {
-        self.bulk = bulk;
+    pub fn store_mut(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    pub fn begin_step(&mut self, step: Step) {
+        self.prefill = step.phase == Phase::Prefill;
+        self.sweep = self.prefill || step.spans.len() > 1;
+        self.store.heat_mut().set_sequences(step.spans.len());
     }
 
     /// Also lets go of what a failed step still holds.
     pub fn end_step(&mut self, rows: usize) {
         self.waiting.clear();
         self.release(self.leases.len());
-        self.store.end_step(rows, self.bulk);
+        self.store.end_step(rows, self.prefill);
     }
 
     /// Reads ahead for picks, as [`Route`](crate::plan::Route) lays them out, that are a guess.
     pub fn guess(&mut self, bank: BankId, top_k: usize, picks: &[f32]) {
-        for expert in experts(picks, top_k) {
+        for expert in picked_experts(picks, top_k) {
             self.store.guess(self.store.catalog().id(bank, expert));
         }
     }
@@ -72,16 +73,12 @@ impl Supply {
     pub fn request(&mut self, bank: BankId, top_k: usize, picks: &[f32]) {
         assert!(self.is_done(), "a layer was routed before the last one's experts ran");
         self.bank = bank;
-        self.sort(top_k, picks);
-        for (expert, span) in self.spans.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
+        self.picks.group(top_k, picked_experts(picks, top_k));
+        for expert in self.picks.experts() {
             let id = self.store.catalog().id(bank, expert);
             let cached = self.store.holds(id);
-            self.store.count(
-                id,
-                if cached { Tier::Ram } else { Tier::Disk },
-                span.len(),
-                self.bulk,
-            );
+            let tier = if cached { Tier::Ram } else { Tier::Disk };
+            self.store.count(id, tier, self.picks.rows(expert).len(), self.prefill);
             if cached {
                 self.leases.push(self.store.fetch(id).expect("a cached expert has a slot"));
             } else {
@@ -93,27 +90,12 @@ impl Supply {
         self.store.drop_guesses(bank);
     }
 
-    /// A counting sort, which keeps each expert's rows in order.
-    fn sort(&mut self, top_k: usize, picks: &[f32]) {
-        self.spans.fill(0..0);
-        experts(picks, top_k).for_each(|expert| self.spans[expert].end += 1);
-        let mut start = 0;
-        for span in &mut self.spans {
-            (*span, start) = (start..start, start + span.end);
-        }
-        for (slot, expert) in experts(picks, top_k).enumerate() {
-            let at = self.spans[expert].end;
-            (self.rows[at], self.slots[at]) = ((slot / top_k) as u32, slot as u32);
-            self.spans[expert].end += 1;
-        }
-    }
-
     /// How many experts may be on their way from disk at once.
     fn window(&self) -> usize {
         let catalog = self.store.catalog();
         let class = catalog.class(catalog.id(self.bank, 0));
         let share = (self.store.slots(class) / 4).min(MAX_WINDOW);
-        if self.bulk { share.max(catalog.classes()[class].top_k) } else { usize::MAX }
+        if self.sweep { share.max(catalog.classes()[class].top_k) } else { usize::MAX }
     }
 
     fn fetch_more(&mut self) {
@@ -139,7 +121,7 @@ impl Supply {
         let (mut count, mut rows) = (0, 0);
         for index in 0..self.leases.len() {
             let lease = self.leases[index];
-            let picks = self.spans[self.expert(lease)].len();
+            let picks = self.picks.rows(self.expert(lease)).len();
             if count == limit.min(jobs.len()) || rows + picks > capacity {
                 break;
             }
@@ -150,8 +132,7 @@ impl Supply {
         }
         for (job, &lease) in jobs.iter_mut().zip(&self.leases[..count]) {
             let (expert, matrices) = (self.expert(lease), self.store.matrices(lease));
-            let span = &self.spans[expert];
-            let (rows, slots) = (&self.rows[span.clone()], &self.slots[span.clone()]);
+            let (rows, slots) = (self.picks.rows(expert), self.picks.pairs(expert));
             *job = Job { expert, matrices, rows, slots };
         }
         Ok(count)
@@ -170,9 +151,4 @@ impl Supply {
     fn expert(&self, lease: Lease) -> usize {
         self.store.catalog().locate(lease.id).1
     }
-}
-
-/// The experts of each row's picks in turn.
-fn experts(picks: &[f32], top_k: usize) -> impl Iterator<Item = usize> {
-    picks.chunks_exact(2 * top_k).flat_map(move |row| &row[..top_k]).map(|&expert| expert as usize)
 }

@@ -1,3 +1,4 @@
+mod sequences;
 mod tiny;
 
 use std::cell::RefCell;
@@ -7,9 +8,10 @@ use std::rc::Rc;
 use tiny::*;
 
 use super::*;
+use crate::backend::Wanted;
 use crate::experts::{self as tiers, Catalog, Usage};
 use crate::formats::Format;
-use crate::plan::KvFormat;
+use crate::plan::{DECODE_ROWS, KvFormat};
 use crate::util::allocations_during;
 
 const TOKENS: usize = 50;
@@ -28,15 +30,29 @@ const RESIDENT: Setup =
 const STREAMED: Setup = Setup { cache_bytes: 0, ..RESIDENT };
 
 fn load(model: &Tiny, setup: Setup) -> Cpu {
-    let Setup { attend, threads, batch, cache_bytes, faults } = setup;
-    let plan = model.plan(attend);
+    let shape = StateShape::single(TOKENS.max(setup.batch), setup.batch, KvFormat::F16);
+    load_shape(model, model.plan(setup.attend), shape, setup)
+}
+
+/// Slot 0 has the first pages.
+fn load_shape(model: &Tiny, plan: Arc<Plan>, shape: StateShape, setup: Setup) -> Cpu {
+    let Setup { threads, cache_bytes, faults, .. } = setup;
     let catalog = Catalog::new(&plan.banks);
     let usage = Arc::new(Usage::new(&catalog));
     let options =
         tiers::Options { cache_bytes, faults: faults.parse().unwrap(), ..Default::default() };
     let store = Store::new(catalog, model.gguf.shards(), options, usage).unwrap();
-    let shape = StateShape::single(TOKENS.max(batch), batch, KvFormat::F16);
-    Cpu::new(&model.gguf, plan, store, Options { shape, threads, profile: false }).unwrap()
+    let options = Options { shape, threads, profile: false };
+    let mut cpu = Cpu::new(&model.gguf, plan, store, options).unwrap();
+    cpu.set_pages(SlotId(0), &Vec::from_iter((0..shape.context_pages() as u32).map(PageId)));
+    cpu
+}
+
+/// A step of slot 0 alone.
+fn run(cpu: &mut Cpu, tokens: &[u32], position: usize, wanted: Wanted) -> Result<()> {
+    let phase = if tokens.len() > DECODE_ROWS { Phase::Prefill } else { Phase::Decode };
+    let spans = &[Span { slot: SlotId(0), position, rows: tokens.len(), wanted }];
+    cpu.run(Step { phase, tokens, spans })
 }
 
 fn tokens() -> [u32; TOKENS] {
@@ -44,9 +60,13 @@ fn tokens() -> [u32; TOKENS] {
 }
 
 fn all_logits(cpu: &mut Cpu, batch: usize) -> Vec<Vec<f32>> {
+    logits_of(cpu, &tokens(), batch)
+}
+
+fn logits_of(cpu: &mut Cpu, tokens: &[u32], batch: usize) -> Vec<Vec<f32>> {
     let mut logits = Vec::new();
-    for tokens in tokens().chunks(batch) {
-        cpu.run(Step { tokens, position: logits.len(), wanted: Wanted::All }).unwrap();
+    for tokens in tokens.chunks(batch) {
+        run(cpu, tokens, logits.len(), Wanted::All).unwrap();
         logits.extend((0..tokens.len()).map(|row| cpu.logits(row).unwrap().to_vec()));
     }
     logits
@@ -86,7 +106,7 @@ fn a_step_of_more_rows_than_a_task_takes_gives_every_row_its_bits() {
     let (model, tokens) = (Tiny::new("long", Format::F16), [tokens(); 6].concat());
     let mut cpu =
         load(&model, Setup { attend: false, threads: 2, batch: tokens.len(), ..RESIDENT });
-    cpu.run(Step { tokens: &tokens, position: 0, wanted: Wanted::All }).unwrap();
+    run(&mut cpu, &tokens, 0, Wanted::All).unwrap();
     let [first, last] = [0, 5].map(|lap| {
         let rows = lap * TOKENS..(lap + 1) * TOKENS;
         rows.map(|row| cpu.logits(row).unwrap().to_vec()).collect::<Vec<_>>()
@@ -98,14 +118,14 @@ fn a_step_of_more_rows_than_a_task_takes_gives_every_row_its_bits() {
 fn skipping_unwanted_rows_leaves_the_last_logits_as_they_were() {
     let (model, tokens) = (Tiny::new("unwanted", Format::Q8_0), tokens());
     let mut cpu = load(&model, STREAMED);
-    cpu.run(Step { tokens: &tokens[..33], position: 0, wanted: Wanted::None }).unwrap();
-    cpu.run(Step { tokens: &tokens[33..], position: 33, wanted: Wanted::Last }).unwrap();
+    run(&mut cpu, &tokens[..33], 0, Wanted::None).unwrap();
+    run(&mut cpu, &tokens[33..], 33, Wanted::Last).unwrap();
     let last = cpu.logits(16).unwrap().to_vec();
     assert_eq!(last, all_logits(&mut cpu, TOKENS)[TOKENS - 1]);
 }
 
 #[test]
-fn a_bulk_prefill_reads_each_expert_once_through_the_smallest_cache() {
+fn a_prefill_reads_each_expert_once_through_the_smallest_cache() {
     let model = Tiny::new("once", Format::Q8_0);
     let mut cpu = load(&model, STREAMED);
     all_logits(&mut cpu, TOKENS);
@@ -118,7 +138,7 @@ fn a_bulk_prefill_reads_each_expert_once_through_the_smallest_cache() {
 fn a_step_whose_read_failed_can_be_run_again() {
     let model = Tiny::new("failed", Format::Q8_0);
     let mut cpu = load(&model, Setup { faults: "fail=5", ..STREAMED });
-    assert!(cpu.run(Step { tokens: &tokens(), position: 0, wanted: Wanted::All }).is_err());
+    assert!(run(&mut cpu, &tokens(), 0, Wanted::All).is_err());
     assert!(all_logits(&mut cpu, TOKENS) == all_logits(&mut load(&model, RESIDENT), TOKENS));
 }
 
@@ -128,8 +148,7 @@ fn decoding_allocates_nothing() {
     let allocations = |mut cpu: Cpu| {
         allocations_during(|| {
             for (position, rows) in [(0, 1), (1, DECODE_ROWS), (17, 1)] {
-                cpu.run(Step { tokens: &tokens()[..rows], position, wanted: Wanted::Last })
-                    .unwrap();
+                run(&mut cpu, &tokens()[..rows], position, Wanted::Last).unwrap();
                 cpu.best(rows - 1, VOCABULARY, &mut [(0, 0.0); 3]).unwrap();
             }
         })
@@ -150,7 +169,7 @@ fn the_observer_sees_each_input_of_each_product_once() {
         let key = format!("{tensor} {matrices}x{}", input.len());
         *shared.borrow_mut().entry(key).or_insert(0) += 1;
     }));
-    cpu.run(Step { tokens: &tokens()[..20], position: 0, wanted: Wanted::None }).unwrap();
+    run(&mut cpu, &tokens()[..20], 0, Wanted::None).unwrap();
     let rows = 20 * LAYERS;
     let want = [("down 8x96", TOP_K), ("gate_up 8x64", TOP_K), ("mix 2x32", 2), ("router 1x64", 1)];
     assert_eq!(counts.take(), want.map(|(key, each)| (key.to_owned(), each * rows)).into());
