@@ -35,7 +35,8 @@ pub use forecast::{Forecast, share_of_hottest};
 pub use generate::{Event, Finish, Outcome, Request, Token};
 pub use limits::{Channel, Limits, Traffic, speed_limit};
 pub use model::Model;
-pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options};
+#[allow(unused_imports, reason = "no command runs many sequences yet")]
+pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options, Parallel};
 pub use placement::Placement;
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};

@@ -17,6 +17,17 @@ pub enum ContextSize {
     AtMost(usize),
 }
 
+/// How many sequences may run at once. Fewer do where memory is short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code, reason = "no command runs many sequences yet")]
+pub enum Parallel {
+    AtMost(usize),
+    /// What suits a server, by where the experts are.
+    Server,
+    /// What suits a batch job, in which no request is urgent.
+    Batch,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gpu {
     /// The best one, or the CPU if there is none.
@@ -36,6 +47,8 @@ pub struct Device {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub context: ContextSize,
+    #[allow(dead_code, reason = "no command runs many sequences yet")]
+    pub parallel: Parallel,
     /// The prefill chunk.
     pub batch: Option<usize>,
     pub kv: KvFormat,
@@ -87,6 +100,7 @@ impl Options {
     pub fn new(context: ContextSize) -> Self {
         Self {
             context,
+            parallel: Parallel::AtMost(1),
             batch: None,
             kv: KvFormat::F16,
             qat: true,
