@@ -5,7 +5,8 @@
 
 #include "args/rows.h"
 
-DEVICE float clamp(float x, float low, float high) { return fminf(fmaxf(x, low), high); }
+// NaN stays, so that damage shows in the logits.
+DEVICE float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
 DEVICE float portable_exp(float x) {
     constexpr float ROUNDER = 12582912.0f;
@@ -32,10 +33,10 @@ DEVICE float activate(const GatedUnit& unit, float gate, float up) {
     case UNIT_GEGLU:
         return gate * sigmoid(gate * fmaf(gate * gate, 0.071354814f, 1.5957692f)) * up;
     case UNIT_CLAMP_GLU:
-        gate = fminf(gate, 7.0f);
+        gate = clamp(gate, -INFINITY, 7.0f);
         return gate * sigmoid(1.702f * gate) * (clamp(up, -7.0f, 7.0f) + 1.0f);
     case UNIT_LIMITED_SWIGLU:
-        gate = fminf(gate, unit.gate_bound);
+        gate = clamp(gate, -INFINITY, unit.gate_bound);
         return gate * sigmoid(gate) * clamp(up, -unit.up_bound, unit.up_bound);
     case UNIT_SITU:
         if (unit.up_bound > 0.0f) up = soft_bound(up, unit.up_bound);

@@ -3,13 +3,10 @@
 #include "attention.cuh"
 
 // A block has up to eight heads of one row. Four threads share a key, and sixteen a head's values.
-KERNEL(plain_attention, AttentionArgs, 128, 4) {
+DEVICE void attend(const AttentionArgs& a, const Work& w) {
     constexpr int HEADS = PLAIN_ATTENTION_HEADS, KEYS = PLAIN_ATTENTION_KEYS;
     constexpr int RUNS = PLAIN_ATTENTION_VALUES / (16 * 8);
     __shared__ float scores[HEADS][KEYS];
-    if (!begin(a.control)) return;
-    const Work w = find_work(a);
-    if (w.keys.first >= w.keys.end) return;
 
     float* queries = reinterpret_cast<float*>(shared_memory());
     for (int i = threadIdx.x; i < w.queries * a.key_width; i += blockDim.x) {
@@ -63,7 +60,7 @@ KERNEL(plain_attention, AttentionArgs, 128, 4) {
     }
 
     if (head >= w.queries) return;
-    const Result result = place_result(a, w.query(head), top, weight, lane == 0);
+    const Result result = place_result(a, w, w.query(head), top, weight, lane == 0);
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
         const int c = 8 * (lane + 16 * run);
@@ -71,6 +68,10 @@ KERNEL(plain_attention, AttentionArgs, 128, 4) {
         store4(result.sums + c, times(sums[run].low, splat(result.factor)));
         store4(result.sums + c + 4, times(sums[run].high, splat(result.factor)));
     }
+}
+
+KERNEL(plain_attention, AttentionArgs, 128, 4) {
+    if (begin(a.control)) each_split(a, [&](const Work& w) { return attend(a, w), true; });
 }
 
 // Grid: rows by runs of 128 output channels. Each warp sums every eighth split.
@@ -83,7 +84,7 @@ KERNEL(merge_attention, AttentionArgs, 256, 1) {
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, channel = 4 * (blockIdx.y * WARP + lane);
     const int head = min(channel / a.value_width, a.heads - 1);
     const size_t first_part = (size_t(blockIdx.x) * a.heads + head) * a.splits;
-    const Span keys = list_keys(a, blockIdx.x, head / (a.heads / a.kv_heads)).visible;
+    const Span keys = list_keys(a, row_at(a.control, blockIdx.x), head / (a.heads / a.kv_heads)).visible;
     const int splits = ceil_div(keys.end - tile_start(a, keys.first), split_keys(a, keys));
     const float* const sums = a.partial_sums + first_part * a.value_width + channel % a.value_width;
     if (!await_inputs(a.control)) return;

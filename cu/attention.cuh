@@ -11,9 +11,11 @@ struct Span {
     int first, end;
 };
 
-DEVICE Span visible_positions(const AttentionArgs& a, int position) {
-    return {a.window ? max(0, position + 1 - a.window) : 0, a.whole_step ? *a.control.position + a.rows : position + 1};
+DEVICE Span visible_positions(const AttentionArgs& a, const Row& row, int position) {
+    return {a.window ? max(0, position + 1 - a.window) : 0, a.whole_step ? row.span_end : position + 1};
 }
+
+DEVICE bool is_dense(const AttentionArgs& a) { return !a.pooled.stride && !a.picks.data; }
 
 // The keys of one row and key head. In dense attention a key's number is its position. In sparse
 // attention they count from 0: first the window, then the pooled or picked rows.
@@ -23,15 +25,15 @@ struct KeyList {
     const float* picks;  // Null where every row is listed.
 };
 
-DEVICE KeyList list_keys(const AttentionArgs& a, int row, int kv_head) {
-    const Span positions = visible_positions(a, *a.control.position + row);
-    if (!a.pooled && !a.picks.data) return {positions, 0, INT32_MAX, nullptr};
-    const int window_keys = a.pooled ? positions.end - positions.first : 0;
-    int listed = positions.end / a.stride;
+DEVICE KeyList list_keys(const AttentionArgs& a, const Row& row, int kv_head) {
+    const Span positions = visible_positions(a, row, row.position);
+    if (is_dense(a)) return {positions, 0, INT32_MAX, nullptr};
+    const int window_keys = a.pooled.stride ? positions.end - positions.first : 0;
+    int listed = positions.end / max(a.pooled.stride, 1);
     const float* picks = nullptr;
     if (a.picks.data && narrows(a.picks, listed)) {
         const int top = a.picks.top, run = a.picks.run;
-        picks = pick_list(a.picks, row, kv_head % a.picks.lists);
+        picks = pick_list(a.picks, row.index, kv_head % a.picks.lists);
         listed = run == 1 ? top : (top - 1) * run + min(run, listed - int(picks[top - 1]) * run);
     }
     return {{0, window_keys + listed}, positions.first, window_keys, picks};
@@ -51,9 +53,9 @@ struct Query {
 };
 
 struct Work {
-    int kv_head, slice, group;
+    int kv_head, slice, group, split;
     int first_query, queries;
-    int position;  // Of the step's first row.
+    Row first_row;  // The others follow it in its span.
     KeyList list;  // The first query's.
     Span visible;  // To any of the queries.
     Span keys;     // This split's, from the start of a tile.
@@ -67,22 +69,30 @@ struct Work {
     // The nearest key that certainly has been written, for those that will be masked.
     DEVICE int clamped(int key) const { return min(max(key, visible.first), visible.end - 1); }
 
+    DEVICE int position(Query q) const { return first_row.position + q.row - first_row.index; }
+
     DEVICE Span seen_by(const AttentionArgs& a, int i) const {
-        return a.tiles_per_row ? visible : visible_positions(a, position + query(i).row);
+        return a.tiles_per_row ? visible : visible_positions(a, first_row, position(query(i)));
     }
 
     // Where a key, or its value, is.
     DEVICE uint8_t* row(const AttentionArgs& a, const Cache& cache, int key) const {
         int listed = clamped(key) - list.window_keys;
-        if (listed < 0) return cache_row(cache, list.window_start + clamped(key));
+        if (listed < 0) return cache_row(cache, first_row, list.window_start + clamped(key));
         const int run = a.picks.run;
         if (list.picks) listed = run == 1 ? int(list.picks[listed]) : int(list.picks[listed / run]) * run + listed % run;
-        return (a.pooled ? a.pooled : cache.data) + size_t(listed) * cache.row_bytes;
+        return a.pooled.stride ? cache_row(a.pooled, first_row, listed) : cache_row(cache, first_row, listed);
+    }
+
+    // Whether a tile's keys, from `first` on, are all visible and lie one after another in a page.
+    DEVICE bool is_contiguous(const AttentionArgs& a, const Cache& cache, int first, int count) const {
+        return is_dense(a) && cache.page_tables && first >= visible.first && first + count <= visible.end;
     }
 };
 
-DEVICE Work find_work(const AttentionArgs& a) {
+DEVICE Work find_work(const AttentionArgs& a, int split) {
     Work w;
+    w.split = split;
     w.group = a.heads / a.kv_heads;
     w.kv_head = blockIdx.y % a.kv_heads;
     w.slice = blockIdx.y / a.kv_heads;
@@ -96,13 +106,25 @@ DEVICE Work find_work(const AttentionArgs& a) {
         w.first_query = tile * a.tile_queries;
         w.queries = min(a.tile_queries, a.rows * w.group - w.first_query);
     }
-    w.position = *a.control.position;
-    w.list = list_keys(a, w.query(0).row, w.kv_head);
+    w.first_row = row_at(a.control, w.query(0).row);
+    w.list = list_keys(a, w.first_row, w.kv_head);
     const int later_rows = a.whole_step ? 0 : w.query(w.queries - 1).row - w.query(0).row;
     w.visible = {w.list.visible.first, w.list.visible.end + later_rows};
-    const int length = split_keys(a, w.visible), first = tile_start(a, w.visible.first) + blockIdx.z * length;
+    const int length = split_keys(a, w.visible), first = tile_start(a, w.visible.first) + split * length;
     w.keys = {first, min(first + length, w.visible.end)};
     return w;
+}
+
+// Calls `attend` with the work of each of the block's splits that has keys, while it returns true.
+// The splits are the same for any number of rows, but with many rows a block takes several.
+template <class Attend> DEVICE void each_split(const AttentionArgs& a, Attend attend) {
+#pragma unroll 1
+    for (int split = blockIdx.z;;) {
+        const Work w = find_work(a, split);
+        if (w.keys.first >= w.keys.end || !attend(w) || w.keys.end == w.visible.end) return;
+        if ((split += gridDim.z) >= a.splits) return;
+        __syncthreads();
+    }
 }
 
 DEVICE const float* query_values(const AttentionArgs& a, Query q) {
@@ -110,7 +132,7 @@ DEVICE const float* query_values(const AttentionArgs& a, Query q) {
 }
 
 DEVICE float distance_bias(const AttentionArgs& a, const Work& w, Query q, int key) {
-    const unsigned distance = w.position + q.row - key;
+    const unsigned distance = w.position(q) - key;
     return distance < a.extent ? a.by_distance[(size_t(q.row) * a.heads + q.head) * a.extent + distance] : 0.0f;
 }
 
@@ -141,10 +163,10 @@ struct Result {
 };
 
 // One of the threads that hold a query is its `leader`.
-DEVICE Result place_result(const AttentionArgs& a, Query q, float top, float weight, bool leader) {
+DEVICE Result place_result(const AttentionArgs& a, const Work& w, Query q, float top, float weight, bool leader) {
     const size_t index = size_t(q.row) * a.heads + q.head;
     if (!a.partial_sums) return {a.out.floats + index * a.value_width, normalizer(a, q.head, top, weight)};
-    const size_t part = index * a.splits + blockIdx.z;
+    const size_t part = index * a.splits + w.split;
     if (leader) reinterpret_cast<float2*>(a.partial_weights)[part] = make_float2(top, weight);
     return {a.partial_sums + part * a.value_width, 1.0f};
 }

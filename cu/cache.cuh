@@ -5,8 +5,16 @@
 
 #include "args/attention.h"
 
-DEVICE uint8_t* cache_row(const Cache& cache, int position) {
-    return cache.data + size_t(position < cache.rows ? position : position % cache.rows) * cache.row_bytes;
+// One of the rows that `viewer`'s sequence has in the cache.
+DEVICE uint8_t* cache_row(const Cache& cache, const Row& viewer, unsigned index) {
+    if (cache.page_tables) {
+        // A row lies in the page of the last position that it stands for.
+        const unsigned position = (index + 1) * cache.stride - 1, within = position % PAGE_POSITIONS;
+        const int page = cache.page_tables[viewer.slot * cache.table_pages + position / PAGE_POSITIONS];
+        return block_at(cache.blocks, page) + (cache.stride == 1 ? within : within / cache.stride) * cache.row_bytes;
+    }
+    if (cache.staged && index >= viewer.span_start) return cache.staged + ptrdiff_t(viewer.index_of(index)) * cache.row_bytes;
+    return block_at(cache.blocks, viewer.slot) + size_t(index % cache.ring_rows) * cache.row_bytes;
 }
 
 // Whether so many visible rows leave anything to choose.
@@ -18,7 +26,8 @@ DEVICE uint16_t* row_scales(const Cache& cache, uint8_t* row) {
     return reinterpret_cast<uint16_t*>(row + (cache.format == KV_Q4 ? cache.width / 2 : cache.width));
 }
 
-DEVICE float saturate_half(float x) { return fminf(fmaxf(x, -65504.0f), 65504.0f); }
+// NaN stays, so that damage shows in the logits.
+DEVICE float saturate_half(float x) { return fabsf(x) > 65504.0f ? copysignf(65504.0f, x) : x; }
 
 DEVICE uint4 to_halves(const Eight& x) {
     const auto pair = [](float low, float high) { return pack_halves(saturate_half(low), saturate_half(high)); };
@@ -47,7 +56,7 @@ DEVICE void store_cached(const Cache& cache, uint8_t* row, int channel, float x,
     const float largest = lanes_max(fabsf(x));
     const float extreme = shuffle(x, max(__ffs(votes(fabsf(x) == largest)) - 1, 0));
     const float exact = cache.format == KV_Q4 ? extreme / -8.0f : largest / (cache.format == KV_Q8 ? 127.0f : 448.0f);
-    const uint16_t scale_bits = float_to_half(saturate_half(exact));
+    const uint16_t scale_bits = float_to_half(votes(x != x) ? NAN : saturate_half(exact));
     const float scale = half_to_float(scale_bits), scaled = scale == 0.0f ? 0.0f : x / scale;
     if (channel % 32 == 0) row_scales(cache, row)[channel / 32] = scale_bits;
     if (cache.format == KV_Q4) {

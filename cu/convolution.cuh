@@ -5,10 +5,10 @@
 
 #include "args/convolution.h"
 
-DEVICE float4 filtered(const Filter& f, int position, int row, int c) {
+DEVICE float4 filtered(const Filter& f, const Row& row, int c) {
     const int n = f.length;
     const float* taps = f.taps + size_t(c) * n;
-    const auto input = [&](int tap) { return input_at(f.input, position, row + 1 - n + tap, c); };
+    const auto input = [&](int tap) { return input_at(f.input, row, n - 1 - tap, c); };
     // Every published model has four taps, which come in one load.
     if (n == 4) {
         const float4 x0 = input(0), x1 = input(1), x2 = input(2), x3 = input(3);
@@ -24,8 +24,8 @@ DEVICE float4 filtered(const Filter& f, int position, int row, int c) {
     return sum;
 }
 
-// What a step's first row will need besides its input.
-DEVICE void prefetch_filter(const Filter& f, int position, int c) {
+// What a span's first row will need besides its input.
+DEVICE void prefetch_filter(const Filter& f, const Row& row, int c) {
     prefetch(f.taps + size_t(c) * f.length);
-    for (int back = 1; back < f.length && back <= position; back++) prefetch(history_row(f.input, position - back) + c);
+    for (int back = 1; back < f.length && back <= row.position; back++) prefetch(history_row(f.input, row, row.position - back) + c);
 }

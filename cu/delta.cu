@@ -3,17 +3,21 @@
 
 #include "delta.cuh"
 
-#include "args/matmul.h"
+DEVICE int span_rows(const Row& row) { return row.span_end - row.span_start; }
+
+// A decode kernel has a block for each head of each row, and that of a span's first row works.
+DEVICE bool leads_span(const Row& row) { return row.position == row.span_start && !row.is_idle(); }
 
 // Copies what the recurrence needs of a head's tokens to the journal, or back. A warp takes a row.
-template <bool TO_JOURNAL> DEVICE void copy_entries(const DeltaArgs& a, int head, Token* tokens) {
+template <bool TO_JOURNAL> DEVICE void copy_entries(const DeltaArgs& a, const Row& first, int head, Token* tokens) {
+    float* const journal = reinterpret_cast<float*>(block_at(a.matrices, first.slot)) + size_t(a.heads) * a.width * a.width;
     const int c = lane_channel();
     const auto copy = [](float* entry, float* token, bool present) {
         if (!TO_JOURNAL) store4(token, present ? load4(entry) : splat(0.0f));
         if (TO_JOURNAL && present) store4(entry, load4(token));
     };
-    for (int row = threadIdx.x / WARP; row < a.rows; row += blockDim.x / WARP) {
-        float* entry = a.journal + size_t(head * MAX_DECODE_ROWS + row) * a.entry_floats;
+    for (int row = threadIdx.x / WARP; row < span_rows(first); row += blockDim.x / WARP) {
+        float* entry = journal + size_t(head * SPAN_ROWS + row) * a.entry_floats;
         Token& token = tokens[row];
         copy(entry + c, token.inputs[KEY] + c, c < a.width);
         copy(entry + a.width + c, token.inputs[VALUE] + c, c < a.width);
@@ -23,19 +27,21 @@ template <bool TO_JOURNAL> DEVICE void copy_entries(const DeltaArgs& a, int head
     __syncthreads();
 }
 
-// A block for each value head. Everything that the step reads is loaded before the recurrence, a
+// Grid: value heads by rows. Everything that the step reads is loaded before the recurrence, a
 // warp for each role, so that a single row waits for memory once.
 template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
-    __shared__ Token tokens[MAX_DECODE_ROWS];
-    __shared__ float4 factors[MAX_DECODE_ROWS][WARP];
+    __shared__ Token tokens[SPAN_ROWS];
+    __shared__ float4 factors[SPAN_ROWS][WARP];
     const int head = blockIdx.x, warp = threadIdx.x / WARP, warps = blockDim.x / WARP, c = lane_channel();
     const int key_head = head % a.key_heads;
     const auto head_for = [&](int role) { return role == VALUE ? head : key_head; };
     release_next_kernel();
-    const int position = *a.control.position, tentative = *a.tentative;
+    const Row first = row_at(a.control, blockIdx.y);
+    if (!leads_span(first)) return await_previous(a.control);
+    const int rows = span_rows(first), tentative = first.flags & ROW_TENTATIVE;
     // The matrix was last written in another step, so it can come early.
-    Share share(a, head, 0);
-    if (c < a.width && warp < RATES) prefetch_filter(a.inputs[warp], position, head_for(warp) * a.width + c);
+    Share share(a, first, head, 0);
+    if (c < a.width && warp < RATES) prefetch_filter(a.inputs[warp], first, head_for(warp) * a.width + c);
     if (c < a.width && warp == RATES) {
         prefetch(a.decay_scales + head);
         prefetch(a.decay_biases + (BY_CHANNEL ? head * a.width + c : head));
@@ -43,26 +49,28 @@ template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
     }
     if (!await_inputs(a.control)) return;
 
-    for (int task = warp; task < ROLES * a.rows; task += warps) {
-        const int row = task / ROLES, role = task % ROLES, own = head_for(role);
-        Token& token = tokens[row];
+    for (int task = warp; task < ROLES * rows; task += warps) {
+        const int i = task / ROLES, role = task % ROLES, own = head_for(role);
+        Row row = first;
+        row.position += i, row.index += i;
+        Token& token = tokens[i];
         if (role == GATES) {
-            factors[row][c / 4] = output_factors(a, row, head);
+            factors[i][c / 4] = output_factors(a, row.index, head);
         } else if (role == RATES) {
             if (c >= a.width) store4(token.decays + c, splat(0.0f));
-            find_rates(a, row, head, &token.rates, token.decays);
+            find_rates(a, row.index, head, &token.rates, token.decays);
         } else {
-            store4(token.inputs[role] + c, head_input(a, role, position, row, own));
-            if (own == head && c < a.width) remember_input(a.inputs[role].input, position, row, head * a.width + c);
+            store4(token.inputs[role] + c, head_input(a, role, row, own));
+            if (own == head && c < a.width) remember_input(a.inputs[role].input, row, head * a.width + c);
         }
     }
     __syncthreads();
-    if (tentative) copy_entries<true>(a, head, tokens);
+    if (tentative) copy_entries<true>(a, first, head, tokens);
     // An output replaces the value that only its own lanes have read.
-    for (int row = 0; row < a.rows; row++) share.emit(share.advance<BY_CHANNEL>(tokens[row]), tokens[row].inputs[VALUE]);
+    for (int i = 0; i < rows; i++) share.emit(share.advance<BY_CHANNEL>(tokens[i]), tokens[i].inputs[VALUE]);
     __syncthreads();
-    for (int row = warp; row < a.rows; row += warps) {
-        finish_head(a, row, head, load4(tokens[row].inputs[VALUE] + c), factors[row][c / 4]);
+    for (int i = warp; i < rows; i += warps) {
+        finish_head(a, first.index + i, head, load4(tokens[i].inputs[VALUE] + c), factors[i][c / 4]);
     }
     if (!tentative) share.store();
 }
@@ -70,13 +78,16 @@ template <bool BY_CHANNEL> DEVICE void step(const DeltaArgs& a) {
 KERNEL(delta_step, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { step<false>(a); }
 KERNEL(delta_step_by_channel, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { step<true>(a); }
 
-// A block for each value head. It reads only what an earlier step left, so layers overlap.
+// Grid: value heads by spans, each given as one row that ends where the kept rows do.
+// It reads only what an earlier step left, so layers overlap.
 template <bool BY_CHANNEL> DEVICE void replay(const DeltaArgs& a) {
-    __shared__ Token tokens[MAX_DECODE_ROWS];
+    __shared__ Token tokens[SPAN_ROWS];
     release_next_kernel();
-    Share share(a, blockIdx.x, 0);
-    copy_entries<false>(a, blockIdx.x, tokens);
-    for (int row = 0; row < a.rows; row++) share.update<BY_CHANNEL>(tokens[row]);
+    const Row first = row_at(a.control, blockIdx.y);
+    if (first.is_idle()) return await_previous(a.control);
+    Share share(a, first, blockIdx.x, 0);
+    copy_entries<false>(a, first, blockIdx.x, tokens);
+    for (int row = 0; row < span_rows(first); row++) share.update<BY_CHANNEL>(tokens[row]);
     if (await_inputs(a.control)) share.store();
 }
 
@@ -94,7 +105,7 @@ KERNEL(delta_prepare, DeltaArgs, DELTA_WARPS * WARP, 4) {
     const int row = blockIdx.x, index = blockIdx.y * DELTA_WARPS + threadIdx.x / WARP;
     const int role = min(index / a.key_heads, int(VALUE)), head = index - role * a.key_heads;
     if (!begin(a.control) || head >= a.heads) return;
-    const float4 x = head_input(a, role, *a.control.position, row, head);
+    const float4 x = head_input(a, role, row_at(a.control, row), head);
     if (lane_channel() < a.width) store4(prepared(a, role, row, head) + lane_channel(), x);
     const size_t at = size_t(row) * a.heads + head;
     if (role == VALUE) find_rates(a, row, head, a.rates + at, a.decays + at * a.width);
@@ -128,7 +139,7 @@ template <bool BY_CHANNEL> DEVICE void scan(const DeltaArgs& a) {
     };
 
     fetch(0);
-    Share share(a, head, blockIdx.x * DELTA_SCAN_CHANNELS);
+    Share share(a, row_at(a.control, 0), head, blockIdx.x * DELTA_SCAN_CHANNELS);
     for (int first = 0; first < a.rows; first += CHUNK) {
         wait_for_copies<0>();
         __syncthreads();

@@ -22,9 +22,9 @@ DEVICE float total(float4 x) { return (x.x + x.y) + (x.z + x.w); }
 DEVICE int lane_channel() { return 4 * (threadIdx.x % WARP); }
 
 // A query, key or value. `head` counts that role's heads.
-DEVICE float4 head_input(const DeltaArgs& a, int role, int position, int row, int head) {
+DEVICE float4 head_input(const DeltaArgs& a, int role, const Row& row, int head) {
     const int c = lane_channel();
-    float4 x = c < a.width ? filtered(a.inputs[role], position, row, head * a.width + c) : splat(0.0f);
+    float4 x = c < a.width ? filtered(a.inputs[role], row, head * a.width + c) : splat(0.0f);
     x = map4(x, [](float x) { return x * sigmoid(x); });
     if (role == VALUE) return x;
     const float squares = lanes_sum(total(times(x, x))) + a.eps;
@@ -93,10 +93,12 @@ struct Share {
         }
     }
 
-    // The block's value channels start at `first`.
-    DEVICE Share(const DeltaArgs& a, int head, int first) : width(a.width), channel(first + threadIdx.x / LANES * 2) {
-        home = a.matrices + (size_t(head) * width + channel) * width;
-        each([&](int i, int quad) { m[i][quad] = key(quad) < width ? load4(home + i * width + key(quad)) : splat(0.0f); });
+    // The block's value channels start at `first`. A sequence starts from zeros.
+    DEVICE Share(const DeltaArgs& a, const Row& row, int head, int first) : width(a.width), channel(first + threadIdx.x / LANES * 2) {
+        home = reinterpret_cast<float*>(block_at(a.matrices, row.slot)) + (size_t(head) * width + channel) * width;
+        each([&](int i, int quad) {
+            m[i][quad] = key(quad) < width && row.span_start > 0 ? load4(home + i * width + key(quad)) : splat(0.0f);
+        });
     }
 
     DEVICE void store() const {

@@ -1,6 +1,7 @@
 // What every kernel file starts from.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 // The few things that need PTX have host twins, so that kernels can be tested without a GPU.
@@ -45,6 +46,23 @@ template <bool MAX> DEVICE float block_reduce(float x) {
 DEVICE float block_sum(float x) { return block_reduce<false>(x); }
 DEVICE float block_max(float x) { return block_reduce<true>(x); }
 
+DEVICE uint8_t* block_at(const Blocks& blocks, int id) { return blocks.first + id * blocks.stride; }
+
+// A row of a launch, from which the other positions of its sequence are found.
+struct Row : RowInfo {
+    int index;
+
+    DEVICE bool is_idle() const { return flags & ROW_IDLE; }
+
+    // The row of the launch that has this position of the same span.
+    DEVICE int index_of(int other_position) const { return index + other_position - position; }
+};
+
+DEVICE Row row_at(const Control& control, int index) {
+    const int4 words = reinterpret_cast<const int4*>(control.rows)[index];
+    return {{words.x, words.y, words.z, uint16_t(words.w), uint16_t(words.w >> 16)}, index};
+}
+
 DEVICE bool is_halted(const Control& control) { return control.halt && *control.halt; }
 
 DEVICE void await_previous(const Control& control) {
@@ -53,7 +71,7 @@ DEVICE void await_previous(const Control& control) {
 }
 
 // A kernel may start before the one ahead of it ends, and until it calls this it may read only
-// weights and the position. False means that the step was halted, and the kernel must write nothing.
+// weights, rows and page tables. False means that the step was halted, and the kernel must write nothing.
 DEVICE bool await_inputs(const Control& control) {
     await_previous(control);
     return !is_halted(control);

@@ -10,7 +10,7 @@ KERNEL(tabulate_distances, DistanceArgs, DISTANCE_THREADS, 1) {
     if (!begin(a.control)) return;
     const int heads = min(int(DISTANCE_HEADS), a.heads - int(blockIdx.y) * DISTANCE_HEADS);
     const size_t first_query = size_t(blockIdx.x) * a.heads + blockIdx.y * DISTANCE_HEADS;
-    const float seen = *a.control.position + blockIdx.x + 1;
+    const float seen = a.control.rows[blockIdx.x].position + 1;
     const float factor = 1.0f + a.rate * logf(fmaxf(seen / a.floor, 1.0f));
     const int distance = blockIdx.z * blockDim.x + threadIdx.x;
     for (int c = distance; c < heads * a.head_width; c += gridDim.z * blockDim.x) {

@@ -112,7 +112,7 @@ template <int SLICE, int KEYS> struct Softmax {
             const float total = lanes_sum(weight[r], 4);
             if (first_query + 8 * r >= w.queries) continue;
             const bool leader = threadIdx.x % 4 == 0 && slice == 0;
-            const Result result = place_result(a, w.query(first_query + 8 * r), top[r], total, leader);
+            const Result result = place_result(a, w, w.query(first_query + 8 * r), top[r], total, leader);
             float2* out = reinterpret_cast<float2*>(result.sums + slice * SLICE) + threadIdx.x % 4;
 #pragma unroll
             for (int n = 0; n < SLICE / 8; n++) {

@@ -10,19 +10,22 @@
 template <int KEYS>
 DEVICE void stage_tile(const AttentionArgs& a, const Work& w, uint8_t* tile, int stride, const Cache& cache, int first, int start, int width) {
     uint8_t* rows[KEYS / 16];
+    if (w.is_contiguous(a, cache, first, KEYS)) {
+        rows[0] = cache_row(cache, w.first_row, first + threadIdx.x / 8);
 #pragma unroll
-    for (int i = 0; i < KEYS / 16; i++) rows[i] = w.row(a, cache, first + threadIdx.x / 8 + 16 * i);
+        for (int i = 1; i < KEYS / 16; i++) rows[i] = rows[0] + 16 * i * cache.row_bytes;
+    } else {
+#pragma unroll
+        for (int i = 0; i < KEYS / 16; i++) rows[i] = w.row(a, cache, first + threadIdx.x / 8 + 16 * i);
+    }
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++) stage_row(tile + (threadIdx.x / 8 + 16 * i) * stride, cache, rows[i], start, width);
     commit_copies();
 }
 
 // SLICE is how many value channels a block sums, and KEYS how many positions it takes at a time.
-template <int SLICE, int KEYS> DEVICE void flash_attention(const AttentionArgs& a) {
+template <int SLICE, int KEYS> DEVICE void attend(const AttentionArgs& a, const Work& w) {
     constexpr int VALUE_STRIDE = 2 * SLICE + TILE_ROW_PADDING;
-    if (!begin(a.control)) return;
-    const Work w = find_work(a);
-    if (w.keys.first >= w.keys.end) return;
     const int lane = threadIdx.x % WARP, first_query = threadIdx.x / WARP * 16;
     const int key_stride = 2 * a.key_width + TILE_ROW_PADDING;
     uint8_t* const values = shared_memory();
@@ -73,6 +76,10 @@ template <int SLICE, int KEYS> DEVICE void flash_attention(const AttentionArgs& 
         }
     }
     softmax.store(a, w, w.slice);
+}
+
+template <int SLICE, int KEYS> DEVICE void flash_attention(const AttentionArgs& a) {
+    if (begin(a.control)) each_split(a, [&](const Work& w) { return attend<SLICE, KEYS>(a, w), true; });
 }
 
 KERNEL(flash_attention_64, AttentionArgs, 128, 3) { flash_attention<64, 64>(a); }

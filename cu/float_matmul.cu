@@ -127,7 +127,7 @@ template <class F> DEVICE void float_gemm(const MatmulArgs& a) {
 #define FLOAT_KERNELS(name)                                                                          \
     KERNEL(matvec_##name, MatmulArgs, MATVEC_WARPS * WARP, 6) { float_matvec<format_##name, 1>(a); } \
     KERNEL(matvec_rows_##name, MatmulArgs, MATVEC_WARPS * WARP, 4) {                                 \
-        float_matvec<format_##name, MAX_DECODE_ROWS>(a);                                             \
+        float_matvec<format_##name, DECODE_TILE_INPUTS>(a);                                             \
     }                                                                                                \
     KERNEL(plain_gemm_##name, MatmulArgs, 256, 1) { float_gemm<format_##name>(a); }
 

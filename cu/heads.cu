@@ -34,12 +34,15 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     const Transform t = a.items[item];
     // The angles need only the position, so they are ready before the input is.
     release_next_kernel();
-    const int position = *a.control.position + blockIdx.x;
+    const Row row = row_at(a.control, blockIdx.x);
+    const int position = row.position;
     float* const room = reinterpret_cast<float*>(shared_memory()) + warp * a.warp_floats;
     float2* const angles = reinterpret_cast<float2*>(room);
     if (t.weight && 32 * lane < t.body.width) prefetch(t.weight + 32 * lane);
     find_angles(angles, t, position + 1 - t.stride, lane);
-    if (!await_inputs(a.control) || idle || (position + 1) % t.stride != 0) return;
+    const bool writes = !idle && (t.out || !row.is_idle()) && (position + 1) % t.stride == 0;
+    uint8_t* const cached = writes && !t.out ? cache_row(t.cache, row, position / t.stride) : nullptr;
+    if (!await_inputs(a.control) || !writes) return;
 
     const size_t start = (size_t(blockIdx.x) * t.heads + index) * t.width;
     float* head = room + 2 * t.pairs;
@@ -70,9 +73,21 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     for (int c = lane; c - lane < t.width; c += WARP) {
         const float x = c < t.width ? head[c] : 0.0f;
         if (!t.out) {
-            store_cached(t.cache, cache_row(t.cache, position / t.stride), index * t.width + c, x, c < t.width);
+            store_cached(t.cache, cached, index * t.width + c, x, c < t.width);
         } else if (c < t.width) {
             t.out[start + c] = x;
         }
     }
+}
+
+// A block for each row.
+KERNEL(commit_staged, CommitArgs, 128, 1) {
+    if (!begin(a.control)) return;
+    const Row row = row_at(a.control, blockIdx.x);
+    if (row.span_end - row.position > a.cache.ring_rows) return;
+    Cache ring = a.cache;
+    ring.staged = nullptr;
+    const uint4* from = reinterpret_cast<const uint4*>(cache_row(a.cache, row, row.position));
+    uint4* to = reinterpret_cast<uint4*>(cache_row(ring, row, row.position));
+    for (int i = threadIdx.x; i < ring.row_bytes / 16; i += blockDim.x) to[i] = from[i];
 }

@@ -5,5 +5,5 @@
 KERNEL(remember, RememberArgs, 256, 1) {
     if (!begin(a.control)) return;
     const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-    if (c < a.history.x.width) remember_input(a.history, *a.control.position, a.first_row + blockIdx.x, c);
+    if (c < a.history.x.width) remember_input(a.history, row_at(a.control, blockIdx.x), c);
 }

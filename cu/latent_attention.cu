@@ -12,12 +12,9 @@
 constexpr int QUARTERS = 4, THREADS = LATENT_QUERIES / 16 * QUARTERS * WARP;
 static_assert(THREADS == 8 * LATENT_KEYS, "eight threads load each row of a tile");
 
-template <int WIDTH> DEVICE void latent_attention(const AttentionArgs& a) {
+template <int WIDTH> DEVICE void attend(const AttentionArgs& a, const Work& w) {
     constexpr int KEYS = LATENT_KEYS, SLICE = LATENT_VALUES / QUARTERS, STEPS = WIDTH / QUARTERS / 16;
     constexpr int STRIDE = 2 * WIDTH + TILE_ROW_PADDING;
-    if (!begin(a.control)) return;
-    const Work w = find_work(a);
-    if (w.keys.first >= w.keys.end) return;
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, quarter = warp % QUARTERS;
     const int own_key = threadIdx.x / 8, first_channel = quarter * WIDTH / QUARTERS;
     float* const parts = reinterpret_cast<float*>(shared_memory() + 2 * KEYS * STRIDE) + 4 * lane;
@@ -71,6 +68,10 @@ template <int WIDTH> DEVICE void latent_attention(const AttentionArgs& a) {
         softmax.add_values(scores, tile(first) + 2 * quarter * SLICE, STRIDE);
     }
     softmax.store(a, w, quarter);
+}
+
+template <int WIDTH> DEVICE void latent_attention(const AttentionArgs& a) {
+    if (begin(a.control)) each_split(a, [&](const Work& w) { return attend<WIDTH>(a, w), true; });
 }
 
 KERNEL(latent_attention_512, AttentionArgs, THREADS, 1) { latent_attention<512>(a); }

@@ -17,28 +17,30 @@ DEVICE Order load_order(const Order* order) {
 
 // Makes the jobs and the directory what they will be once the order is carried out.
 DEVICE void record(const FetchArgs& a, const Order& order) {
-    Job& job = a.jobs[order.job];
-    if (order.flags & ORDER_LANE) {
-        const int first = atomicAdd(&a.relay->lane_pair_count, job.count);
-        for (int i = 0; i < job.count; i++) a.relay->lane_pairs[first + i] = a.pairs[job.first + i];
-        job.count = 0;
-        return;
+    const auto own = a.relay->jobs[order.expert];
+    for (Job* job = a.jobs + own.first; job < a.jobs + own.first + own.count; job++) {
+        if (order.flags & ORDER_LANE) {
+            const int first = atomicAdd(&a.relay->lane_pair_count, job->count);
+            for (int i = 0; i < job->count; i++) a.relay->lane_pairs[first + i] = a.pairs[job->first + i];
+            job->count = 0;
+        } else {
+            point_at_slot(*job, a.layout, order.expert, order.target);
+        }
     }
-    point_at_slot(job, a.layout, order.expert, order.target);
     if (order.evicted >= 0) a.directory[order.evicted] = 0;
     if (order.flags & ORDER_CACHE) a.directory[a.first_expert + order.expert] = reinterpret_cast<uint64_t>(order.target);
 }
 
 // One warp polls the host, and passes its orders on through device memory.
 DEVICE void relay_orders(const FetchArgs& a, int misses) {
-    const uint32_t sequence = *a.sequence;
+    const uint32_t serial = a.header->serial;
     const uint64_t start = nanoseconds();
     int relayed = a.relay->executed, reason = 0;
     while (relayed < misses && !reason) {
         uint32_t progress = 0;
         if (threadIdx.x == 0) {
             const uint64_t answer = load_fresh(&a.mailbox->progress);
-            progress = answer >> 32 == sequence ? uint32_t(answer) : 0;
+            progress = answer >> 32 == serial ? uint32_t(answer) : 0;
             if (progress & PROGRESS_CLOSED) reason = HALT_DECLINED;
             else if (nanoseconds() - start > a.patience_ns) reason = HALT_TIMEOUT;
         }
@@ -121,9 +123,9 @@ KERNEL(collect_lane, FetchArgs, 1024, 1) {
     if (pairs == 0) return;
     __syncthreads();  // Every thread has passed the halt flag before one can set it.
     if (threadIdx.x == 0) {
-        const uint32_t sequence = *a.sequence;
+        const uint32_t serial = a.header->serial;
         const uint64_t start = nanoseconds();
-        while (arrived = load_fresh(&a.mailbox->lane_done) == sequence, !arrived && nanoseconds() - start <= a.patience_ns) {
+        while (arrived = load_fresh(&a.mailbox->lane_done) == serial, !arrived && nanoseconds() - start <= a.patience_ns) {
             pause_briefly();
         }
         if (!arrived) halt(a, HALT_TIMEOUT, a.relay->misses);

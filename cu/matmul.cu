@@ -10,7 +10,7 @@ KERNEL(PASTE(matvec_, FORMAT), MatmulArgs, MATVEC_WARPS * WARP, 8) { matvec<Form
 KERNEL(PASTE(matvec_few_, FORMAT), MatmulArgs, SHARING_WARPS * WARP, 3) { matvec<Format, FEW_INPUTS>(a); }
 
 KERNEL(PASTE(matvec_rows_, FORMAT), MatmulArgs, SHARING_WARPS * WARP, 3) {
-    matvec<Format, MAX_DECODE_ROWS>(a);
+    matvec<Format, DECODE_TILE_INPUTS>(a);
 }
 
 #if !HAS_TENSOR_CORES || defined(PULSAR_EMULATOR)

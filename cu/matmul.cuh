@@ -16,8 +16,8 @@ struct Inputs {
 
 DEVICE Inputs block_inputs(const MatmulArgs& a) {
     if (a.jobs) return {a.pairs, a.jobs[blockIdx.y].first, a.jobs[blockIdx.y].count, a.top_k};
-    const int first = blockIdx.y * TILE_INPUTS;
-    return {nullptr, first, min(a.inputs - first, int(TILE_INPUTS)), 0};
+    const int first = blockIdx.y * a.tile_inputs;
+    return {nullptr, first, min(a.inputs - first, a.tile_inputs), 0};
 }
 
 // A run of weight rows within one part and one diagonal block.

@@ -1,4 +1,4 @@
-// Quantized weights times up to 16 rows, on integer dot products.
+// Quantized weights times up to 16 rows a block, on integer dot products.
 //
 // Blocks are barely aligned, so each warp first copies its weight rows to shared memory in wide
 // loads. That needs no input, and so overlaps the kernel before. A row is summed in `lanes` strands,

@@ -18,18 +18,18 @@ struct Average {
 };
 
 // `row` ends a block.
-DEVICE float4 pooled(const Pooled& p, int position, int row, int c) {
+DEVICE float4 pooled(const Pooled& p, const Row& row, int c) {
     constexpr int AT_ONCE = 8;
     const int span = p.blocks * p.stride;
     Average x, y, z, w;
-    for (int first = max(0, span - 1 - position - row); first < span; first += AT_ONCE) {
+    for (int first = max(0, span - 1 - row.position); first < span; first += AT_ONCE) {
         float4 values[AT_ONCE], scores[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             const int term = min(first + i, span - 1), channel = term / p.stride * p.width + c;
             const float4 bias = load4(p.biases + term % p.stride * p.scores.x.width + channel);
-            values[i] = input_at(p.values, position, row + 1 - span + term, channel);
-            scores[i] = fma4(input_at(p.scores, position, row + 1 - span + term, channel), splat(1.0f), bias);
+            values[i] = input_at(p.values, row, span - 1 - term, channel);
+            scores[i] = fma4(input_at(p.scores, row, span - 1 - term, channel), splat(1.0f), bias);
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
@@ -46,14 +46,14 @@ DEVICE float4 pooled(const Pooled& p, int position, int row, int c) {
 // Grid: rows by runs of the inputs' channels by items.
 KERNEL(pool, PoolArgs, 256, 1) {
     const Pooled p = blockIdx.z == 0 ? a.items[0] : a.items[1];
-    const int row = blockIdx.x, c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
     if (!begin(a.control) || c >= p.values.x.width) return;
-    const int position = *a.control.position;
+    const Row row = row_at(a.control, blockIdx.x);
     if (c < p.width) {
-        const bool ends_block = (position + row + 1) % p.stride == 0;
-        store4(p.out + size_t(row) * p.width + c, ends_block ? pooled(p, position, row, c) : splat(0.0f));
+        const bool ends_block = (row.position + 1) % p.stride == 0;
+        store4(p.out + size_t(row.index) * p.width + c, ends_block ? pooled(p, row, c) : splat(0.0f));
     }
     if (!a.remembers) return;
-    remember_input(p.values, position, row, c);
-    remember_input(p.scores, position, row, c);
+    remember_input(p.values, row, c);
+    remember_input(p.scores, row, c);
 }

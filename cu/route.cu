@@ -1,7 +1,7 @@
 // Picks experts, a warp to a row, and in decode looks them up and posts them to the host.
 
 #include "activation.cuh"
-#include "mailbox.cuh"
+#include "post.cuh"
 
 // Integers that order as the floats do. NaN ranks last, so picks are valid whatever the weights hold.
 DEVICE int rank_key(float x) {
@@ -70,13 +70,17 @@ DEVICE float weigh_beside_shared(const RouteArgs& a, size_t row, float pick_logi
 }
 
 // Leaves a row's picks in `chosen` and in the output. A lane past the last expert repeats it.
-template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&biases)[N], int* chosen) {
+template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&biases)[N], uint16_t* chosen) {
     const int lane = threadIdx.x % WARP;
     const auto logit = [&](int expert) { return a.logits ? a.logits[row * a.experts + min(expert, a.experts - 1)] : 0.0f; };
     Keys<N> ranked;
     float scores[N];
 #pragma unroll
     for (int i = 0; i < N; i++) scores[i] = logit(ranked.expert(i));
+    bool damaged = false;
+#pragma unroll
+    for (float score : scores) damaged |= score != score;
+    damaged = votes(damaged);
 
     // Renormalizing cancels the softmax's denominator, so then the logits serve as scores.
     const bool raw = a.scoring == SCORING_SOFTMAX && a.normalize && !a.bias && !a.groups && !a.given;
@@ -126,61 +130,36 @@ template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&
     if (!mine) return;
     chosen[lane] = expert;
     a.picks[at] = expert;
-    a.picks[at + a.top_k] = weight * a.scale;
+    a.picks[at + a.top_k] = damaged ? NAN : weight * a.scale;
 }
 
-// Groups the pairs into a job for each distinct expert. Returns whether this thread's job missed.
-DEVICE bool make_jobs(const RouteArgs& a, const int* chosen, int pairs) {
-    const int pair = threadIdx.x;
-    if (pair >= pairs) return false;
-    const int expert = chosen[pair];
-    const uint8_t* slot = reinterpret_cast<const uint8_t*>(a.directory[expert]);
-    int first = 0, count = 0, before = 0;
-    for (int other = 0; other < pairs; other++) {
-        first += chosen[other] < expert;
-        count += chosen[other] == expert;
-        before += chosen[other] == expert && other < pair;
-    }
-    a.pairs[first + before] = pair;
-    Job job{{}, first, before == 0 ? count : 0};
-    point_at_slot(job, a.layout, expert, slot);
-    a.jobs[pair] = job;
-    return before == 0 && !slot;
-}
-
-// In decode, one block has all the rows, and so a thread for every pair.
+// A block has up to ROUTER_ROWS rows.
 template <int N> DEVICE void route(const RouteArgs& a) {
-    __shared__ int chosen[MAX_PAIRS];
-    __shared__ int misses;
-    const int warp = threadIdx.x / WARP;
+    __shared__ Grouping<ROUTER_ROWS * MAX_TOP_K, N * WARP> grouping;
+    const int warp = threadIdx.x / WARP, row = blockIdx.x * a.rows_per_block + warp;
+    const bool posts = a.header && gridDim.x == 1;
     float biases[N];
 #pragma unroll
     for (int i = 0; i < N; i++) biases[i] = a.bias ? a.bias[min(i * WARP + int(threadIdx.x % WARP), a.experts - 1)] : 0.0f;
-    if (a.directory && 16 * threadIdx.x < a.experts) prefetch(a.directory + 16 * threadIdx.x);
+    const int live_rows = posts ? grouping.prepare(a) : 0;
     if (!begin(a.control)) return;
-    if (threadIdx.x == 0) misses = 0;
-    if (warp < a.rows_per_block) pick(a, size_t(blockIdx.x) * a.rows_per_block + warp, biases, chosen + warp * a.top_k);
-    __syncthreads();
-
-    const int pairs = a.rows_per_block * a.top_k;
-    if (a.jobs && make_jobs(a, chosen, pairs)) atomicAdd(&misses, 1);
-    if (a.log && threadIdx.x < pairs) a.log[threadIdx.x] = chosen[threadIdx.x];
-    if (!a.mailbox) return;
-    __syncthreads();
-    if (threadIdx.x < pairs) a.mailbox->picks[threadIdx.x] = chosen[threadIdx.x];
-    if (misses > 0 && a.host_x) {
-        for (int i = 4 * threadIdx.x; i < a.x_floats; i += 4 * blockDim.x) store4(a.host_x + i, load4(a.x + i));
-    }
-    __syncthreads();
-    if (threadIdx.x > 0) return;
-    if (a.jobs) a.relay->misses = misses, a.relay->executed = a.relay->progress = a.relay->lane_pair_count = 0;
-    const uint32_t sequence = *a.sequence;
-    __threadfence_system();
-    publish(&a.mailbox->posted, sequence);
+    if (warp < a.rows_per_block && row < a.rows) pick(a, row, biases, grouping.chosen + warp * a.top_k);
+    if (posts) grouping.post(a, live_rows);
 }
 
 // By the most experts.
-KERNEL(route_128, RouteArgs, MAX_PAIRS, 1) { route<128 / WARP>(a); }
-KERNEL(route_256, RouteArgs, MAX_PAIRS, 1) { route<256 / WARP>(a); }
-KERNEL(route_512, RouteArgs, MAX_PAIRS, 1) { route<512 / WARP>(a); }
-KERNEL(route_1024, RouteArgs, MAX_PAIRS, 1) { route<MAX_EXPERTS / WARP>(a); }
+KERNEL(route_128, RouteArgs, ROUTER_ROWS * WARP, 1) { route<128 / WARP>(a); }
+KERNEL(route_256, RouteArgs, ROUTER_ROWS * WARP, 1) { route<256 / WARP>(a); }
+KERNEL(route_512, RouteArgs, ROUTER_ROWS * WARP, 1) { route<512 / WARP>(a); }
+KERNEL(route_1024, RouteArgs, ROUTER_ROWS * WARP, 1) { route<MAX_EXPERTS / WARP>(a); }
+
+// One block, after a router of several.
+KERNEL(post_picks, RouteArgs, 1024, 1) {
+    __shared__ Grouping<MAX_PAIRS, MAX_EXPERTS> grouping;
+    const int live_rows = grouping.prepare(a);
+    if (!begin(a.control)) return;
+    for (int pair = threadIdx.x; pair < live_rows * a.top_k; pair += blockDim.x) {
+        grouping.chosen[pair] = int(a.picks[pair / a.top_k * 2 * a.top_k + pair % a.top_k]);
+    }
+    grouping.post(a, live_rows);
+}

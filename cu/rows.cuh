@@ -28,7 +28,9 @@ DEVICE void store_channels(const Rows& out, size_t row, int channel, float4 x) {
     if (out.floats && inside) store4(out.floats + index, x);
     if (!out.codes) return;
 
-    const float largest = lanes_max(magnitude(x), 8);
+    // Rounding would hide a NaN, so it makes the scale infinite, and with that every product NaN.
+    const float total = (x.x + x.y) + (x.z + x.w);
+    const float largest = lanes_max(total == total ? magnitude(x) : INFINITY, 8);
     const bool zero = largest < 1e-30f;
     const float inverse = zero ? 0.0f : 127.0f / largest;
     const int a = __float2int_rn(x.x * inverse), b = __float2int_rn(x.y * inverse);

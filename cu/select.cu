@@ -4,7 +4,7 @@
 
 #include "args/select.h"
 
-DEVICE int visible_to(const SelectArgs& a, int row) { return (*a.control.position + a.first_row + row + 1) / a.stride; }
+DEVICE int visible_to(const SelectArgs& a, int row) { return (a.control.rows[row].position + 1) / a.keys.stride; }
 
 DEVICE float* list_scores(const SelectArgs& a, int row, int list) {
     return a.scores + (size_t(row) * a.out.lists + list) * a.list_scores;
@@ -17,11 +17,12 @@ KERNEL(plain_scorer, SelectArgs, SCORER_KEYS, 4) {
     const int row = blockIdx.x, visible = visible_to(a, row);
     if (!narrows(a.out, visible)) return;
     for (int key = blockIdx.y * SCORER_KEYS + threadIdx.x; key < visible; key += gridDim.y * SCORER_KEYS) {
+        const uint8_t* cached = cache_row(a.keys, row_at(a.control, row), key);
         float sum = 0.0f;
         for (int first = 0; first < a.heads; first += AT_ONCE) {
             float dots[AT_ONCE] = {};
             for (int c = 0; c < a.keys.width; c += 8) {
-                const Eight k = format_f16::eight(cache_row(a.keys, key), c);
+                const Eight k = format_f16::eight(cached, c);
 #pragma unroll
                 for (int h = 0; h < AT_ONCE; h++) {
                     const float* q = a.q + (size_t(row) * a.heads + first + h) * a.keys.width + c;
@@ -47,10 +48,10 @@ struct WarpKeys {
     static constexpr int STEPS = SCORER_WIDTH / 32;
     uint4 words[4][STEPS];
 
-    DEVICE void load(const Cache& cache, int first, int visible, int lane) {
+    DEVICE void load(const Cache& cache, const Row& viewer, int first, int visible, int lane) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const uint4* row = reinterpret_cast<const uint4*>(cache_row(cache, min(first + lane / 4 * 4 + i, visible - 1)));
+            const uint4* row = reinterpret_cast<const uint4*>(cache_row(cache, viewer, min(first + lane / 4 * 4 + i, visible - 1)));
 #pragma unroll
             for (int step = 0; step < STEPS; step++) words[i][step] = row[4 * step + lane % 4];
         }
@@ -111,7 +112,7 @@ KERNEL(tensor_scorer, SelectArgs, SCORER_KEYS, 4) {
 
     for (int first = blockIdx.y * SCORER_KEYS + threadIdx.x - lane; first < most; first += gridDim.y * SCORER_KEYS) {
         WarpKeys keys;
-        keys.load(a.keys, first, most, lane);
+        keys.load(a.keys, row_at(a.control, first_row), first, most, lane);
         for (int row = 0; row < rows; row++) {
             const int visible = visible_to(a, first_row + row);
             float sums[4] = {};

@@ -5,8 +5,8 @@
 #include "args/spare.h"
 
 // A thread and a job for each pair. The job is empty if the pair's expert is elsewhere.
-KERNEL(spare_jobs, SpareArgs, MAX_PAIRS, 1) {
-    const int pair = threadIdx.x;
+KERNEL(spare_jobs, SpareArgs, 256, 1) {
+    const int pair = blockIdx.x * blockDim.x + threadIdx.x;
     if (!begin(a.control) || pair >= a.pair_count) return;
     const int expert = int(a.picks[pair / a.top_k * 2 * a.top_k + pair % a.top_k]);
     const uint8_t* slot = reinterpret_cast<const uint8_t*>(a.directory[expert]);

@@ -4,14 +4,27 @@
 
 enum { KV_F32, KV_F16, KV_FP8, KV_Q8, KV_Q4 };
 
-// Position p is row `p % rows`.
+enum { PAGE_POSITIONS = 256 };
+
+// Rows in pages, or else in a ring in each slot, where position p is row `p % ring_rows`.
 typedef struct {
-    PTR(unsigned char) data;
+    Blocks blocks;
+    PTR(const int) page_tables;  // By slot. Null for a ring.
+    // Where a ring is too short for a prefill span, the step's own rows wait here. Otherwise null.
+    PTR(unsigned char) staged;
+    int table_pages;
+    int ring_rows;
+    int stride;  // The positions that a row stands for.
     int format;
-    int rows;
     int row_bytes;
     int width;
 } Cache;
+
+// Moves each span's last rows from `staged` to its ring.
+typedef struct {
+    Control control;
+    Cache cache;
+} CommitArgs;
 
 enum { MAX_TRANSFORMS = 5, HEADS_WARPS = 4 };
 
@@ -70,7 +83,8 @@ enum { TILE_ROW_PADDING = 16 };
 enum { PLAIN_ATTENTION_HEADS = 8, PLAIN_ATTENTION_KEYS = 32, PLAIN_ATTENTION_VALUES = 512 };
 
 // The grid's x counts tiles of queries. Its y counts key heads, then slices of the value's width,
-// and its z counts splits of the visible keys. With several splits, `merge_attention` follows.
+// and its z shares out the splits of the visible keys. In decode, `merge_attention` follows. Where
+// tiles run across rows, a launch has one span.
 typedef struct {
     Control control;
     PTR(const float) q;
@@ -83,13 +97,12 @@ typedef struct {
     int key_width;
     int value_width;
     int window;      // 0 for none.
-    int whole_step;  // Whether a query sees the step's later rows too.
+    int whole_step;  // Whether a query sees its span's later rows too.
     float scale;
     PTR(const float) by_distance;  // For each query, a bias for `extent` distances. May be null.
     int extent;
     // Sparse attention has either or both, and its tiles never run across rows.
-    PTR(unsigned char) pooled;  // Rows like the keys', one for each `stride` positions.
-    int stride;
+    Cache pooled;  // Rows like the keys'. Its stride is 0 where there is none.
     Picks picks;  // Among the pooled rows or, without any, the keys.
     // Queries are numbered by row, then by head within a key head's group.
     int tile_queries;

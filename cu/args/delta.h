@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     Control control;
     Filter inputs[3];  // Queries, keys and values.
-    int rows;
+    int rows;  // Of the one span that a scan has.
     int heads;
     int key_heads;
     int width;
@@ -28,10 +28,8 @@ typedef struct {
     PTR(const float) decay_scales;
     float decay_floor;  // 0 asks for the softplus form.
     int by_channel;
-    PTR(float) matrices;
-    // While the flag is set, a decode step leaves the matrices alone and fills in the journal.
-    PTR(const int) tentative;
-    PTR(float) journal;  // By head, then by row.
+    // A tentative span leaves them alone, and fills in the journal behind them: by head, then row.
+    Blocks matrices;
     int entry_floats;
     PTR(const float) gains;
     float eps;

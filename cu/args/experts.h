@@ -2,7 +2,9 @@
 
 #include "common.h"
 
-enum { MAX_TOP_K = 32, MAX_PAIRS = 512, MAX_EXPERTS = 1024, MAX_GROUPS = 32 };
+enum { MAX_TOP_K = 32, MAX_EXPERTS = 1024, MAX_GROUPS = 32 };
+// The most pairs that the card groups by itself, and the most rows that one block picks for.
+enum { MAX_PAIRS = 4096, ROUTER_ROWS = 16 };
 enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 
 // How the host answers one miss.
@@ -15,24 +17,24 @@ enum {
 typedef struct {
     PTR(unsigned char) source;
     PTR(unsigned char) target;
-    int job;
     int expert;
     int evicted;  // A directory index, or -1.
     int flags;
+    int padding;
 } Order;
 
-// `progress` holds the step's sequence number above these bits, and the count of orders below.
+// `progress` holds the step's serial above these bits, and the count of orders below.
 enum { PROGRESS_COUNT = 0xffff, PROGRESS_CLOSED = 0x10000 };
 
 // One router's mailbox, in mapped host memory. Each side writes its own cache lines, and publishes
-// by writing the sequence number last.
+// by writing the serial last.
 typedef struct {
     unsigned posted;
     unsigned short picks[MAX_PAIRS + 30];
     unsigned long long progress;  // Closed early, it declines the remaining misses.
     unsigned lane_done;
     unsigned padding[13];
-    Order orders[MAX_PAIRS];
+    Order orders[MAX_EXPERTS];
 } Mailbox;
 
 // In device memory: what the router found, and the orders as the waiting block passes them on.
@@ -42,7 +44,10 @@ typedef struct {
     unsigned progress;
     int lane_pair_count;
     int lane_pairs[MAX_PAIRS];
-    Order orders[MAX_PAIRS];
+    struct {
+        int first, count;
+    } jobs[MAX_EXPERTS];  // Those of each expert that missed.
+    Order orders[MAX_EXPERTS];
 } Relay;
 
 enum { HALT_TIMEOUT = 1, HALT_DECLINED = 2 };
@@ -70,6 +75,7 @@ typedef struct {
     PTR(const float) shared_logits;
     PTR(float) shared_weights;
     int shared;  // Experts that compete with the picks for weight. A warp holds them all.
+    int rows;
     int rows_per_block;
     int experts;
     int top_k;
@@ -79,26 +85,27 @@ typedef struct {
     int groups;  // 0 for none.
     int used_groups;
 
-    // For decode, where one block has all rows. A job's index is that of its first pair.
+    // For a decode graph. If one block has all rows it goes on to this, and else `post_picks` does.
+    PTR(const Header) header;
     PTR(Job) jobs;
+    int job_count;  // Those that are left over get no pairs.
     PTR(int) pairs;
     PTR(const unsigned long long) directory;  // This bank's slot addresses, 0 for a miss.
     SlotLayout layout;
     PTR(unsigned short) log;  // Takes the picks where there is no mailbox.
     PTR(Relay) relay;
     PTR(Mailbox) mailbox;
-    PTR(const unsigned) sequence;
     // The experts' input, sent along with misses for the CPU lane.
     PTR(const float) x;
     PTR(float) host_x;
-    int x_floats;
+    int x_width;
 } RouteArgs;
 
 typedef struct {
     Control control;
     PTR(Mailbox) mailbox;
     PTR(Relay) relay;
-    PTR(const unsigned) sequence;
+    PTR(const Header) header;
     PTR(Halt) halt;
     int op;
     unsigned patience_ns;

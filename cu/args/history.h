@@ -5,12 +5,11 @@
 // An input that is read at earlier positions too.
 typedef struct {
     Strided x;
-    PTR(float) ring;  // The input at position p is row p % kept.
+    Blocks rings;  // In each slot, the input at position p is row p % kept.
     int kept;
 } History;
 
 typedef struct {
     Control control;
     History history;
-    int first_row;
 } RememberArgs;

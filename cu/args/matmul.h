@@ -4,7 +4,6 @@
 
 enum {
     MAX_PARTS = 4,
-    MAX_DECODE_ROWS = 16,
     FEW_INPUTS = 4,  // As in a round of speculation.
     MATVEC_WARPS = 4,
     SHARING_WARPS = 8,  // A block's, where several inputs make its activations worth sharing more widely.
@@ -34,6 +33,7 @@ typedef struct {
     Control control;
     Rows x;
     int inputs;  // Rows of x, where there are no jobs.
+    int tile_inputs;
     int cols;
     int slices;  // Diagonal blocks; each has tiles of its own.
     int tiles;

@@ -15,11 +15,9 @@ typedef struct {
     PTR(const float) q;
     PTR(const float) weights;  // Null where each head has its own list.
     Cache keys;
-    int stride;  // Positions to a key.
     int heads;
-    int first_row;  // In the step. All else starts at this row.
     int rows;
-    int tile_rows;
+    int tile_rows;  // A tile's rows are of one span.
     // By row and list, the best score of each `grain` keys: 1, or a warp's.
     PTR(float) scores;
     int list_scores;

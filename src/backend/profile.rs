@@ -4,7 +4,6 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Phase;
-use crate::plan::DECODE_ROWS;
 
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
@@ -26,16 +25,6 @@ struct Stage {
 }
 
 impl Profile {
-    /// Counts a step of `rows` tokens.
-    pub fn step(&mut self, rows: usize) {
-        self.count(phase_of(rows), rows);
-    }
-
-    /// Adds to a stage of a step of `rows` tokens.
-    pub fn add(&mut self, rows: usize, name: &'static str, time: Duration, bytes: usize) {
-        self.record(phase_of(rows), name, time, bytes);
-    }
-
     /// Counts a step's tokens.
     pub fn count(&mut self, phase: Phase, rows: usize) {
         self.phases[phase as usize].tokens += rows;
@@ -55,10 +44,6 @@ impl Profile {
         let heaviest = self.phases[0].stages.iter().max_by_key(|stage| stage.bytes);
         heaviest.map(|stage| stage.bytes as f64 / stage.time.as_secs_f64())
     }
-}
-
-fn phase_of(rows: usize) -> Phase {
-    if rows > DECODE_ROWS { Phase::Prefill } else { Phase::Decode }
 }
 
 impl fmt::Display for Profile {
@@ -92,9 +77,9 @@ mod tests {
     fn stages_add_up_and_the_slowest_comes_first() {
         let mut profile = Profile::default();
         for _ in 0..2 {
-            profile.step(1);
-            profile.add(1, "norm", Duration::from_millis(1), 0);
-            profile.add(1, "matmul", Duration::from_millis(3), 6_000_000);
+            profile.count(Phase::Decode, 1);
+            profile.record(Phase::Decode, "norm", Duration::from_millis(1), 0);
+            profile.record(Phase::Decode, "matmul", Duration::from_millis(3), 6_000_000);
         }
         let table = profile.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
         let want = "decode, 2 tokens µs/token share GB/s matmul 3000.0 75.0% 2.0 norm 1000.0 25.0%";

@@ -48,7 +48,9 @@ impl Placement {
             mailbox: options.mailbox,
             profile,
         };
-        Ok(Box::new(Cuda::new(gpus, gguf, Arc::new(plan), store, &options)?))
+        let plan = Arc::new(plan);
+        let cuda = Cuda::new(gpus, gguf, Arc::clone(&plan), store, &options)?;
+        Ok(Box::new(Single::new(cuda, &plan, shape)?))
     }
 }
 

@@ -69,7 +69,7 @@ impl Placement {
             sections: &|cut, shape| cuda::section_bytes(plan, cut, &shape),
         };
         let needs = |roles: &Roles, shape: &StateShape| Needs {
-            scratch_bytes: cuda::Crossings::host_bytes(plan, &roles.split(), shape.batch),
+            scratch_bytes: cuda::Transfers::host_bytes(plan, &roles.split(), shape),
             ..common_needs(plan, &catalog, shape)
         };
         let host = Host { available_bytes, needs: &needs };

@@ -2,22 +2,25 @@
 
 use std::collections::HashMap;
 
-use super::encode::{Encoder, Posting};
-use super::inputs::Inputs;
+use super::encode::{Encoder, MissChannel};
+use super::inputs::{Inputs, rows_of};
 use super::resident::Resident;
 use super::scratch::{Path, Scratch};
 use super::split::Share;
+use super::states::States;
 use super::tiers::Spare;
-use super::{Gpu, Options, Traits};
+use super::{Gpu, Options, StepSize, Traits};
+use crate::backend::{Phase, Span};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::plan::{DECODE_ROWS, Plan, StateShape};
 use crate::sys::cuda::{DeviceBuf, Event, Graph};
 
 pub struct Card {
-    /// For [`Self::keep`], by rows. A card with no recurrence needs none.
+    /// For [`Self::keep`], by the most spans. A card with no recurrence needs none.
     replays: HashMap<usize, Option<Graph>>,
     pub resident: Resident,
+    pub states: States,
     pub inputs: Inputs,
     pub spare: Option<Spare>,
     /// Marks the point in its stream that another card waits for.
@@ -30,19 +33,25 @@ pub struct Card {
 
 /// The paths that steps of this shape can take.
 pub fn paths(traits: Traits, shape: StateShape) -> impl Iterator<Item = Path> {
-    [false, true]
+    [Phase::Decode, Phase::Prefill]
         .into_iter()
         .take(1 + usize::from(shape.batch > DECODE_ROWS))
-        .map(move |bulk| Path { traits, shape, bulk })
+        .map(move |phase| Path { traits, shape, phase })
 }
 
 pub fn layouts(traits: Traits, plan: &Plan, shape: StateShape, share: &Share) -> Vec<Scratch> {
-    let paths = paths(traits, shape).filter(|path| !path.bulk || share.prefills());
+    let paths = paths(traits, shape).filter(|path| !path.is_prefill() || share.prefills());
     paths.map(|path| Scratch::new(plan, path, share)).collect()
 }
 
 impl Card {
-    pub fn new(gpu: Gpu, card: usize, gguf: &Gguf, plan: &Plan, options: &Options) -> Result<Self> {
+    pub fn new(
+        (gpu, states): (Gpu, States),
+        card: usize,
+        gguf: &Gguf,
+        plan: &Plan,
+        options: &Options,
+    ) -> Result<Self> {
         let (share, shape) = (options.split.share(plan, card), options.shape);
         let mut layouts = layouts(gpu.traits, plan, shape, &share);
         let memory = DeviceBuf::new(&gpu.context, layouts.iter().map(|layout| layout.bytes).sum())?;
@@ -52,11 +61,12 @@ impl Card {
             offset += layout.bytes;
         }
         let (vram_bytes, inputs) = match card {
-            0 => (options.dense_vram_bytes, Inputs::new(&gpu, gguf, plan, shape.batch)?),
-            _ => (usize::MAX, Inputs::without_embeddings(&gpu)?),
+            0 => (options.dense_vram_bytes, Inputs::new(&gpu, gguf, plan, shape.step_rows())?),
+            _ => (usize::MAX, Inputs::without_embeddings(&gpu, shape.step_rows())?),
         };
         Ok(Self {
-            resident: Resident::load(&gpu, gguf, plan, &share, shape, vram_bytes)?,
+            resident: Resident::load(&gpu, gguf, plan, &share, vram_bytes)?,
+            states,
             replays: HashMap::new(),
             inputs,
             spare: None,
@@ -67,19 +77,24 @@ impl Card {
         })
     }
 
-    pub fn scratch(&self, rows: usize) -> &Scratch {
-        &self.layouts[usize::from(rows > DECODE_ROWS)]
+    pub fn scratch(&self, phase: Phase) -> &Scratch {
+        &self.layouts[phase as usize]
     }
 
-    /// Takes the first `rows` of a tentative step into the recurrent state.
-    pub fn keep(&mut self, plan: &Plan, rows: usize) -> Result<()> {
+    /// Takes these first rows of the last step's tentative spans into the recurrent state.
+    pub fn keep(&mut self, plan: &Plan, kept: impl Iterator<Item = Span> + Clone) -> Result<()> {
+        let rows = kept.clone().count().next_power_of_two().min(self.states.shape.decode_rows);
         if !self.replays.contains_key(&rows) {
-            let mut encoder = self.encoder(plan, rows, None);
+            let mut encoder = self.encoder(plan, StepSize::decode(rows), &[], None);
+            encoder.begin_step()?;
             let launches = encoder.replay_journals().map(|()| encoder.launches)?;
-            let graph = (!launches.is_empty()).then(|| self.gpu.capture(&launches, true));
+            let graph = (launches.len() > 1).then(|| self.gpu.capture(&launches, true));
             self.replays.insert(rows, graph.transpose()?);
         }
         let Some(graph) = &self.replays[&rows] else { return Ok(()) };
+        let first_rows = kept.filter_map(|span| rows_of(span).next());
+        // SAFETY: every call into the back end waits for the work that it queues.
+        unsafe { self.inputs.describe(first_rows, rows, 0) };
         self.gpu.stream.replay(graph)?;
         self.gpu.stream.synchronize()
     }
@@ -88,18 +103,22 @@ impl Card {
     pub fn encoder<'a>(
         &'a mut self,
         plan: &'a Plan,
-        rows: usize,
-        posting: Option<&'a Posting>,
+        size: StepSize,
+        spans: &'a [Span],
+        channel: Option<&'a MissChannel>,
     ) -> Encoder<'a> {
         Encoder {
             gpu: &mut self.gpu,
             plan,
             resident: &self.resident,
-            scratch: &self.layouts[usize::from(rows > DECODE_ROWS)],
+            states: &self.states,
+            scratch: &self.layouts[size.phase as usize],
             inputs: &self.inputs,
-            rows,
+            spans,
+            first_row: 0,
+            rows: size.rows,
             hidden: None,
-            posting,
+            channel,
             launches: Vec::new(),
         }
     }

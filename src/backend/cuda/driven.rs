@@ -5,24 +5,27 @@
 
 use std::ops::Range;
 
-use super::args::{Job, TILE_INPUTS};
+use super::args::{DECODE_TILE_INPUTS, Job, TILE_INPUTS};
 use super::encode::{self, JobList};
 use super::tiers::{Feed, Target, Tiers};
-use super::{Gpu, Machine};
+use super::{Gpu, Machine, StepSize};
+use crate::backend::Phase;
 use crate::error::Result;
-use crate::experts::{ExpertId, Tier};
-use crate::plan::{Bank, Experts, Op, Plan};
+use crate::experts::{ExpertId, PicksByExpert, Tier, picked_experts};
+use crate::plan::{Bank, Experts, Op, Plan, StateShape};
 use crate::sys::cuda::{Address, DeviceBuf, Event, HostBuf};
 
 /// The most jobs and pairs that a layer has.
-fn capacities(plan: &Plan, rows: usize) -> (usize, usize) {
+fn capacities(plan: &Plan, shape: &StateShape) -> (usize, usize) {
     let most = |of: &dyn Fn(&Bank) -> usize| plan.banks.iter().map(of).max().unwrap_or(0);
-    let pairs = most(&|bank| rows * bank.top_k);
-    (most(&|bank| bank.experts) + pairs.div_ceil(TILE_INPUTS as usize), pairs)
+    let phases = [(shape.batch, TILE_INPUTS), (shape.decode_rows, DECODE_TILE_INPUTS)];
+    let jobs = phases.map(|(rows, tile)| {
+        most(&|bank| encode::most_jobs(bank, rows * bank.top_k, tile as usize))
+    });
+    (jobs[0].max(jobs[1]), most(&|bank| shape.step_rows() * bank.top_k))
 }
 
-/// One picked expert.
-struct Demand {
+struct PickedExpert {
     id: ExpertId,
     tier: Tier,
     /// In the list of pairs.
@@ -31,6 +34,9 @@ struct Demand {
 
 pub struct Driver {
     picks: Vec<f32>,
+    by_expert: PicksByExpert,
+    /// Those in VRAM first, then those in RAM, each in file order.
+    picked: Vec<PickedExpert>,
     pairs: Vec<u32>,
     host_jobs: HostBuf,
     device_pairs: DeviceBuf,
@@ -48,21 +54,24 @@ struct Layer<'a> {
     machine: &'a mut Machine,
     index: usize,
     op: &'a Experts,
-    rows: usize,
+    size: StepSize,
+    tile_inputs: usize,
     max_entries: usize,
 }
 
 impl Driver {
-    pub fn vram_bytes(plan: &Plan, rows: usize) -> usize {
-        let (jobs, pairs) = capacities(plan, rows);
+    pub fn vram_bytes(plan: &Plan, shape: &StateShape) -> usize {
+        let (jobs, pairs) = capacities(plan, shape);
         jobs * size_of::<Job>() + pairs * 4
     }
 
-    pub fn new(gpu: &Gpu, plan: &Plan, rows: usize) -> Result<Self> {
-        let (context, (jobs, pairs)) = (&gpu.context, capacities(plan, rows));
+    pub fn new(gpu: &Gpu, plan: &Plan, shape: &StateShape) -> Result<Self> {
+        let (context, (jobs, pairs)) = (&gpu.context, capacities(plan, shape));
         Ok(Self {
             picks: vec![0.0; 2 * pairs],
-            pairs: vec![0; pairs],
+            by_expert: PicksByExpert::new(&plan.banks, shape.step_rows()),
+            picked: Vec::new(),
+            pairs: Vec::with_capacity(pairs),
             host_jobs: HostBuf::new(context, jobs * size_of::<Job>())?,
             device_pairs: DeviceBuf::new(context, pairs * 4)?,
             device_jobs: DeviceBuf::new(context, jobs * size_of::<Job>())?,
@@ -80,60 +89,53 @@ impl Driver {
         tiers: &mut Tiers,
         feed: &mut Feed,
         mut first: usize,
-        rows: usize,
+        size: StepSize,
     ) -> Result<()> {
         let plan = machine.plan.clone();
         for (index, op) in plan.ops[..plan.head_start].iter().enumerate().skip(first) {
             let Op::Experts(op) = op else { continue };
-            machine.queue_ops(rows, first..index)?;
-            machine.queue(rows, |encoder| encoder.convert_inputs(index))?;
-            let path = machine.main().scratch(rows).path;
+            machine.queue_ops(size, first..index)?;
+            machine.queue(size, |encoder| encoder.convert_inputs(index))?;
+            let path = machine.main().scratch(size.phase).path;
             let max_entries = encode::max_entries(plan.bank(op.bank), &path);
-            let mut layer = Layer { machine, index, op, rows, max_entries };
-            let demands = self.sort(&layer, tiers)?;
-            let ids = demands.iter().map(|demand| demand.id);
+            let mut layer =
+                Layer { machine, index, op, size, tile_inputs: path.tile_inputs(), max_entries };
+            self.sort(&layer, tiers)?;
+            let picked = std::mem::take(&mut self.picked);
+            let ids = picked.iter().map(|expert| expert.id);
             tiers.protect(ids.clone(), true);
-            let streamed = self.stream(&mut layer, tiers, feed, &demands);
+            let streamed = self.stream(&mut layer, tiers, feed, &picked);
             tiers.protect(ids, false);
+            self.picked = picked;
             streamed.and(feed.end(tiers))?;
-            machine.queue(rows, |encoder| encoder.combine(index, op, None))?;
+            machine.queue(size, |encoder| encoder.combine(index, op, None))?;
             first = index + 1;
         }
-        machine.queue_ops(rows, first..plan.head_start)
+        machine.queue_ops(size, first..plan.head_start)
     }
 
-    /// Lists the pairs by expert: those in VRAM first, then those in RAM, each in file order.
-    fn sort(&mut self, layer: &Layer, tiers: &mut Tiers) -> Result<Vec<Demand>> {
-        let (op, stream) = (layer.op, &layer.machine.main().gpu.stream);
-        let Bank { experts, top_k, .. } = *layer.machine.plan.bank(op.bank);
-        let picks = &mut self.picks[..layer.rows * op.picks.width];
-        stream.download(layer.machine.main().scratch(layer.rows).input(op.picks).floats, picks)?;
-        let picked = picks
-            .chunks_exact(2 * top_k)
-            .flat_map(|row| &row[..top_k])
-            .map(|&expert| expert as usize);
+    /// Lists the picked experts, and sends their pairs up in that order.
+    fn sort(&mut self, layer: &Layer, tiers: &mut Tiers) -> Result<()> {
+        let (op, card, StepSize { phase, rows }) = (layer.op, layer.machine.main(), layer.size);
+        let (picks, top_k) = (&mut self.picks[..rows * op.picks.width], op.picks.width / 2);
+        card.gpu.stream.download(card.scratch(phase).input(op.picks).floats, picks)?;
+        self.by_expert.group(top_k, picked_experts(picks, top_k));
 
-        let mut counts = vec![0; experts];
-        picked.clone().for_each(|expert| counts[expert] += 1);
-        let demand = |(expert, &count): (usize, &usize)| {
+        self.picked.clear();
+        self.picked.extend(self.by_expert.experts().map(|expert| {
             let id = tiers.catalog().id(op.bank, expert);
-            (count > 0).then(|| Demand { id, tier: tiers.tier(id), entries: 0..count })
-        };
-        let mut demands: Vec<Demand> = counts.iter().enumerate().filter_map(demand).collect();
-        demands.sort_by_key(|demand| demand.tier as u8);
-        let (mut next, mut end) = (counts, 0);
-        for demand in &mut demands {
-            demand.entries = end..end + demand.entries.len();
-            (next[tiers.catalog().locate(demand.id).1], end) = (end, demand.entries.end);
-            tiers.count(demand.id, demand.tier, demand.entries.len(), layer.rows);
+            PickedExpert { id, tier: tiers.tier(id), entries: 0..0 }
+        }));
+        self.picked.sort_unstable_by_key(|expert| (expert.tier as u8, expert.id));
+        self.pairs.clear();
+        for expert in &mut self.picked {
+            let pairs = self.by_expert.pairs(tiers.catalog().locate(expert.id).1);
+            expert.entries = self.pairs.len()..self.pairs.len() + pairs.len();
+            self.pairs.extend(pairs);
+            tiers.store.count(expert.id, expert.tier, pairs.len(), phase == Phase::Prefill);
         }
-        for (pair, expert) in picked.enumerate() {
-            self.pairs[next[expert]] = pair as u32;
-            next[expert] += 1;
-        }
-        stream.upload(&self.device_pairs, 0, &self.pairs[..end])?;
         (self.jobs, self.entries) = (0..0, 0..0);
-        Ok(demands)
+        card.gpu.stream.upload(&self.device_pairs, 0, &self.pairs)
     }
 
     fn stream(
@@ -141,20 +143,20 @@ impl Driver {
         layer: &mut Layer,
         tiers: &mut Tiers,
         feed: &mut Feed,
-        demands: &[Demand],
+        picked: &[PickedExpert],
     ) -> Result<()> {
         let (cached, missing) =
-            demands.split_at(demands.partition_point(|demand| demand.tier == Tier::Vram));
-        feed.begin(tiers, missing.iter().map(|demand| demand.id));
+            picked.split_at(picked.partition_point(|expert| expert.tier == Tier::Vram));
+        feed.begin(tiers, missing.iter().map(|expert| expert.id));
         tiers.store.drop_guesses(layer.op.bank);
-        for demand in cached {
-            self.add(layer, tiers, demand, tiers.address(demand.id).expect("it is protected"))?;
+        for expert in cached {
+            self.add(layer, tiers, expert, tiers.address(expert.id).expect("it is protected"))?;
         }
         self.launch(layer)?;
 
         // A prompt leaves the cache as it is, apart from filling free slots.
-        let evict = !layer.machine.main().scratch(layer.rows).path.bulk;
-        let slots = tiers.transit_slots(demands[0].id).max(1);
+        let evict = layer.size.phase == Phase::Decode;
+        let slots = tiers.transit_slots(picked[0].id).max(1);
         for (turn, group) in missing.chunks(slots).enumerate() {
             let buffer = turn % 2;
             if turn >= 2 {
@@ -166,8 +168,8 @@ impl Driver {
             let addresses = (0..group.len()).map(copy).collect::<Result<Vec<_>>>()?;
             feed.stream.record(&self.copied)?;
             layer.machine.main().gpu.stream.wait_for(&self.copied)?;
-            for (demand, address) in group.iter().zip(addresses) {
-                self.add(layer, tiers, demand, address)?;
+            for (expert, address) in group.iter().zip(addresses) {
+                self.add(layer, tiers, expert, address)?;
             }
             self.launch(layer)?;
             layer.machine.main().gpu.stream.record(&self.used[buffer])?;
@@ -180,12 +182,12 @@ impl Driver {
         &mut self,
         layer: &mut Layer,
         tiers: &Tiers,
-        demand: &Demand,
+        expert: &PickedExpert,
         slot: Address,
     ) -> Result<()> {
-        let matrices = tiers.catalog().offsets(demand.id).map(|offset| slot + offset as u64);
-        for first in demand.entries.clone().step_by(TILE_INPUTS as usize) {
-            let count = (demand.entries.end - first).min(TILE_INPUTS as usize);
+        let matrices = tiers.catalog().offsets(expert.id).map(|offset| slot + offset as u64);
+        for first in expert.entries.clone().step_by(layer.tile_inputs) {
+            let count = (expert.entries.end - first).min(layer.tile_inputs);
             if self.entries.len() + count > layer.max_entries {
                 self.launch(layer)?;
             }
@@ -213,7 +215,7 @@ impl Driver {
         (self.jobs.start, self.entries.start) = (self.jobs.end, self.entries.end);
         // A kernel copies the jobs, as the copy engine has experts queued for milliseconds.
         let from = self.host_jobs.address() + offset as u64;
-        layer.machine.queue(layer.rows, |encoder| {
+        layer.machine.queue(layer.size, |encoder| {
             encoder.copy(from, list.jobs, bytes)?;
             encoder.expert_products(layer.index, layer.op, list)
         })

@@ -25,7 +25,7 @@ pub struct Traits {
     pub multiprocessors: usize,
     pub tensor_cores: bool,
     /// Whether a kernel in a graph can start before the one ahead of it ends.
-    pub early_starts: bool,
+    pub dependent_launch: bool,
 }
 
 impl Traits {
@@ -91,7 +91,7 @@ impl Gpu {
         let mut gpu = Self {
             index,
             name: context.name()?,
-            traits: Traits { multiprocessors, tensor_cores: false, early_starts: false },
+            traits: Traits { multiprocessors, tensor_cores: false, dependent_launch: false },
             stream: Stream::new(&context)?,
             context,
             modules: HashMap::new(),
@@ -100,7 +100,7 @@ impl Gpu {
         // What counts is the code that the driver chose, which may be for an older card.
         let architecture = gpu.find(Kernel("logits", "best_of_segments", None))?.architecture()?;
         gpu.traits.tensor_cores = architecture >= 80;
-        gpu.traits.early_starts = architecture >= 90 && gpu.context.driver_version()? >= 12030;
+        gpu.traits.dependent_launch = architecture >= 90 && gpu.context.driver_version()? >= 12030;
         Ok(gpu)
     }
 
@@ -160,7 +160,7 @@ impl Gpu {
     /// With `overlapped`, each kernel may start before the one ahead of it ends. The first, which
     /// brings in the position, always ends before any other starts.
     pub(super) fn capture(&self, launches: &[Launch], overlapped: bool) -> Result<Graph> {
-        let early = overlapped && self.traits.early_starts;
+        let early = overlapped && self.traits.dependent_launch;
         let mut numbered = launches.iter().enumerate();
         self.stream.capture(|| numbered.try_for_each(|(at, one)| self.queue(one, early && at > 1)))
     }

@@ -2,40 +2,58 @@
 
 use std::collections::HashMap;
 use std::mem::offset_of;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::args::{HALT_DECLINED, Halt, Job, MAX_PAIRS, Relay};
-use super::encode::{Posting, PostingRoute, log_entries};
-use super::legs::Leg;
+use super::encode::{ChannelKind, MissChannel, log_entries};
+use super::segments::Segment;
 use super::tiers::{Lane, Mailboxes, Responder, Tiers};
-use super::{Machine, Options};
+use super::{Machine, Options, StepSize};
+use crate::backend::Phase;
 use crate::error::Result;
-use crate::experts::{Catalog, Tier, Usage};
+use crate::experts::{Catalog, PicksByExpert, Tier, Usage};
 use crate::gguf::Gguf;
-use crate::plan::DECODE_ROWS;
+use crate::plan::{Plan, StateShape};
 use crate::sys::cuda::{Address, DeviceBuf, Event, Graph, HostBuf};
 
 /// How often a sleeping step looks whether the GPU has stopped without the responder's knowing.
 const WATCH: Duration = Duration::from_millis(20);
 
+/// More rows than this miss most of a layer's experts, which the host then streams past them.
+const MAILBOX_ROWS: usize = 64;
+
+/// The most rows of a step that runs as a graph.
+pub fn most_rows(plan: &Plan, shape: &StateShape, resident: bool) -> usize {
+    let top_k = plan.banks.iter().map(|bank| bank.top_k).max().unwrap_or(1);
+    let most = shape.decode_rows.min(MAX_PAIRS as usize / top_k);
+    if resident { most } else { most.min(MAILBOX_ROWS) }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct GraphKey {
+    /// Idle ones included.
+    pub rows: usize,
+    /// The first so many go through the head.
+    pub head_rows: usize,
+}
+
 pub struct Graphs {
-    /// By the step's rows and those that go through the head.
-    graphs: HashMap<(usize, Range<usize>), Vec<Leg<Graph>>>,
-    posting: Posting,
-    post: Post,
+    graphs: HashMap<GraphKey, Vec<Segment<Graph>>>,
+    most_rows: usize,
+    channel: MissChannel,
+    memory: ChannelMemory,
     directory: DeviceBuf,
     _lists: [DeviceBuf; 2],
 }
 
-/// What is behind [`PostingRoute`]'s addresses.
-enum Post {
-    Log { _device: DeviceBuf, host: HostBuf },
-    Mail(Mail),
+/// What is behind [`ChannelKind`]'s addresses.
+enum ChannelMemory {
+    Log { _device: DeviceBuf, host: HostBuf, picks: PicksByExpert },
+    Mailboxes(MailboxMemory),
 }
 
-struct Mail {
+struct MailboxMemory {
     /// First, since it must end before the memory that it uses is freed.
     responder: Responder,
     usage: Arc<Usage>,
@@ -60,28 +78,51 @@ impl Graphs {
         options: &Options,
     ) -> Result<Self> {
         let (context, catalog) = (&machine.main().gpu.context, Catalog::new(&machine.plan.banks));
-        let (post, route) = match arena {
-            Some(arena) => Mail::start(machine, gguf, tiers, arena, options)?,
+        let most_rows = most_rows(&machine.plan, &options.shape, arena.is_none());
+        let (memory, kind) = match arena {
+            Some(arena) => MailboxMemory::start(machine, gguf, tiers, arena, most_rows, options)?,
             None => {
-                let bytes = 2 * log_entries(machine.plan.banks.len(), DECODE_ROWS);
+                let bytes = 2 * log_entries(&machine.plan, machine.plan.banks.len(), most_rows);
+                let bytes = bytes.next_multiple_of(16);
                 let (device, host) =
                     (DeviceBuf::new(context, bytes)?, HostBuf::new(context, bytes)?);
                 machine.main().gpu.stream.zero(&device, 0..bytes)?;
-                let route = PostingRoute::Log { device: device.address(), host: host.address() };
-                (Post::Log { _device: device, host }, route)
+                let kind = ChannelKind::Log { device: device.address(), host: host.address() };
+                let picks = PicksByExpert::new(&machine.plan.banks, most_rows);
+                (ChannelMemory::Log { _device: device, host, picks }, kind)
             }
         };
         let directory = DeviceBuf::new(context, catalog.len() * size_of::<Address>())?;
         let jobs = DeviceBuf::new(context, MAX_PAIRS as usize * size_of::<Job>())?;
         let pairs = DeviceBuf::new(context, MAX_PAIRS as usize * 4)?;
-        let posting = Posting {
+        let channel = MissChannel {
             catalog,
             jobs: jobs.address(),
             pairs: pairs.address(),
             directory: directory.address(),
-            route,
+            kind,
         };
-        Ok(Self { graphs: HashMap::new(), posting, post, directory, _lists: [jobs, pairs] })
+        Ok(Self {
+            graphs: HashMap::new(),
+            most_rows,
+            channel,
+            memory,
+            directory,
+            _lists: [jobs, pairs],
+        })
+    }
+
+    /// The size of the graph that serves a step, if one does. A graph takes time and memory to
+    /// make, so there are only a few sizes.
+    pub fn rows_for(&self, StepSize { phase, rows }: StepSize) -> Option<usize> {
+        let grain = match rows {
+            ..=8 => 1,
+            9..=32 => 4,
+            33..=128 => 16,
+            _ => 64,
+        };
+        let fits = phase == Phase::Decode && rows <= self.most_rows;
+        fits.then(|| rows.next_multiple_of(grain).min(self.most_rows))
     }
 
     /// Runs a step to its end, or to the layer that the host declines.
@@ -89,44 +130,49 @@ impl Graphs {
         &mut self,
         machine: &mut Machine,
         tiers: &Mutex<Tiers>,
-        sequence: u32,
-        rows: usize,
-        head: Range<usize>,
+        serial: u32,
+        key: GraphKey,
+        live_rows: usize,
     ) -> Result<Option<Declined>> {
         if let Some(directory) = Tiers::lock(tiers).fresh_directory().filter(|all| !all.is_empty())
         {
             machine.main().gpu.stream.upload(&self.directory, 0, &directory)?;
         }
-        let (posting, key) = (&self.posting, (rows, head.clone()));
-        let from = |machine: &mut Machine, first: usize| {
-            encode(machine, posting, first, rows, head.clone())
-        };
+        let channel = &self.channel;
+        let from = |machine: &mut Machine, first: usize| encode(machine, channel, first, key);
         if machine.profile.is_none() && !self.graphs.contains_key(&key) {
-            let legs = from(machine, 0)?;
-            self.graphs.insert(key.clone(), machine.capture(legs)?);
+            let segments = from(machine, 0)?;
+            self.graphs.insert(key, machine.capture(segments)?);
         }
         let start = |machine: &mut Machine, first: usize| match self.graphs.get(&key) {
-            Some(legs) if first == 0 => machine.replay(legs),
-            _ => from(machine, first).and_then(|legs| machine.submit_legs(rows, &legs)),
+            Some(segments) if first == 0 => machine.replay(segments),
+            _ => from(machine, first)
+                .and_then(|segments| machine.submit_segments(Phase::Decode, &segments)),
         };
 
-        match &mut self.post {
-            Post::Log { host, .. } => {
+        match &mut self.memory {
+            ChannelMemory::Log { host, picks, .. } => {
                 start(machine, 0)?;
                 machine.main().gpu.stream.synchronize()?;
                 // SAFETY: the step has ended.
-                count_picks(
-                    &mut Tiers::lock(tiers),
-                    &posting.catalog,
-                    unsafe { host.items() },
-                    rows,
-                );
+                let mut log: &[u16] = unsafe { host.items() };
+                let tiers = &mut Tiers::lock(tiers);
+                for (id, bank) in channel.catalog.banks() {
+                    let own = log.split_off(..key.rows * bank.top_k).expect("it has every bank's");
+                    let live = &own[..live_rows * bank.top_k];
+                    picks.group(bank.top_k, live.iter().map(|&expert| expert.into()));
+                    for expert in picks.experts() {
+                        let (id, rows) =
+                            (channel.catalog.id(id, expert), picks.pairs(expert).len());
+                        tiers.store.count(id, Tier::Vram, rows, false);
+                    }
+                }
                 Ok(None)
             }
-            Post::Mail(mail) => {
-                mail.responder.begin_step(sequence, rows);
-                let declined = mail.see_through(machine, start);
-                let answered = mail.responder.end_step();
+            ChannelMemory::Mailboxes(mailboxes) => {
+                mailboxes.responder.begin_step(serial, live_rows);
+                let declined = mailboxes.run_to_completion(machine, start);
+                let answered = mailboxes.responder.end_step();
                 Tiers::lock(tiers).take_back();
                 answered.and(declined)
             }
@@ -136,40 +182,32 @@ impl Graphs {
 
 fn encode(
     machine: &mut Machine,
-    posting: &Posting,
+    channel: &MissChannel,
     first: usize,
-    rows: usize,
-    head: Range<usize>,
-) -> Result<Vec<Leg>> {
-    let mut legs = machine.encode_legs(rows, Some(posting), first..machine.plan.head_start)?;
-    let start = machine.encode_on(0, rows, Some(posting), |encoder| encoder.begin_step())?;
-    legs[0].work.splice(..0, start);
-    let end = &mut legs.last_mut().expect("there is a first").work;
-    end.extend(machine.encode_on(0, rows, Some(posting), |encoder| encoder.send_log())?);
-    if !head.is_empty() {
-        end.extend(machine.encode_head(rows, head, Some(posting))?);
+    key: GraphKey,
+) -> Result<Vec<Segment>> {
+    let size = StepSize::decode(key.rows);
+    let mut segments =
+        machine.encode_segments(size, Some(channel), first..machine.plan.head_start)?;
+    let start = machine.encode_on(0, size, Some(channel), |encoder| encoder.begin_step())?;
+    segments[0].work.splice(..0, start);
+    let end = &mut segments.last_mut().expect("there is a first").work;
+    end.extend(machine.encode_on(0, size, Some(channel), |encoder| encoder.send_log())?);
+    if key.head_rows > 0 {
+        end.extend(machine.encode_head(Phase::Decode, 0..key.head_rows, Some(channel))?);
     }
-    Ok(legs)
+    Ok(segments)
 }
 
-fn count_picks(tiers: &mut Tiers, catalog: &Catalog, log: &mut [u16], rows: usize) {
-    for (id, bank) in catalog.banks() {
-        let picks = &mut log[log_entries(id.0, rows)..][..rows * bank.top_k];
-        picks.sort_unstable();
-        for same in picks.chunk_by(|a, b| a == b) {
-            tiers.count(catalog.id(id, same[0].into()), Tier::Vram, same.len(), rows);
-        }
-    }
-}
-
-impl Mail {
+impl MailboxMemory {
     fn start(
         machine: &Machine,
         gguf: &Gguf,
         tiers: &Arc<Mutex<Tiers>>,
         arena: Address,
+        rows: usize,
         options: &Options,
-    ) -> Result<(Post, PostingRoute)> {
+    ) -> Result<(ChannelMemory, ChannelKind)> {
         let (gpu, plan, context) =
             (&machine.main().gpu, &*machine.plan, &machine.main().gpu.context);
         let mut shared = vec![HostBuf::new(context, Mailboxes::bytes(plan.banks.len()))?];
@@ -179,7 +217,7 @@ impl Mail {
         let has_lane = options.lane != Some(false) && plan.banks.iter().any(Lane::can_run);
         // Spare cards leave their outputs in the lane's buffer.
         let collects = has_lane || machine.cards.iter().any(|card| card.spare.is_some());
-        for bytes in Lane::buffer_bytes(plan).into_iter().filter(|_| collects) {
+        for bytes in Lane::buffer_bytes(plan, rows).into_iter().filter(|_| collects) {
             shared.push(HostBuf::new(context, bytes)?);
         }
         if has_lane {
@@ -187,26 +225,44 @@ impl Mail {
                 ([shared[1].pointer(), shared[2].pointer()], gpu.upload_bytes_per_s()?);
             // SAFETY: these buffers have the sizes asked for, and outlive the responder too.
             lane = Some(unsafe {
-                Lane::new(gguf, plan, options.threads, rate, options.lane == Some(true), buffers)
+                Lane::new(
+                    gguf,
+                    plan,
+                    rows,
+                    options.threads,
+                    rate,
+                    options.lane == Some(true),
+                    buffers,
+                )
             }?);
         }
         let (relay, halt) = (
             DeviceBuf::new(context, size_of::<Relay>())?,
             HostBuf::new(context, size_of::<Halt>())?,
         );
-        let route = PostingRoute::Mail {
+        let kind = ChannelKind::Mailboxes {
             mailboxes: shared[0].address(),
             relay: relay.address(),
             halt: halt.address(),
             lane: collects.then(|| [shared[1].address(), shared[2].address()]),
         };
         let (usage, ended) = (Arc::clone(Tiers::lock(tiers).store.usage()), Event::new(context)?);
-        let responder = Responder::start(plan, Arc::clone(tiers), mailboxes, arena, lane)?;
-        Ok((Post::Mail(Self { responder, usage, relay, halt, ended, _shared: shared }), route))
+        let responder = Responder::start(plan, rows, Arc::clone(tiers), mailboxes, arena, lane)?;
+        Ok((
+            ChannelMemory::Mailboxes(Self {
+                responder,
+                usage,
+                relay,
+                halt,
+                ended,
+                _shared: shared,
+            }),
+            kind,
+        ))
     }
 
     /// Starts the step, and starts it again from each op at which the GPU tires of waiting.
-    fn see_through(
+    fn run_to_completion(
         &mut self,
         machine: &mut Machine,
         start: impl Fn(&mut Machine, usize) -> Result<()>,

@@ -1,19 +1,36 @@
 //! What changes from step to step, in fixed buffers that a graph can name.
 
 use super::Gpu;
-use crate::backend::Wanted;
-use crate::backend::single::Step;
+use super::args::{Header, ROW_IDLE, ROW_TENTATIVE, RowInfo};
 use crate::backend::weights::Embeddings;
+use crate::backend::{Span, Wanted};
 use crate::error::Result;
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Value};
 use crate::sys::cuda::{Address, DeviceBuf, HostBuf};
 use crate::sys::workers::Workers;
 
-/// The position, the halt flag, the sequence number and whether the step is tentative.
-type Header = [u32; 4];
+// The rows follow the header in one array.
+const _: () = assert!(size_of::<Header>() == size_of::<RowInfo>());
 
-pub const HEADER_BYTES: usize = size_of::<Header>();
+/// Of the header of a step of so many rows, theirs included.
+pub fn header_bytes(rows: usize) -> usize {
+    size_of::<Header>() + rows * size_of::<RowInfo>()
+}
+
+/// The rows of a span, as kernels see them.
+pub fn rows_of(span: Span) -> impl Iterator<Item = RowInfo> {
+    let (span_start, span_end) = (span.position as i32, (span.position + span.rows) as i32);
+    let flags = if span.wanted == Wanted::Tentative { ROW_TENTATIVE as u16 } else { 0 };
+    let slot = span.slot.0 as u16;
+    (span_start..span_end).map(move |position| RowInfo {
+        position,
+        span_start,
+        span_end,
+        slot,
+        flags,
+    })
+}
 
 /// Tokens that one worker looks up at a time.
 const TOKENS_PER_TASK: usize = 32;
@@ -41,58 +58,70 @@ impl Inputs {
         Ok(Self {
             embeddings: Embeddings::load(gguf, plan)?,
             embedded: embeds(plan).map(buffer).collect::<Result<_>>()?,
-            ..Self::without_embeddings(gpu)?
+            ..Self::without_embeddings(gpu, rows)?
         })
     }
 
     /// For a card that gets its header and its rows from another.
-    pub fn without_embeddings(gpu: &Gpu) -> Result<Self> {
+    pub fn without_embeddings(gpu: &Gpu, rows: usize) -> Result<Self> {
         Ok(Self {
             embeddings: Embeddings::default(),
-            host_header: HostBuf::new(&gpu.context, HEADER_BYTES)?,
-            header: DeviceBuf::new(&gpu.context, HEADER_BYTES)?,
+            host_header: HostBuf::new(&gpu.context, header_bytes(rows))?,
+            header: DeviceBuf::new(&gpu.context, header_bytes(rows))?,
             embedded: Vec::new(),
         })
     }
 
+    /// Writes the header of a step of `size` rows: these, and then idle ones.
+    ///
     /// # Safety
     /// No work may be queued.
-    pub unsafe fn fill(&mut self, plan: &Plan, step: &Step, sequence: u32, workers: &mut Workers) {
-        let tentative = u32::from(step.wanted == Wanted::Tentative);
-        // SAFETY: only kernels share these buffers, and none is running.
-        unsafe {
-            self.host_header.items::<Header>()[0] = [step.position as u32, 0, sequence, tentative]
-        };
+    pub unsafe fn describe(
+        &mut self,
+        rows: impl Iterator<Item = RowInfo>,
+        size: usize,
+        serial: u32,
+    ) {
+        // SAFETY: only kernels share the buffer, and none is running.
+        let places = unsafe { &mut self.host_header.items::<RowInfo>()[1..=size] };
+        let live_rows = places.iter_mut().zip(rows).map(|(place, row)| *place = row).count();
+        // An idle row may read what the first row's sequence has at position 0.
+        let (slot, flags) = (places[0].slot, ROW_IDLE as u16);
+        places[live_rows..].fill(RowInfo { span_end: 1, slot, flags, ..RowInfo::default() });
+        let header = Header { serial, live_rows: live_rows as i32, ..Header::default() };
+        // SAFETY: as above.
+        unsafe { self.host_header.items()[0] = header };
+    }
+
+    /// # Safety
+    /// No work may be queued.
+    pub unsafe fn embed(&mut self, plan: &Plan, tokens: &[u32], workers: &mut Workers) {
         for (op, buffer) in &mut self.embedded {
-            // SAFETY: as above.
-            let rows = unsafe { &mut buffer.items()[..step.tokens.len() * op.out.width] };
+            // SAFETY: only kernels share the buffer, and none is running.
+            let rows = unsafe { &mut buffer.items()[..tokens.len() * op.out.width] };
             let (embeddings, op) = (&self.embeddings, &*op);
             workers.run_chunks(rows, TOKENS_PER_TASK * op.out.width, |task, rows| {
-                let tokens = &step.tokens[task * TOKENS_PER_TASK..][..rows.len() / op.out.width];
+                let tokens = &tokens[task * TOKENS_PER_TASK..][..rows.len() / op.out.width];
                 embeddings.look_up(plan, op, tokens, rows);
             });
         }
     }
 
     /// The copy that starts a step, and clears its halt flag: from, to and bytes.
-    pub fn header_copy(&self) -> (Address, Address, usize) {
-        (self.host_header.address(), self.header.address(), HEADER_BYTES)
+    pub fn header_copy(&self, rows: usize) -> (Address, Address, usize) {
+        (self.host_header.address(), self.header(), header_bytes(rows))
     }
 
-    pub fn position(&self) -> Address {
-        self.header.at(0, 4)
+    pub fn header(&self) -> Address {
+        self.header.address()
     }
 
     pub fn halt(&self) -> Address {
-        self.header.at(4, 4)
+        self.header.at(std::mem::offset_of!(Header, halt), 4)
     }
 
-    pub fn sequence(&self) -> Address {
-        self.header.at(8, 4)
-    }
-
-    pub fn tentative(&self) -> Address {
-        self.header.at(12, 4)
+    pub fn row(&self, row: usize) -> Address {
+        self.header.at(header_bytes(row), size_of::<RowInfo>())
     }
 
     /// Where the host leaves the rows of the [`Op::Embed`] that writes `out`.

@@ -5,35 +5,59 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::card::Card;
-use super::crossings::Crossings;
-use super::encode::{Encoder, Posting};
+use super::encode::{Encoder, MissChannel};
 use super::gpu::Launch;
 use super::logits::Logits;
+use super::scratch::head_rows;
+use super::states::States;
+use super::transfers::Transfers;
 use super::{Gpu, Options};
-use crate::backend::Profile;
+use crate::backend::{Phase, Profile, Span};
 use crate::error::Result;
 use crate::gguf::Gguf;
-use crate::plan::{BankId, DECODE_ROWS, Plan, StateId};
+use crate::plan::{BankId, Plan, StateId};
+
+/// All that a step's launches depend on in decode. In prefill they follow its spans too.
+#[derive(Clone, Copy, Debug)]
+pub struct StepSize {
+    pub phase: Phase,
+    pub rows: usize,
+}
+
+impl StepSize {
+    pub fn decode(rows: usize) -> Self {
+        Self { phase: Phase::Decode, rows }
+    }
+}
 
 pub struct Machine {
     pub plan: Arc<Plan>,
+    /// Those of the present or the last step.
+    pub spans: Vec<Span>,
     pub logits: Logits,
     pub profile: Option<Profile>,
-    pub crossings: Rc<Crossings>,
+    pub transfers: Rc<Transfers>,
     /// The main one first.
     pub cards: Vec<Card>,
 }
 
 impl Machine {
-    pub fn new(gpus: Vec<Gpu>, gguf: &Gguf, plan: Arc<Plan>, options: &Options) -> Result<Self> {
+    pub fn new(
+        gpus: Vec<(Gpu, States)>,
+        gguf: &Gguf,
+        plan: Arc<Plan>,
+        options: &Options,
+    ) -> Result<Self> {
         let cards = gpus.into_iter().enumerate();
         let cards = cards.map(|(card, gpu)| Card::new(gpu, card, gguf, &plan, options));
         let mut cards = cards.collect::<Result<Vec<_>>>()?;
-        let (logits, main) = (cards[0].scratch(1).input(plan.logits()), &mut cards[0].gpu);
+        let (logits, main) =
+            (cards[0].scratch(Phase::Decode).input(plan.logits()), &mut cards[0].gpu);
         Ok(Self {
-            logits: Logits::new(main, logits)?,
+            spans: Vec::with_capacity(options.shape.capacity.slots),
+            logits: Logits::new(main, logits, head_rows(&options.shape))?,
             profile: options.profile.then(Profile::default),
-            crossings: Rc::new(Crossings::new(main, &plan, &options.split, options.shape.batch)?),
+            transfers: Rc::new(Transfers::new(main, &plan, &options.split, &options.shape)?),
             cards,
             plan,
         })
@@ -44,7 +68,7 @@ impl Machine {
     }
 
     pub fn owner(&self, state: StateId) -> &Card {
-        self.cards.iter().find(|card| card.resident.holds(state)).expect("each state has a card")
+        self.cards.iter().find(|card| card.states.holds(state)).expect("each state has a card")
     }
 
     /// The cards whose resident sets have some of this bank's experts.
@@ -56,39 +80,39 @@ impl Machine {
     pub fn encode_on(
         &mut self,
         card: usize,
-        rows: usize,
-        posting: Option<&Posting>,
+        size: StepSize,
+        channel: Option<&MissChannel>,
         build: impl FnOnce(&mut Encoder) -> Result<()>,
     ) -> Result<Vec<Launch>> {
-        let mut encoder = self.cards[card].encoder(&self.plan, rows, posting);
+        let mut encoder = self.cards[card].encoder(&self.plan, size, &self.spans, channel);
         build(&mut encoder).map(|()| encoder.launches)
     }
 
-    /// The head, for some rows of a step of `rows`.
+    /// The head, for some rows of a step.
     pub fn encode_head(
         &mut self,
-        rows: usize,
+        phase: Phase,
         wanted: Range<usize>,
-        posting: Option<&Posting>,
+        channel: Option<&MissChannel>,
     ) -> Result<Vec<Launch>> {
         let (hidden, ops) = (self.plan.hidden(), self.plan.head_start..self.plan.ops.len());
-        let floats = self.main().scratch(rows).input(hidden).floats;
+        let floats = self.main().scratch(phase).input(hidden).floats;
         let segments = self.logits.segment_args();
-        self.encode_on(0, wanted.len(), posting, |encoder| {
+        self.encode_on(0, StepSize::decode(wanted.len()), channel, |encoder| {
             encoder.hidden = Some(floats + (4 * wanted.start * hidden.width) as u64);
             encoder.ops(ops)?;
             encoder.best_of_segments(segments)
         })
     }
 
-    /// Queues launches that belong to a step of `rows`. Under the profile it waits for them too.
-    pub fn submit(&mut self, card: usize, rows: usize, launches: &[Launch]) -> Result<()> {
+    /// Queues launches that belong to a step of this phase. Under the profile it waits for them too.
+    pub fn submit(&mut self, card: usize, phase: Phase, launches: &[Launch]) -> Result<()> {
         let gpu = &mut self.cards[card].gpu;
         let Some(profile) = &mut self.profile else {
             return launches.iter().try_for_each(|launch| gpu.queue(launch, false));
         };
-        for (launch, time) in launches.iter().zip(gpu.time(launches, rows <= DECODE_ROWS)?) {
-            profile.add(rows, launch.stage.0, time, launch.stage.1);
+        for (launch, time) in launches.iter().zip(gpu.time(launches, phase == Phase::Decode)?) {
+            profile.record(phase, launch.stage.0, time, launch.stage.1);
         }
         Ok(())
     }
@@ -96,10 +120,10 @@ impl Machine {
     /// On the main card.
     pub fn queue(
         &mut self,
-        rows: usize,
+        size: StepSize,
         build: impl FnOnce(&mut Encoder) -> Result<()>,
     ) -> Result<()> {
-        let launches = self.encode_on(0, rows, None, build)?;
-        self.submit(0, rows, &launches)
+        let launches = self.encode_on(0, size, None, build)?;
+        self.submit(0, size.phase, &launches)
     }
 }

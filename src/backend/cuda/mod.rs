@@ -2,22 +2,23 @@
 //!
 //! `encode` turns ops into launches. A decode step replays them as a graph (`graphs`), and a
 //! prefill step is driven layer by layer (`driven`). `tiers` knows where each expert is.
-//! With several cards, `split` says which runs what, and a step is a chain of `legs`.
+//! With several cards, `split` says which runs what, and a step is a chain of `segments`.
 
 mod card;
-mod crossings;
 mod driven;
 mod encode;
 mod gpu;
 mod graphs;
 mod inputs;
-mod legs;
 mod logits;
 mod machine;
 mod resident;
 mod scratch;
+mod segments;
 mod split;
+mod states;
 mod tiers;
+mod transfers;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, reason = "generated")]
 mod args {
@@ -25,25 +26,27 @@ mod args {
 }
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
-pub use crossings::Crossings;
 pub use gpu::{Gpu, Rates, Traits};
 pub use resident::{SectionBytes, section_bytes};
 pub use split::Split;
+pub use transfers::Transfers;
 
 use self::card::Card;
 use self::driven::Driver;
-use self::graphs::{Declined, Graphs};
-use self::inputs::Inputs;
-use self::machine::Machine;
+use self::graphs::{Declined, GraphKey, Graphs};
+use self::inputs::{Inputs, rows_of};
+use self::machine::{Machine, StepSize};
+use self::scratch::head_rows;
+use self::states::{PageTables, States};
 use self::tiers::{Feed, Spare, Tiers, Warm};
-use super::single::{Backend, Step};
-use super::{Profile, Wanted};
+use super::{Backend, Block, Draw, PageId, Phase, Profile, SlotId, Span, Step, Wanted, with_rows};
 use crate::error::{Error, Result, note};
 use crate::experts::{Catalog, Pool, Store};
 use crate::gguf::Gguf;
-use crate::plan::{DECODE_ROWS, Plan, State, StateId, StateShape};
+use crate::plan::{BlockLayout, Plan, StateId, StateShape};
 use crate::sys::cuda::Registration;
 use crate::sys::workers::Workers;
 use crate::util::Progress;
@@ -88,14 +91,10 @@ pub struct Cuda {
     warm: Warm,
     machine: Machine,
     workers: Workers,
-    sequence: u32,
-    last: LastStep,
-}
-
-#[derive(Default)]
-struct LastStep {
-    rows: usize,
-    /// The rows whose logits the head holds.
+    page_tables: PageTables,
+    serial: u32,
+    last: StepSize,
+    /// The rows of the last step whose logits the head holds.
     headed: Range<usize>,
 }
 
@@ -107,11 +106,13 @@ impl Cuda {
         let catalog = Catalog::new(&plan.banks);
         Footprint {
             dense_bytes: resident::dense_bytes(plan),
-            state_bytes: resident::state_bytes(plan, &shape),
-            scratch_bytes: layout_bytes + Driver::vram_bytes(plan, shape.batch),
+            state_bytes: BlockLayout::of_all(plan, &shape).bytes(shape.reserved),
+            scratch_bytes: layout_bytes
+                + Driver::vram_bytes(plan, &shape)
+                + States::table_bytes(&shape),
             transit_bytes: 2 * tiers::transit_buffer_bytes(&catalog),
             spare_bytes: Spare::list_bytes(&catalog),
-            host_bytes: Inputs::host_bytes(plan, shape.batch),
+            host_bytes: Inputs::host_bytes(plan, shape.step_rows()),
         }
     }
 
@@ -141,8 +142,17 @@ impl Cuda {
         let resident = options.cache_bytes >= catalog.total_slot_bytes();
         let pool = Pool::new(&catalog, &catalog.slots_for(options.cache_bytes, false));
         let transit_buffer_bytes = if resident { 0 } else { tiers::transit_buffer_bytes(&catalog) };
-        let mut feed = Feed::new(gpu, pool.bytes() + 2 * transit_buffer_bytes)?;
-        let mut tiers = Tiers::new(store, pool, feed.memory.address(), transit_buffer_bytes);
+        let states = gpus.iter().enumerate().map(|(card, gpu)| {
+            let own = options.split.share(&plan, card).states(&plan);
+            let layout = BlockLayout::new(&plan, &options.shape, own);
+            let (cache, transit) =
+                if card == 0 { (pool.bytes(), transit_buffer_bytes) } else { (0, 0) };
+            States::new(gpu, layout, options.shape, cache, 2 * transit)
+        });
+        let states = states.collect::<Result<Vec<_>>>()?;
+        let mut feed = Feed::new(gpu, Rc::clone(&states[0].memory))?;
+        let (cache, transit) = (states[0].cache_address(), states[0].transit_address());
+        let mut tiers = Tiers::new(store, pool, cache, transit, transit_buffer_bytes);
         tiers.in_place = options.in_place;
         let pinned = pin(gpu, &tiers.store);
         if resident {
@@ -155,8 +165,9 @@ impl Cuda {
             })?;
         }
 
-        let driver = Driver::new(gpu, &plan, options.shape.batch)?;
-        let mut machine = Machine::new(gpus, gguf, plan, options)?;
+        let driver = Driver::new(gpu, &plan, &options.shape)?;
+        let mut machine =
+            Machine::new(gpus.into_iter().zip(states).collect(), gguf, plan, options)?;
         let arena =
             pinned.as_ref().filter(|_| options.mailbox && !resident).map(Registration::address);
         // Only the mailbox can leave an expert to another card.
@@ -181,57 +192,67 @@ impl Cuda {
             warm,
             machine,
             workers,
-            sequence: 0,
-            last: LastStep::default(),
+            page_tables: PageTables::new(&options.shape),
+            serial: 0,
+            last: StepSize::decode(0),
+            headed: 0..0,
         })
     }
 
     fn run_step(&mut self, step: Step) -> Result<()> {
-        let (machine, rows) = (&mut self.machine, step.tokens.len());
+        let (machine, size) = (&mut self.machine, self.last);
         self.warm.promote(&mut Tiers::lock(&self.tiers), &mut self.feed)?;
-        let inputs = &mut machine.cards[0].inputs;
+        if let Some((first, entries)) = self.page_tables.take_changes() {
+            let upload = |card: &Card| card.states.upload_tables(&card.gpu, first, entries);
+            machine.cards.iter().try_for_each(upload)?;
+        }
+        let graph_rows = self.graphs.as_ref().and_then(|graphs| graphs.rows_for(size));
+        let (inputs, rows) =
+            (&mut machine.cards[0].inputs, step.spans.iter().copied().flat_map(rows_of));
         // SAFETY: every call into the back end waits for the work that it queues.
-        unsafe { inputs.fill(&machine.plan, &step, self.sequence, &mut self.workers) };
-        for (index, state) in machine.plan.states.iter().enumerate().filter(|_| step.position == 0)
-        {
-            if let State::Recurrent { floats, .. } = state {
-                let Card { resident, gpu, .. } = machine.owner(StateId(index));
-                let offset = resident.state_offset(StateId(index));
-                gpu.stream.zero(&resident.states, offset..offset + 4 * floats)?;
-            }
+        unsafe {
+            inputs.describe(rows, graph_rows.unwrap_or(size.rows), self.serial);
+            inputs.embed(&machine.plan, step.tokens, &mut self.workers);
         }
 
-        let head = match step.wanted {
-            Wanted::None => 0..0,
-            Wanted::Last => rows - 1..rows,
-            Wanted::All | Wanted::Tentative => 0..rows,
-        };
         let mut first = 0;
-        if let Some(graphs) = self.graphs.as_mut().filter(|_| rows <= DECODE_ROWS) {
-            let Some(Declined { op }) =
-                graphs.run(machine, &self.tiers, self.sequence, rows, head.clone())?
-            else {
-                self.last.headed = head;
-                return Ok(());
-            };
-            first = op;
+        if let Some((graphs, rows)) = self.graphs.as_mut().zip(graph_rows) {
+            let wants_logits = step.spans.iter().any(|span| span.wanted != Wanted::None);
+            let head_rows =
+                if wants_logits { rows.min(head_rows(&machine.main().states.shape)) } else { 0 };
+            let key = GraphKey { rows, head_rows };
+            match graphs.run(machine, &self.tiers, self.serial, key, size.rows)? {
+                Some(Declined { op }) => first = op,
+                None => {
+                    self.headed = 0..head_rows.min(size.rows);
+                    machine.logits.renew(self.headed.len());
+                    return Ok(());
+                }
+            }
         }
-        machine.queue(rows, |encoder| encoder.begin_step())?;
-        self.driver.run(machine, &mut Tiers::lock(&self.tiers), &mut self.feed, first, rows)
+        machine.queue(size, |encoder| encoder.begin_step())?;
+        self.driver.run(machine, &mut Tiers::lock(&self.tiers), &mut self.feed, first, size)
     }
 
     /// Makes the head hold this row's logits, and returns its index among the head's rows.
     fn head_row(&mut self, row: usize) -> Result<usize> {
-        assert!(row < self.last.rows, "the last step had no row {row}");
-        if !self.last.headed.contains(&row) {
+        let (StepSize { phase, rows }, machine) = (self.last, &mut self.machine);
+        assert!(row < rows, "the last step had no row {row}");
+        if !self.headed.contains(&row) {
             // Rows are asked for in order, and one pass over the head's weights serves many.
-            let wanted = row..self.last.rows.min(row + DECODE_ROWS);
-            let launches = self.machine.encode_head(self.last.rows, wanted.clone(), None)?;
-            self.machine.submit(0, self.last.rows, &launches)?;
-            self.machine.main().gpu.stream.synchronize()?;
-            self.last.headed = wanted;
+            let reach = row + head_rows(&machine.main().states.shape);
+            let ends = with_rows(&machine.spans).filter_map(|(span, rows)| {
+                let wanted = span.wanted_rows();
+                (!wanted.is_empty() && rows.start + wanted.start < reach).then_some(rows.end)
+            });
+            let wanted = row..ends.last().unwrap_or(0).clamp(row + 1, reach);
+            let launches = machine.encode_head(phase, wanted.clone(), None)?;
+            machine.submit(0, phase, &launches)?;
+            machine.main().gpu.stream.synchronize()?;
+            machine.logits.renew(wanted.len());
+            self.headed = wanted;
         }
-        Ok(row - self.last.headed.start)
+        Ok(row - self.headed.start)
     }
 }
 
@@ -249,21 +270,25 @@ fn pin(gpu: &Gpu, store: &Store) -> Option<Registration> {
 
 impl Backend for Cuda {
     fn run(&mut self, step: Step) -> Result<()> {
-        let rows = step.tokens.len();
-        self.last = LastStep { rows, headed: 0..0 };
-        // Zero is what a mailbox starts with.
-        self.sequence = self.sequence.wrapping_add(1).max(1);
+        let (phase, rows) = (step.phase, step.tokens.len());
+        (self.last, self.headed) = (StepSize { phase, rows }, 0..0);
+        self.machine.spans.clear();
+        self.machine.spans.extend(step.spans);
+        self.serial = self.serial.wrapping_add(1).max(1);
         if let Some(profile) = &mut self.machine.profile {
-            profile.step(rows);
+            profile.count(phase, rows);
         }
+        Tiers::lock(&self.tiers).store.heat_mut().set_sequences(step.spans.len());
         let result = self.run_step(step);
-        Tiers::lock(&self.tiers).store.end_step(rows, rows > DECODE_ROWS);
+        Tiers::lock(&self.tiers).store.end_step(rows, phase == Phase::Prefill);
         result.and(self.machine.main().gpu.stream.synchronize())
     }
 
-    fn keep(&mut self, rows: usize) -> Result<()> {
-        let Machine { cards, plan, .. } = &mut self.machine;
-        cards.iter_mut().try_for_each(|card| card.keep(plan, rows))
+    fn keep(&mut self, rows: &[usize]) -> Result<()> {
+        let Machine { cards, plan, spans, .. } = &mut self.machine;
+        let tentative = spans.iter().zip(rows).filter(|(span, _)| span.wanted == Wanted::Tentative);
+        let kept = tentative.map(|(&span, &rows)| Span { rows, ..span });
+        cards.iter_mut().try_for_each(|card| card.keep(plan, kept.clone()))
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
@@ -276,18 +301,69 @@ impl Backend for Cuda {
         self.machine.logits.best(&self.machine.cards[0].gpu, row, limit, best)
     }
 
-    fn read_state(&mut self, state: StateId, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let Card { resident, gpu, .. } = self.machine.owner(state);
-        let from = resident.states.at(resident.state_offset(state) + offset, bytes.len());
-        gpu.stream.download(from, bytes)
+    fn draw(&mut self, limit: usize, mut draws: &mut [Draw]) -> Result<()> {
+        while let Some(first) = draws.first() {
+            self.head_row(first.row)?;
+            let count = draws.iter().take_while(|draw| self.headed.contains(&draw.row)).count();
+            let (now, later) = draws.split_at_mut(count.min(self.headed.len()));
+            self.machine.logits.draw(&self.machine.cards[0].gpu, self.headed.start, limit, now)?;
+            draws = later;
+        }
+        Ok(())
     }
 
-    fn write_state(&mut self, state: StateId, offset: usize, bytes: &[u8]) -> Result<()> {
-        let Card { resident, gpu, .. } = self.machine.owner(state);
-        gpu.stream.upload(&resident.states, resident.state_offset(state) + offset, bytes)
+    fn set_pages(&mut self, slot: SlotId, pages: &[PageId]) {
+        self.page_tables.set(slot, pages);
     }
 
-    fn settle(&mut self) -> Result<()> {
+    fn set_in_use(&mut self, block: Block, in_use: bool) -> Result<()> {
+        let borrowed = self.machine.main().states.borrowed_by(block);
+        if !borrowed.is_empty() {
+            Tiers::lock(&self.tiers).set_lent(borrowed, in_use);
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, from: Block, to: Block) -> Result<()> {
+        for card in 0..self.machine.cards.len() {
+            let states = &self.machine.cards[card].states;
+            let bytes = states.bytes_of(from).len();
+            let [from, to] =
+                [from, to].map(|block| states.memory.at(states.bytes_of(block).start, bytes));
+            let launches = self.machine.encode_on(card, StepSize::decode(1), None, |encoder| {
+                encoder.copy(from, to, bytes)
+            })?;
+            let gpu = &self.machine.cards[card].gpu;
+            launches.iter().try_for_each(|launch| gpu.queue(launch, false))?;
+            gpu.stream.synchronize()?;
+        }
+        Ok(())
+    }
+
+    fn read_state(
+        &mut self,
+        block: Block,
+        state: StateId,
+        offset: usize,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let Card { states, gpu, .. } = self.machine.owner(state);
+        gpu.stream
+            .download(states.memory.at(states.offset(block, state) + offset, bytes.len()), bytes)
+    }
+
+    fn write_state(
+        &mut self,
+        block: Block,
+        state: StateId,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let Card { states, gpu, .. } = self.machine.owner(state);
+        gpu.stream.upload(&states.memory, states.offset(block, state) + offset, bytes)
+    }
+
+    fn await_preload(&mut self) -> Result<()> {
         let tiers = &mut Tiers::lock(&self.tiers);
         loop {
             tiers.store.settle();

@@ -1,4 +1,4 @@
-//! The weights that every token reads, and the sequence's state.
+//! The weights that every token reads.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use super::split::Share;
 use crate::backend::weights;
 use crate::error::Result;
 use crate::gguf::Gguf;
-use crate::plan::{Cut, Op, Plan, StateId, StateShape, Weight};
+use crate::plan::{BlockLayout, Cut, Op, Plan, StateShape, Weight};
 use crate::sys::cuda::{Address, DeviceBuf, HostBuf};
 use crate::util::Progress;
 
@@ -18,10 +18,6 @@ fn padded(bytes: usize) -> usize {
 
 pub fn dense_bytes(plan: &Plan) -> usize {
     plan.resident_weights().iter().map(|&weight| padded(plan.tensor(weight).bytes())).sum()
-}
-
-pub fn state_bytes(plan: &Plan, shape: &StateShape) -> usize {
-    plan.states.iter().map(|state| padded(state.bytes(shape))).sum()
 }
 
 /// What leaves the main card with a section.
@@ -53,22 +49,19 @@ pub fn section_bytes(plan: &Plan, cut: Cut, shape: &StateShape) -> Vec<SectionBy
         states.dedup();
         SectionBytes {
             dense_bytes: tensors.map(|(tensor, _)| padded(tensor.bytes())).sum(),
-            state_bytes: states.iter().map(|&id| padded(plan.state(id).bytes(shape))).sum(),
+            state_bytes: BlockLayout::new(plan, shape, states).bytes(shape.capacity),
         }
     };
     plan.sections(cut).into_iter().map(measure).collect()
 }
 
-/// One card's. To ask it for another card's weight or state is a bug, and panics.
+/// One card's. To ask it for another card's weight is a bug, and panics.
 pub struct Resident {
     _dense: DeviceBuf,
     _overflow: HostBuf,
     /// By weight: where prefill brings one that overflowed, since it reads each many times.
     staging: Vec<Option<Address>>,
     addresses: Vec<Option<Address>>,
-    pub states: DeviceBuf,
-    state_offsets: Vec<Option<usize>>,
-    pub shape: StateShape,
 }
 
 impl Resident {
@@ -78,7 +71,6 @@ impl Resident {
         gguf: &Gguf,
         plan: &Plan,
         share: &Share,
-        shape: StateShape,
         vram_bytes: usize,
     ) -> Result<Self> {
         // The largest overflow, since they cross the bus in the fewest, longest reads.
@@ -125,22 +117,7 @@ impl Resident {
             progress.update(done as u64);
         }
 
-        let (mut state_offsets, mut end) = (vec![None; plan.states.len()], 0);
-        for state in share.states(plan) {
-            state_offsets[state.0] = Some(end);
-            end += padded(plan.state(state).bytes(&shape));
-        }
-        let states = DeviceBuf::new(&gpu.context, end)?;
-        gpu.stream.zero(&states, 0..end)?;
-        Ok(Self {
-            _dense: dense,
-            _overflow: overflow,
-            staging,
-            addresses,
-            states,
-            state_offsets,
-            shape,
-        })
+        Ok(Self { _dense: dense, _overflow: overflow, staging, addresses })
     }
 
     /// Null for `None`.
@@ -148,19 +125,7 @@ impl Resident {
         weight.into().map_or(0, |weight| self.addresses[weight.0].expect("a weight of this card"))
     }
 
-    pub fn holds(&self, state: StateId) -> bool {
-        self.state_offsets[state.0].is_some()
-    }
-
     pub fn staging(&self, weight: Weight) -> Option<Address> {
         self.staging[weight.0]
-    }
-
-    pub fn state_offset(&self, state: StateId) -> usize {
-        self.state_offsets[state.0].expect("a state of this card")
-    }
-
-    pub fn state(&self, state: StateId) -> Address {
-        self.states.at(self.state_offset(state), 0)
     }
 }

@@ -1,15 +1,23 @@
 //! Where each value lies in device memory, and in which forms.
 //!
-//! Decode and bulk prefill have a layout each. The head always runs in decode's.
+//! Decode and prefill have a layout each. The head always runs in decode's.
 
 use std::ops::Range;
 
-use super::args::{GroupScale, HALVES_STEP, Rows};
+use super::args::{DECODE_TILE_INPUTS, GroupScale, HALVES_STEP, Rows, TILE_INPUTS};
 use super::split::Share;
 use super::{Traits, encode};
+use crate::backend::Phase;
 use crate::formats::Format;
-use crate::plan::{DECODE_ROWS, Lifetime, Op, Plan, StateShape, Value, pack};
+use crate::plan::{Home, Lifetime, Op, Plan, State, StateId, StateShape, Value, pack};
 use crate::sys::cuda::Address;
+
+/// The most rows that go through the head at once. Each takes a float for every token id.
+const HEAD_ROWS: usize = 64;
+
+pub fn head_rows(shape: &StateShape) -> usize {
+    shape.decode_rows.min(HEAD_ROWS)
+}
 
 /// What a product reads its input as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,18 +32,33 @@ pub enum Form {
 pub struct Path {
     pub traits: Traits,
     pub shape: StateShape,
-    pub bulk: bool,
+    pub phase: Phase,
 }
 
 impl Path {
+    pub fn is_prefill(&self) -> bool {
+        self.phase == Phase::Prefill
+    }
+
     pub fn max_rows(&self) -> usize {
-        if self.bulk { self.shape.batch } else { DECODE_ROWS }
+        if self.is_prefill() { self.shape.batch } else { self.shape.decode_rows }
+    }
+
+    /// The most input rows that a block of a product takes, and so the most pairs in a job.
+    pub fn tile_inputs(&self) -> usize {
+        (if self.is_prefill() { TILE_INPUTS } else { DECODE_TILE_INPUTS }) as usize
+    }
+
+    /// Whether a span may have more rows than this state's ring has room for.
+    fn stages(&self, state: &State) -> bool {
+        let is_ring = matches!(state, State::Cache { .. }) && state.home(&self.shape) == Home::Slot;
+        is_ring && self.is_prefill() && self.shape.batch > self.shape.slack
     }
 
     pub fn form(&self, format: Format, cols: usize) -> Form {
         let rounds = format != Format::F32 && cols.is_multiple_of(32);
         match () {
-            () if self.bulk && self.traits.tensor_cores && rounds => Form::Halves,
+            () if self.is_prefill() && self.traits.tensor_cores && rounds => Form::Halves,
             () if format.is_quantized() => Form::Codes,
             () => Form::Floats,
         }
@@ -64,6 +87,19 @@ impl Rows {
         }
         self
     }
+
+    /// Without the first so many.
+    pub fn skip(self, rows: usize) -> Self {
+        let forms = [
+            (Form::Floats, [self.floats, 0]),
+            (Form::Codes, [self.codes, self.scales]),
+            (Form::Halves, [self.halves, self.half_scales]),
+        ];
+        forms.into_iter().filter(|form| form.1[0] != 0).fold(self, |all, (form, starts)| {
+            let skipped = form_bytes(form, rows, self.width as usize);
+            all.with(form, [0, 1].map(|part| starts[part] + skipped[part] as u64))
+        })
+    }
 }
 
 /// One form of one value.
@@ -85,6 +121,8 @@ pub struct Scratch {
     versions: Vec<Vec<Version>>,
     /// By op: the buffers that only it uses.
     temporaries: Vec<Range<usize>>,
+    /// By state: the buffer in which a step's rows wait to enter its ring, and its last reader.
+    staged: Vec<Option<(usize, usize)>>,
 }
 
 impl Scratch {
@@ -94,13 +132,16 @@ impl Scratch {
         let mut versions = vec![Vec::<Version>::new(); plan.values.len()];
         let mut writers = vec![0; plan.values.len()];
         let mut temporaries = Vec::new();
-        let end = if path.bulk { plan.head_start } else { plan.ops.len() };
+        let mut staged = vec![None; plan.states.len()];
+        let end = if path.is_prefill() { plan.head_start } else { plan.ops.len() };
         for (index, op) in plan.ops[..end].iter().enumerate() {
             op.writes().iter().for_each(|value| writers[value.id] = index);
             let written = op.writes().into_iter().map(|value| (value, Form::Floats));
             // Of another card's op, only the floats that it writes may come here.
-            let own = share.works_on(plan, index, path.bulk);
+            let own = share.works_on(plan, index, path.is_prefill());
             let read = product_inputs(plan, op, &path).into_iter().filter(|_| own);
+            let in_head = index >= plan.head_start;
+            let rows = if in_head { head_rows(&path.shape) } else { path.max_rows() };
             for (value, form) in written.chain(read) {
                 if versions[value.id].iter().any(|version| version.form == form) {
                     continue;
@@ -114,16 +155,25 @@ impl Scratch {
                         && encode::writes_codes(&plan.ops[writer], &path));
                 let made_before = (!by_writer).then_some(index);
                 versions[value.id].push(Version { form, buffer: buffers.len(), made_before });
-                let sizes = form_bytes(form, path.max_rows(), value.width);
+                let sizes = form_bytes(form, rows, value.width);
                 buffers.extend(sizes.map(|bytes| (lifetimes[value.id].clone(), bytes)));
             }
-            let (first, lifetime) = (buffers.len(), index..=index + usize::from(!path.bulk));
+            let (first, lifetime) =
+                (buffers.len(), index..=index + usize::from(!path.is_prefill()));
             let sizes = if own { encode::temporaries(plan, op, &path) } else { Vec::new() };
             buffers.extend(sizes.into_iter().map(|bytes| (lifetime.clone(), bytes)));
             temporaries.push(first..buffers.len());
+            for id in op.states().into_iter().filter(|&id| own && path.stages(plan.state(id))) {
+                let buffer = *staged[id.0].get_or_insert_with(|| {
+                    buffers.push((index..=index, rows * plan.state(id).row_bytes(&path.shape)));
+                    buffers.len() - 1
+                });
+                buffers[buffer].0 = *buffers[buffer].0.start()..=index;
+            }
         }
+        let staged = staged.into_iter().map(|at| at.map(|at| (at, *buffers[at].0.end()))).collect();
         let (offsets, bytes) = pack(&buffers);
-        Self { path, base: 0, bytes, offsets, versions, temporaries }
+        Self { path, base: 0, bytes, offsets, versions, temporaries, staged }
     }
 
     fn address(&self, buffer: usize) -> Address {
@@ -150,6 +200,11 @@ impl Scratch {
     /// The forms of a value that are to be made before this op.
     pub fn due(&self, value: Value, op: usize) -> Rows {
         self.rows(value, |version| version.made_before == Some(op))
+    }
+
+    /// Where a step's rows wait to enter a ring, and the op after which they do, if they wait.
+    pub fn staged(&self, state: StateId) -> Option<(Address, usize)> {
+        self.staged[state.0].map(|(buffer, last_op)| (self.address(buffer), last_op))
     }
 
     /// In the order of [`encode::temporaries`].

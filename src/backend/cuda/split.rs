@@ -46,8 +46,8 @@ impl Share {
     }
 
     /// Whether any of it does. A resident set takes part only in decode.
-    pub fn works_on(&self, plan: &Plan, op: usize, bulk: bool) -> bool {
-        self.runs(op) || (self.is_spare && !bulk && matches!(plan.ops[op], Op::Experts(_)))
+    pub fn works_on(&self, plan: &Plan, op: usize, prefill: bool) -> bool {
+        self.runs(op) || (self.is_spare && !prefill && matches!(plan.ops[op], Op::Experts(_)))
     }
 
     pub fn prefills(&self) -> bool {

@@ -22,6 +22,10 @@ pub struct Case {
     pub steps: &'static [usize],
     /// The most that a row may differ, relative to its norm: in decode, then in prefill.
     pub limits: [f32; 2],
+    /// Whether its result is wide enough to try the card's sampler on.
+    pub draws: bool,
+    /// Whether a row sees its span's later rows, so that the span cannot be cut.
+    pub sees_ahead: bool,
     /// Records the ops, and returns the value to compare.
     pub record: Box<dyn Fn(&mut Lab) -> Value>,
 }
@@ -47,6 +51,8 @@ impl Case {
             depth: 0,
             steps: &[37, 1, 3, 5, 16],
             limits,
+            draws: false,
+            sees_ahead: false,
             record,
         }
     }

@@ -3,6 +3,8 @@
 
 mod cases;
 mod lab;
+mod sampling;
+mod sequences;
 mod trial;
 
 pub use trial::product_bytes_per_s;

@@ -4,22 +4,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{env, fs, process};
 
-use super::lab::{Case, Lab, TOKENS};
+use super::lab::{Case, Lab};
+use super::{sampling, sequences};
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda, Gpu};
-use crate::backend::single::{Backend, Single, Step};
-use crate::backend::{Profile, Wanted};
-use crate::error::{Context, Result, ensure};
+use crate::backend::{Backend, Profile};
+use crate::error::{Context, Error, Result, ensure};
 use crate::experts::{self, Catalog, Store, Usage};
 use crate::formats::Format;
 use crate::gguf::{Gguf, Layout, Metadata};
-use crate::plan::{DECODE_ROWS, Plan, StateShape};
+use crate::plan::{Plan, StateShape};
 use crate::util::Rng;
-
-/// For the positions that only fill the caches.
-const FILL_ROWS: usize = 512;
-/// How many of the likeliest ids are asked for.
-const BEST: usize = 3;
 
 /// The experts' file, which is removed with this.
 struct Scrap(PathBuf);
@@ -66,11 +61,11 @@ pub fn product_bytes_per_s(format: Format, gpu: usize) -> Result<f64> {
     let case = Case { steps: &[1; 8], ..case };
     let (trial, mut gpu) = (Trial::new(&case)?, Gpu::open(gpu)?);
     // Or some of the weights would be read before the clock starts.
-    gpu.traits.early_starts = false;
+    gpu.traits.dependent_launch = false;
     let options = cuda::Options { profile: true, ..trial.resident(1) };
     let mut backend =
         Cuda::new(vec![gpu], &trial.gguf, Arc::clone(&trial.plan), trial.store(0)?, &options)?;
-    trial.rows(&mut backend)?;
+    sequences::run(&case, trial.shape, &mut backend)?;
     Ok(backend.profile().and_then(Profile::heaviest_bytes_per_s).expect("it was profiled"))
 }
 
@@ -78,25 +73,31 @@ pub fn product_bytes_per_s(format: Format, gpu: usize) -> Result<f64> {
 pub fn run(case: &Case, gpu: usize, threads: usize) -> Result<String> {
     let trial = Trial::new(case)?;
     let options = cpu::Options { shape: trial.shape, threads, profile: false };
-    let cpu = Cpu::new(&trial.gguf, Arc::clone(&trial.plan), trial.store(usize::MAX)?, options)?;
-    let want = trial.rows(&mut Single::new(cpu, &trial.plan, trial.shape)?)?;
+    let mut cpu =
+        Cpu::new(&trial.gguf, Arc::clone(&trial.plan), trial.store(usize::MAX)?, options)?;
+    let want = sequences::run(case, trial.shape, &mut cpu)?;
     let resident = trial.resident(threads);
     let on_gpu = |store: Store, options: &cuda::Options| {
-        trial.rows(&mut Cuda::new(
-            vec![Gpu::open(gpu)?],
-            &trial.gguf,
-            Arc::clone(&trial.plan),
-            store,
-            options,
-        )?)
+        let (gpus, plan) = (vec![Gpu::open(gpu)?], Arc::clone(&trial.plan));
+        let mut cuda = Cuda::new(gpus, &trial.gguf, plan, store, options)?;
+        let rows = sequences::run(case, options.shape, &mut cuda)?;
+        if case.draws && options.shape.capacity.slots == 1 {
+            sampling::check_draws(&mut cuda, 0)?;
+        }
+        Ok::<_, Error>(rows)
     };
     let got = on_gpu(trial.store(0)?, &resident)?;
     let [decode, prefill] = trial.compare(&got, &want)?;
+    let in_company = cuda::Options { shape: sequences::shape_in_company(case), ..resident };
+    let together = on_gpu(trial.store(0)?, &in_company)?;
+    let changed = got.iter().zip(&together).position(|(alone, together)| alone != together);
+    ensure!(changed.is_none(), "row {} changes beside other sequences", changed.unwrap_or(0));
 
     if !trial.plan.banks.is_empty() {
         let store = trial.store(usize::MAX)?;
         let usage = Arc::clone(store.usage());
-        let moved = on_gpu(store, &cuda::Options { cache_bytes: 0, lane: Some(true), ..resident })?;
+        let moved =
+            on_gpu(store, &cuda::Options { cache_bytes: 0, lane: Some(true), ..in_company })?;
         ensure!(moved == got, "bits change when experts come through the mailbox and the CPU lane");
         let integer =
             trial.plan.banks[0].matrices.iter().all(|matrix| matrix.format.is_quantized());
@@ -110,9 +111,7 @@ impl<'a> Trial<'a> {
     fn new(case: &'a Case) -> Result<Self> {
         let mut lab = Lab::record(case);
         let file = write_banks(&mut lab)?;
-        let batch = case.steps.iter().fold(case.depth.min(FILL_ROWS), |most, &rows| most.max(rows));
-        let context = case.depth + case.steps.iter().sum::<usize>();
-        let shape = StateShape::single(context, batch, case.kv);
+        let shape = sequences::shape_alone(case);
         Ok(Self { case, plan: Arc::new(lab.plan), gguf: Gguf::open(&file.0)?, shape, _file: file })
     }
 
@@ -138,34 +137,10 @@ impl<'a> Trial<'a> {
         Store::new(catalog, self.gguf.shards(), options, usage)
     }
 
-    /// The result of each row that is compared.
-    fn rows(&self, backend: &mut impl Backend) -> Result<Vec<Vec<f32>>> {
-        let mut rng = Rng::new(2);
-        let tokens: Vec<u32> = (0..self.shape.context).map(|_| rng.below(TOKENS) as u32).collect();
-        for (index, tokens) in tokens[..self.case.depth].chunks(FILL_ROWS).enumerate() {
-            backend.run(Step { tokens, position: index * FILL_ROWS, wanted: Wanted::None })?;
-        }
-        let mut results = Vec::new();
-        for (index, &rows) in self.case.steps.iter().enumerate() {
-            let position = self.case.depth + results.len();
-            let tentative = rows <= DECODE_ROWS && index % 2 == 1;
-            let wanted = if tentative { Wanted::Tentative } else { Wanted::All };
-            backend.run(Step { tokens: &tokens[position..][..rows], position, wanted })?;
-            for row in 0..rows {
-                results.push(backend.logits(row)?.to_vec());
-            }
-            check_best(backend, rows - 1)?;
-            if tentative {
-                backend.keep(rows)?;
-            }
-        }
-        Ok(results)
-    }
-
     /// The worst relative error of a decode row, and of a prefill row.
     fn compare(&self, got: &[Vec<f32>], want: &[Vec<f32>]) -> Result<[f32; 2]> {
         let kinds =
-            self.case.steps.iter().flat_map(|&rows| vec![usize::from(rows > DECODE_ROWS); rows]);
+            self.case.steps.iter().flat_map(|&rows| vec![sequences::phase_of(rows) as usize; rows]);
         let mut worst = [0.0f32; 2];
         for (index, ((got, want), kind)) in got.iter().zip(want).zip(kinds).enumerate() {
             let distance: f32 = got.iter().zip(want).map(|(a, b)| (a - b).powi(2)).sum();
@@ -178,18 +153,4 @@ impl<'a> Trial<'a> {
         }
         Ok(worst)
     }
-}
-
-/// The back end's own choice of the likeliest ids, against a sort of its logits.
-fn check_best(backend: &mut impl Backend, row: usize) -> Result<()> {
-    let logits = backend.logits(row)?;
-    let limit = logits.len() - logits.len() / 7;
-    let mut sorted: Vec<(u32, f32)> = (0..).zip(logits[..limit].iter().copied()).collect();
-    sorted.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)));
-    for count in [1, BEST.min(limit)] {
-        let mut best = vec![(0, 0.0); count];
-        backend.best(row, limit, &mut best)?;
-        ensure!(best == sorted[..count], "the best ids are {best:?}, not {:?}", &sorted[..count]);
-    }
-    Ok(())
 }

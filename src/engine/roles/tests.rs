@@ -32,7 +32,7 @@ fn cards(cards: &[(usize, f64)]) -> Vec<Offer> {
     let offer = |(index, &(gib, link)): (usize, &(usize, f64))| Offer {
         index,
         name: "card".into(),
-        traits: Traits { multiprocessors: 36, tensor_cores: true, early_starts: false },
+        traits: Traits { multiprocessors: 36, tensor_cores: true, dependent_launch: false },
         free_bytes: gib * G,
         margin_bytes: MARGIN_BYTES,
         link_bytes_per_s: Some(link * 1e9),

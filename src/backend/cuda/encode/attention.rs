@@ -9,6 +9,10 @@ use crate::plan::{Attention, KvFormat, Plan};
 use crate::sys::cuda::Dimensions;
 
 const MAX_HEAD_WIDTH: usize = 1024;
+/// A decode step of many rows goes in passes, whose partial sums take this much.
+const PASS_BYTES: usize = 128 << 20;
+/// However many rows there are, so many blocks share a long sequence's keys.
+const LEAST_BLOCKS: usize = 8;
 
 pub fn obstacle(op: &Attention) -> Option<String> {
     let (key, value) = (op.q.width / op.spec.heads, op.spec.value_width);
@@ -35,7 +39,7 @@ impl Tiling {
     fn new(plan: &Plan, op: &Attention, path: &Path) -> Self {
         let on_tensor_cores = || {
             Self::latent(op, path)
-                .or_else(|| Self::spread(op, path))
+                .or_else(|| Self::decode(op, path))
                 .or_else(|| Self::flash(op, path))
         };
         let halves = path.traits.tensor_cores && path.shape.kv != KvFormat::F32;
@@ -52,7 +56,7 @@ impl Tiling {
                 shared_bytes: queries * op.q.width / op.spec.heads * 4,
             }
         });
-        if !path.bulk {
+        if !path.is_prefill() {
             // A graph's grid cannot follow the position, so it suits a full context.
             let blocks = op.spec.kv_heads * tiling.slices * tiling.per_row;
             let visible: usize = plan.rows_seen(op, path.shape.context).iter().sum();
@@ -66,7 +70,7 @@ impl Tiling {
     /// [`Self::per_row`] for tiles of so many queries. Rows can share one only if they share keys.
     fn per_row(op: &Attention, path: &Path, queries: usize) -> usize {
         let group = op.spec.heads / op.spec.kv_heads;
-        if path.bulk && op.sparsity.is_dense() { 0 } else { group.div_ceil(queries) }
+        if path.is_prefill() && op.sparsity.is_dense() { 0 } else { group.div_ceil(queries) }
     }
 
     fn latent(op: &Attention, path: &Path) -> Option<Self> {
@@ -93,19 +97,19 @@ impl Tiling {
     }
 
     /// For decode where a key head's queries fit one warp: then the warps share out the keys.
-    fn spread(op: &Attention, path: &Path) -> Option<Self> {
+    fn decode(op: &Attention, path: &Path) -> Option<Self> {
         let (spec, key_width) = (op.spec, op.q.width / op.spec.heads);
         let (queries, keys) = (16, 64);
         let name = match key_width {
-            _ if path.bulk || spec.heads / spec.kv_heads > queries => None,
+            _ if path.is_prefill() || spec.heads / spec.kv_heads > queries => None,
             _ if spec.value_width != key_width => None,
-            64 => Some("spread_attention_64"),
-            128 => Some("spread_attention_128"),
-            256 => Some("spread_attention_256"),
+            64 => Some("decode_attention_64"),
+            128 => Some("decode_attention_128"),
+            256 => Some("decode_attention_256"),
             _ => None,
         };
         Some(Self {
-            kernel: Kernel("spread_attention", name?, None),
+            kernel: Kernel("decode_attention", name?, None),
             threads: 128,
             queries,
             keys,
@@ -152,22 +156,35 @@ fn row_bytes(width: usize) -> usize {
     2 * width + TILE_ROW_PADDING as usize
 }
 
+/// The most rows in one launch.
+fn pass_rows(op: &Attention, tiling: &Tiling, path: &Path) -> usize {
+    let fitting = PASS_BYTES / (op.out.width * tiling.splits * size_of::<f32>());
+    let most = if path.is_prefill() { usize::MAX } else { fitting.max(path.shape.span_rows()) };
+    most.min(path.max_rows())
+}
+
 /// Decode's partial sums and their weights.
 pub fn temporaries(plan: &Plan, op: &Attention, path: &Path) -> [usize; 2] {
-    let parts = if path.bulk {
-        0
-    } else {
-        path.max_rows() * op.spec.heads * Tiling::new(plan, op, path).splits
-    };
+    let tiling = Tiling::new(plan, op, path);
+    let rows = if path.is_prefill() { 0 } else { pass_rows(op, &tiling, path) };
+    let parts = rows * op.spec.heads * tiling.splits;
     [parts * op.spec.value_width * 4, parts * 8]
 }
 
 impl Encoder<'_> {
     pub(super) fn attention(&mut self, index: usize, op: &Attention) -> Result<()> {
-        let (spec, tiling, bulk) =
-            (op.spec, Tiling::new(self.plan, op, self.path()), self.path().bulk);
+        let tiling = Tiling::new(self.plan, op, self.path());
+        let attend = |encoder: &mut Self| encoder.attention_pass(index, op, &tiling);
+        match tiling.per_row {
+            0 => self.by_span(attend),
+            _ => self.in_passes(pass_rows(op, &tiling, self.path()), attend),
+        }
+    }
+
+    fn attention_pass(&mut self, index: usize, op: &Attention, tiling: &Tiling) -> Result<()> {
+        let (spec, prefill) = (op.spec, self.path().is_prefill());
         let [partial_sums, partial_weights] =
-            if bulk { [0, 0] } else { self.scratch.temporaries(index) };
+            if prefill { [0, 0] } else { self.scratch.temporaries(index) };
         let argument = AttentionArgs {
             control: self.control(),
             q: self.floats(op.q),
@@ -179,13 +196,12 @@ impl Encoder<'_> {
             kv_heads: spec.kv_heads as i32,
             key_width: (op.q.width / spec.heads) as i32,
             value_width: spec.value_width as i32,
-            window: spec.window.map_or(0, |window| window.min(self.resident.shape.context)) as i32,
+            window: spec.window.map_or(0, |window| window.min(self.states.shape.context)) as i32,
             whole_step: op.whole_step.into(),
             scale: spec.scale,
             by_distance: self.floats(op.by_distance),
             extent: op.by_distance.map_or(0, |table| table.width / spec.heads) as i32,
-            pooled: op.sparsity.pooled.map_or(0, |pooled| self.resident.state(pooled)),
-            stride: op.sparsity.pooled.map_or(1, |pooled| self.plan.state(pooled).stride()) as i32,
+            pooled: op.sparsity.pooled.map(|pooled| self.cache(pooled)).unwrap_or_default(),
             picks: op.sparsity.selection.map(|picks| self.picks(picks)).unwrap_or_default(),
             tile_queries: tiling.queries as i32,
             tiles_per_row: tiling.per_row as i32,
@@ -193,19 +209,20 @@ impl Encoder<'_> {
             splits: tiling.splits as i32,
             partial_sums,
             partial_weights,
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
         };
         let tiles = match tiling.per_row {
             0 => (self.rows * spec.heads / spec.kv_heads).div_ceil(tiling.queries),
             per_row => self.rows * per_row,
         };
-        let grid = [tiles, spec.kv_heads * tiling.slices, tiling.splits];
+        let sharing = (2 * tiling.splits).div_ceil(self.rows).max(LEAST_BLOCKS).min(tiling.splits);
+        let grid = [tiles, spec.kv_heads * tiling.slices, sharing];
         self.launch(
             tiling.kernel,
             Dimensions { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes },
             &argument,
         )?;
-        if bulk {
+        if prefill {
             return Ok(());
         }
         let size = blocks(self.rows, op.out.width.div_ceil(128), 256);

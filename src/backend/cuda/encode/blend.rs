@@ -15,7 +15,7 @@ impl Encoder<'_> {
             count: op.inputs.len() as i32,
             query: self.resident.weight(op.query),
             eps: op.eps,
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
         };
         self.launch(Kernel("blend", "blend", None), by_rows(self.rows, op.out.width), &argument)
     }

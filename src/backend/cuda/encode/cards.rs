@@ -1,30 +1,30 @@
 //! What only a machine with several cards needs.
 
-use super::{Encoder, JobList, PostingRoute, blocks};
-use crate::backend::cuda::args::{CopyArgs, MAX_PAIRS, SpareArgs};
-use crate::backend::cuda::crossings::Crossings;
+use super::{ChannelKind, Encoder, JobList, blocks};
+use crate::backend::cuda::args::{CopyArgs, SpareArgs};
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::tiers::SpareAddresses;
+use crate::backend::cuda::transfers::Transfers;
 use crate::error::Result;
 use crate::plan::{Experts, Value};
 use crate::sys::cuda::Address;
 
 impl Encoder<'_> {
-    pub fn send(&mut self, crossings: &Crossings, values: &[Value], header: bool) -> Result<()> {
+    pub fn send(&mut self, transfers: &Transfers, values: &[Value], header: bool) -> Result<()> {
         for &value in values {
-            self.cross(value, self.floats(value), crossings.address(value))?;
+            self.cross(value, self.floats(value), transfers.address(value))?;
         }
-        let (_, own, bytes) = self.inputs.header_copy();
-        if header { self.copy(own, crossings.header(), bytes) } else { Ok(()) }
+        let (_, own, bytes) = self.inputs.header_copy(self.rows);
+        if header { self.copy(own, transfers.header(), bytes) } else { Ok(()) }
     }
 
-    pub fn receive(&mut self, crossings: &Crossings, values: &[Value], header: bool) -> Result<()> {
+    pub fn receive(&mut self, transfers: &Transfers, values: &[Value], header: bool) -> Result<()> {
         if header {
-            let (_, own, bytes) = self.inputs.header_copy();
-            self.copy(crossings.header(), own, bytes)?;
+            let (_, own, bytes) = self.inputs.header_copy(self.rows);
+            self.copy(transfers.header(), own, bytes)?;
         }
         let receive =
-            |&value: &Value| self.cross(value, crossings.address(value), self.floats(value));
+            |&value: &Value| self.cross(value, transfers.address(value), self.floats(value));
         values.iter().try_for_each(receive)
     }
 
@@ -38,26 +38,26 @@ impl Encoder<'_> {
 
     /// Runs the picks that this card's resident set holds. Their outputs go where the CPU lane's do.
     pub fn spare_experts(&mut self, index: usize, op: &Experts, set: SpareAddresses) -> Result<()> {
-        let (posting, bank) = (self.posting.expect("a decode step"), self.plan.bank(op.bank));
-        let PostingRoute::Mail { lane: Some([_, host_outputs]), .. } = posting.route else {
+        let (channel, bank) = (self.channel.expect("a decode step"), self.plan.bank(op.bank));
+        let ChannelKind::Mailboxes { lane: Some([_, host_outputs]), .. } = channel.kind else {
             unreachable!("a resident set comes with the lane's buffers");
         };
         let pairs = self.rows * bank.top_k;
         let argument = SpareArgs {
             control: self.control(),
             picks: self.floats(op.picks),
-            directory: set.directory + 8 * posting.catalog.span(op.bank).start as u64,
+            directory: set.directory + 8 * channel.catalog.span(op.bank).start as u64,
             jobs: set.jobs,
             pairs: set.pairs,
             outputs: self.scratch.temporaries::<5>(index)[4],
             host_outputs,
-            layout: posting.layout(op.bank, bank),
+            layout: channel.layout(op.bank, bank),
             top_k: bank.top_k as i32,
             pair_count: pairs as i32,
             width: op.out.width as i32,
         };
         self.convert_inputs(index)?;
-        let size = blocks(1, 1, MAX_PAIRS as usize);
+        let size = blocks(pairs.div_ceil(256), 1, 256);
         self.launch(Kernel("spare", "spare_jobs", None), size, &argument)?;
         let list = JobList { jobs: set.jobs, count: pairs, pairs: set.pairs, entries: pairs };
         self.expert_products(index, op, list)?;

@@ -17,16 +17,16 @@ impl Encoder<'_> {
     }
 
     pub(super) fn convolve(&mut self, op: &Convolve) -> Result<()> {
-        let (filter, bulk) = (self.filter(&op.convolution), self.path().bulk);
+        let (filter, prefill) = (self.filter(&op.convolution), self.path().is_prefill());
         let argument = ConvolveArgs {
             control: self.control(),
             filter,
             add: self.floats(op.add),
-            remembers: (!bulk).into(),
-            out: self.scratch.output(op.out),
+            remembers: (!prefill).into(),
+            out: self.output(op.out),
         };
         let size = by_runs(self.rows, op.out.width);
         self.launch(Kernel("convolution", "convolve", None), size, &argument)?;
-        if bulk { self.remember(filter.input) } else { Ok(()) }
+        if prefill { self.remember(op.convolution.x, op.convolution.history) } else { Ok(()) }
     }
 }

@@ -6,7 +6,7 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{DeltaRule, DeltaSpec, Op};
+use crate::plan::{DeltaRule, DeltaSpec, Home, Op};
 
 const THREADS: usize = DELTA_THREADS as usize;
 const SCAN_CHANNELS: usize = DELTA_SCAN_CHANNELS as usize;
@@ -19,11 +19,14 @@ pub fn obstacle(spec: &DeltaSpec) -> Option<String> {
     })
 }
 
-/// A bulk step's decays by channel, and its rates.
+/// A prefill step's decays by channel, and its rates.
 pub fn temporaries(spec: &DeltaSpec, path: &Path) -> [usize; 2] {
-    let heads = if path.bulk { path.max_rows() * spec.heads() } else { 0 };
+    prepared_bytes(spec, if path.is_prefill() { path.max_rows() } else { 0 })
+}
+
+fn prepared_bytes(spec: &DeltaSpec, rows: usize) -> [usize; 2] {
     let decays = if spec.decays_by_channel() { spec.head_width } else { 0 };
-    [heads * decays * size_of::<f32>(), heads * size_of::<DeltaRates>()]
+    [decays * size_of::<f32>(), size_of::<DeltaRates>()].map(|bytes| rows * spec.heads() * bytes)
 }
 
 impl Encoder<'_> {
@@ -36,27 +39,28 @@ impl Encoder<'_> {
             ["delta_step", "delta_scan"]
         };
         let kernel = |name| Kernel("delta", name, None);
-        if !self.path().bulk {
-            return self.launch(kernel(step), blocks(heads, 1, THREADS * width), &argument);
+        if !self.path().is_prefill() {
+            return self.launch(kernel(step), blocks(heads, rows, THREADS * width), &argument);
         }
         let by_heads = |heads: usize| blocks(rows, heads.div_ceil(WARPS), 32 * WARPS);
         self.launch(kernel("delta_prepare"), by_heads(2 * spec.key_heads() + heads), &argument)?;
-        argument.inputs.into_iter().try_for_each(|filter| self.remember(filter.input))?;
+        spec.inputs.iter().try_for_each(|input| self.remember(input.x, input.history))?;
         let size = blocks(width / SCAN_CHANNELS, heads, THREADS * SCAN_CHANNELS);
-        self.launch(kernel(scan), size, &argument)?;
+        self.by_span(|encoder| encoder.launch(kernel(scan), size, &encoder.delta_args(index, op)))?;
         self.launch(kernel("delta_finish"), by_heads(heads), &argument)
     }
 
-    /// Makes the updates of a tentative step's first rows, in every layer of this card.
+    /// Makes the updates of tentative spans' first rows, in every layer of this card. Each span is
+    /// given as one row.
     pub fn replay_journals(&mut self) -> Result<()> {
         for (index, op) in self.plan.ops.iter().enumerate() {
             let Op::DeltaRule(op) = op else { continue };
-            if !self.resident.holds(op.matrices) {
+            if !self.states.holds(op.matrices) {
                 continue;
             }
             let by_channel = op.spec.decays_by_channel();
             let name = if by_channel { "delta_replay_by_channel" } else { "delta_replay" };
-            let size = blocks(op.spec.heads(), 1, THREADS * op.spec.head_width);
+            let size = blocks(op.spec.heads(), self.rows, THREADS * op.spec.head_width);
             self.launch(Kernel("delta", name, None), size, &self.delta_args(index, op))?;
         }
         Ok(())
@@ -64,6 +68,7 @@ impl Encoder<'_> {
 
     fn delta_args(&self, index: usize, op: &DeltaRule) -> DeltaArgs {
         let (spec, [decays, rates]) = (&op.spec, self.scratch.temporaries(index));
+        let skipped = prepared_bytes(spec, self.first_row).map(|bytes| bytes as u64);
         DeltaArgs {
             control: self.control(),
             inputs: spec.inputs.map(|input| self.filter(&input)),
@@ -77,19 +82,17 @@ impl Encoder<'_> {
             decay_scales: self.resident.weight(spec.decay.scale),
             decay_floor: spec.decay.floor.unwrap_or(0.0),
             by_channel: spec.decays_by_channel().into(),
-            matrices: self.resident.state(op.matrices),
-            tentative: self.inputs.tentative(),
-            journal: self.resident.state(op.matrices) + 4 * spec.matrix_floats() as u64,
+            matrices: self.states.blocks(op.matrices, Home::Slot),
             entry_floats: spec.entry_floats() as i32,
             gains: self.resident.weight(spec.rms.weight),
             eps: spec.rms.eps,
             gates: self.floats(spec.gate),
             curve: curve_code(spec.curve),
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
             queries: self.floats(op.work[0]),
             keys: self.floats(op.work[1]),
-            decays,
-            rates,
+            decays: decays + skipped[0],
+            rates: rates + skipped[1],
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::backend::cuda::scratch::{Form, Path, form_bytes};
 use crate::backend::cuda::tiers::Mailboxes;
 use crate::error::Result;
 use crate::experts::Catalog;
-use crate::plan::{Bank, BankId, BankMatrix, Experts, Norm, Route, Scoring};
+use crate::plan::{Bank, BankId, BankMatrix, Experts, Norm, Plan, Route, Scoring};
 use crate::sys::cuda::Address;
 
 /// Bounds the gate and up outputs that exist at once in prefill.
@@ -20,19 +20,19 @@ const PATIENCE_NS: u32 = 250_000_000;
 pub const COLLECT_LANE: &str = "collect_lane";
 
 /// The addresses through which decode finds its experts without the host's driving it.
-pub struct Posting {
+pub struct MissChannel {
     pub catalog: Catalog,
     pub jobs: Address,
     pub pairs: Address,
     pub directory: Address,
-    pub route: PostingRoute,
+    pub kind: ChannelKind,
 }
 
 /// Where routers leave their picks.
-pub enum PostingRoute {
+pub enum ChannelKind {
     /// Every expert is in VRAM, so picks are only counted, after the step.
     Log { device: Address, host: Address },
-    Mail {
+    Mailboxes {
         mailboxes: Address,
         relay: Address,
         halt: Address,
@@ -41,9 +41,9 @@ pub enum PostingRoute {
     },
 }
 
-impl Posting {
+impl MissChannel {
     pub fn can_halt(&self) -> bool {
-        matches!(self.route, PostingRoute::Mail { .. })
+        matches!(self.kind, ChannelKind::Mailboxes { .. })
     }
 
     pub(super) fn layout(&self, id: BankId, bank: &Bank) -> SlotLayout {
@@ -56,9 +56,14 @@ impl Posting {
     }
 }
 
-/// The 16-bit entries that this many banks take in the log of picks.
-pub fn log_entries(banks: usize, rows: usize) -> usize {
-    banks * rows * MAX_TOP_K as usize
+/// The 16-bit entries that the first so many banks take in the log of picks.
+pub fn log_entries(plan: &Plan, banks: usize, rows: usize) -> usize {
+    plan.banks[..banks].iter().map(|bank| rows * bank.top_k).sum()
+}
+
+/// The most jobs that so many pairs can make.
+pub fn most_jobs(bank: &Bank, pairs: usize, tile_inputs: usize) -> usize {
+    pairs.min(bank.experts + pairs / tile_inputs)
 }
 
 fn mailbox(mailboxes: Address, bank: BankId, guess: bool) -> Address {
@@ -93,7 +98,8 @@ pub fn route_obstacle(op: &Route) -> Option<String> {
 /// The most pairs in one launch.
 pub fn max_entries(bank: &Bank, path: &Path) -> usize {
     let fitting = INNER_BYTES / (10 * bank.matrices[2].cols);
-    (path.max_rows() * bank.top_k).min(fitting.max(MAX_PAIRS as usize))
+    let least = if path.is_prefill() { path.tile_inputs() } else { MAX_PAIRS as usize };
+    (path.max_rows() * bank.top_k).min(fitting.max(least))
 }
 
 /// Gate, up, the gated unit's result in the form that down reads and its scales, and the outputs.
@@ -107,6 +113,8 @@ pub fn temporaries(bank: &Bank, path: &Path) -> [usize; 5] {
 impl Encoder<'_> {
     pub(super) fn route(&mut self, op: &Route) -> Result<()> {
         let bank = self.plan.bank(op.bank);
+        let together = self.channel.is_some() && self.rows <= ROUTER_ROWS as usize;
+        let rows_per_block = if together { self.rows } else { 1 };
         let mut argument = RouteArgs {
             control: self.control(),
             logits: self.floats(op.logits),
@@ -116,7 +124,8 @@ impl Encoder<'_> {
             shared_logits: self.floats(op.shared.map(|shared| shared.logits)),
             shared_weights: self.floats(op.shared.map(|shared| shared.weights)),
             shared: op.shared.map_or(0, |shared| shared.logits.width as i32),
-            rows_per_block: if self.posting.is_some() { self.rows as i32 } else { 1 },
+            rows: self.rows as i32,
+            rows_per_block: rows_per_block as i32,
             experts: bank.experts as i32,
             top_k: bank.top_k as i32,
             scoring: match op.routing.scoring {
@@ -130,38 +139,52 @@ impl Encoder<'_> {
             used_groups: op.routing.groups.map_or(0, |groups| groups.used as i32),
             ..RouteArgs::default()
         };
-        if let Some(posting) = self.posting {
-            self.post(posting, op, &mut argument);
+        if let Some(channel) = self.channel {
+            self.post(channel, op, &mut argument);
         }
-        let rows_per_block = argument.rows_per_block as usize;
-        let threads = if argument.host_x == 0 { 32 * rows_per_block } else { MAX_PAIRS as usize };
-        let size = blocks(self.rows / rows_per_block, 1, threads);
+        let warps =
+            if together && argument.host_x != 0 { ROUTER_ROWS as usize } else { rows_per_block };
+        let size = blocks(self.rows / rows_per_block, 1, 32 * warps);
         let name = match bank.experts {
             ..=128 => "route_128",
             129..=256 => "route_256",
             257..=512 => "route_512",
             _ => "route_1024",
         };
-        self.launch(Kernel("route", name, None), size, &argument)
+        self.launch(Kernel("route", name, None), size, &argument)?;
+        if argument.header != 0 && !together {
+            self.launch(Kernel("route", "post_picks", None), blocks(1, 1, 1024), &argument)?;
+        }
+        Ok(())
     }
 
-    fn post(&self, posting: &Posting, op: &Route, argument: &mut RouteArgs) {
+    /// The jobs that a decode graph's router makes.
+    fn posted_jobs(&self, channel: &MissChannel, bank: &Bank) -> JobList {
+        let entries = self.rows * bank.top_k;
+        let count = most_jobs(bank, entries, self.path().tile_inputs());
+        JobList { jobs: channel.jobs, count, pairs: channel.pairs, entries }
+    }
+
+    fn post(&self, channel: &MissChannel, op: &Route, argument: &mut RouteArgs) {
+        argument.header = self.inputs.header();
         if op.x.is_some() {
-            (argument.jobs, argument.pairs) = (posting.jobs, posting.pairs);
-            argument.directory = posting.directory + 8 * posting.catalog.span(op.bank).start as u64;
-            argument.layout = posting.layout(op.bank, self.plan.bank(op.bank));
+            let JobList { jobs, count, pairs, .. } =
+                self.posted_jobs(channel, self.plan.bank(op.bank));
+            (argument.jobs, argument.job_count, argument.pairs) = (jobs, count as i32, pairs);
+            argument.directory = channel.directory + 8 * channel.catalog.span(op.bank).start as u64;
+            argument.layout = channel.layout(op.bank, self.plan.bank(op.bank));
         }
-        match (&posting.route, op.x) {
-            (PostingRoute::Log { .. }, None) => {}
-            (&PostingRoute::Log { device, .. }, Some(_)) => {
-                argument.log = device + 2 * log_entries(op.bank.0, self.rows) as u64;
+        match (&channel.kind, op.x) {
+            (ChannelKind::Log { .. }, None) => {}
+            (&ChannelKind::Log { device, .. }, Some(_)) => {
+                argument.log = device + 2 * log_entries(self.plan, op.bank.0, self.rows) as u64;
             }
-            (&PostingRoute::Mail { mailboxes, relay, lane, .. }, x) => {
+            (&ChannelKind::Mailboxes { mailboxes, relay, lane, .. }, x) => {
                 argument.mailbox = mailbox(mailboxes, op.bank, x.is_none());
-                (argument.relay, argument.sequence) = (relay, self.inputs.sequence());
+                argument.relay = relay;
                 if let (Some(x), Some([host_x, _])) = (x, lane) {
                     (argument.x, argument.host_x) = (self.floats(x), host_x);
-                    argument.x_floats = (self.rows * x.width) as i32;
+                    argument.x_width = x.width as i32;
                 }
             }
         }
@@ -169,10 +192,12 @@ impl Encoder<'_> {
 
     /// Sends the step's picks to the host, where routers have not done so themselves.
     pub fn send_log(&mut self) -> Result<()> {
-        match self.posting.map(|posting| &posting.route) {
-            Some(&PostingRoute::Log { device, host }) if !self.plan.banks.is_empty() => {
-                self.copy(device, host, 2 * log_entries(self.plan.banks.len(), self.rows))
-            }
+        match self.channel.map(|channel| &channel.kind) {
+            Some(&ChannelKind::Log { device, host }) if !self.plan.banks.is_empty() => self.copy(
+                device,
+                host,
+                2 * log_entries(self.plan, self.plan.banks.len(), self.rows),
+            ),
             _ => Ok(()),
         }
     }
@@ -184,30 +209,28 @@ impl Encoder<'_> {
         op: &Experts,
         norm: Option<&Norm>,
     ) -> Result<()> {
-        let (posting, bank) =
-            (self.posting.expect("the host encodes other experts"), self.plan.bank(op.bank));
-        let pairs = self.rows * bank.top_k;
-        let list =
-            JobList { jobs: posting.jobs, count: pairs, pairs: posting.pairs, entries: pairs };
-        let PostingRoute::Mail { mailboxes, relay, halt, lane } = posting.route else {
+        let (channel, bank) =
+            (self.channel.expect("the host encodes other experts"), self.plan.bank(op.bank));
+        let list = self.posted_jobs(channel, bank);
+        let ChannelKind::Mailboxes { mailboxes, relay, halt, lane } = channel.kind else {
             self.expert_products(index, op, list)?;
             return self.combine(index, op, norm);
         };
-        let first = posting.catalog.id(op.bank, 0);
+        let first = channel.catalog.id(op.bank, 0);
         let argument = FetchArgs {
             control: self.control(),
             mailbox: mailbox(mailboxes, op.bank, false),
             relay,
-            sequence: self.inputs.sequence(),
+            header: self.inputs.header(),
             halt,
             op: index as i32,
             patience_ns: PATIENCE_NS,
-            jobs: posting.jobs,
-            pairs: posting.pairs,
-            directory: posting.directory,
+            jobs: channel.jobs,
+            pairs: channel.pairs,
+            directory: channel.directory,
             first_expert: first.0 as i32,
-            layout: posting.layout(op.bank, bank),
-            slot_bytes: posting.catalog.slot_bytes(first) as u32,
+            layout: channel.layout(op.bank, bank),
+            slot_bytes: channel.catalog.slot_bytes(first) as u32,
             host_outputs: lane.map_or(0, |[_, outputs]| outputs),
             outputs: self.scratch.temporaries::<5>(index)[4],
             width: op.out.width as i32,
@@ -292,7 +315,7 @@ impl Encoder<'_> {
             shared_logits: self.floats(op.shared.map(|shared| shared.logit)),
             factor: op.factor,
             add: self.floats(op.add),
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
         };
         let Some(norm) = norm else {
             return self.launch(

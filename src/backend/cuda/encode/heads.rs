@@ -5,7 +5,7 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{Destination, HeadTransform, KvFormat, Pairing, Plan, StateId};
+use crate::plan::{Destination, HeadTransform, Home, KvFormat, Pairing, Plan, StateId};
 use crate::sys::cuda::Dimensions;
 
 /// A warp's share of 48 KB of shared memory.
@@ -31,7 +31,7 @@ pub fn obstacle(plan: &Plan, items: &[HeadTransform], path: &Path) -> Option<Str
 
 impl Encoder<'_> {
     pub(super) fn cache(&self, id: StateId) -> Cache {
-        let (state, shape) = (self.plan.state(id), &self.resident.shape);
+        let (state, shape) = (self.plan.state(id), &self.states.shape);
         let format = match state.format(shape.kv) {
             KvFormat::F32 => KV_F32,
             KvFormat::F16 => KV_F16,
@@ -39,13 +39,33 @@ impl Encoder<'_> {
             KvFormat::Q8 => KV_Q8,
             KvFormat::Q4 => KV_Q4,
         };
+        let (home, row_bytes) = (state.home(shape), state.row_bytes(shape));
+        let skipped = (self.first_row * row_bytes) as u64;
         Cache {
-            data: self.resident.state(id),
+            blocks: self.states.blocks(id, home),
+            page_tables: if home == Home::Page { self.states.page_tables() } else { 0 },
+            staged: self.scratch.staged(id).map_or(0, |(start, _)| start + skipped),
+            table_pages: shape.context_pages() as i32,
+            ring_rows: state.rows(shape) as i32,
+            stride: state.stride() as i32,
             format: format as i32,
-            rows: state.rows(shape) as i32,
-            row_bytes: state.row_bytes(shape) as i32,
+            row_bytes: row_bytes as i32,
             width: state.width() as i32,
         }
+    }
+
+    /// Moves the step's rows into the rings whose last reader is this op.
+    pub(super) fn commit_staged(&mut self, index: usize) -> Result<()> {
+        let mut states = self.plan.ops[index].states();
+        states.dedup();
+        states.retain(|&id| self.scratch.staged(id).is_some_and(|(_, last_op)| last_op == index));
+        states.into_iter().try_for_each(|id| {
+            self.within(self.rows_to_keep(self.cache(id).ring_rows as usize), |encoder| {
+                let argument = CommitArgs { control: encoder.control(), cache: encoder.cache(id) };
+                let size = blocks(encoder.rows, 1, 128);
+                encoder.launch(Kernel("heads", "commit_staged", None), size, &argument)
+            })
+        })
     }
 
     fn transform(&self, item: &HeadTransform) -> Transform {

@@ -39,8 +39,9 @@ impl Encoder<'_> {
     pub(super) fn matmul(&mut self, op: &Matmul) -> Result<()> {
         let plan = self.plan;
         let tensor = |product: &Product| plan.tensor(product.linear.weight);
-        let (resident, bulk) = (self.resident, self.path().bulk);
-        let staging = |product: &Product| resident.staging(product.linear.weight).filter(|_| bulk);
+        let (resident, prefill) = (self.resident, self.path().is_prefill());
+        let staging =
+            |product: &Product| resident.staging(product.linear.weight).filter(|_| prefill);
         let alike = |a: &Product, b: &Product| {
             (tensor(a).format, tensor(a).cols) == (tensor(b).format, tensor(b).cols)
                 && staging(a).or(staging(b)).is_none()
@@ -64,9 +65,16 @@ impl Encoder<'_> {
             };
             let parts: Vec<Part> = products.iter().map(part).collect();
             let (format, cols) = (tensor(&products[0]).format, tensor(&products[0]).cols);
+            // A small float matrix, as a router's is, has too few rows to fill the card.
+            let small = parts.iter().map(|part| part.rows).sum::<i32>() <= MAX_EXPERTS as i32;
+            let tile_inputs = match prefill || format.is_quantized() || !small {
+                true => self.path().tile_inputs(),
+                false => FEW_INPUTS as usize,
+            };
+            let (x, cols, tiles) = (self.input(op.x), cols as i32, self.rows.div_ceil(tile_inputs));
             let argument =
-                MatmulArgs { x: self.input(op.x), cols: cols as i32, ..MatmulArgs::default() };
-            self.products(format, argument, &parts, self.rows.div_ceil(TILE_INPUTS as usize))?;
+                MatmulArgs { x, cols, tile_inputs: tile_inputs as i32, ..MatmulArgs::default() };
+            self.products(format, argument, &parts, tiles)?;
             let name = if format == Format::F32 { "f32 products" } else { "dense products" };
             self.label(name, products.iter().map(|product| tensor(product).bytes()).sum());
         }
@@ -88,7 +96,7 @@ impl Encoder<'_> {
         let rows = parts.iter().map(|part| part.rows as usize).sum();
         let tiling = match self.path().form(format, argument.cols as usize) {
             Form::Halves => tensor_tiling(format, &mut argument),
-            _ if self.path().bulk => Tiling {
+            _ if self.path().is_prefill() => Tiling {
                 name: "plain_gemm",
                 rows: PLAIN_TILE_ROWS as usize,
                 threads: 256,
@@ -103,7 +111,7 @@ impl Encoder<'_> {
         }
 
         let mut count = argument.tiles as usize;
-        if format.is_quantized() && !self.path().bulk {
+        if format.is_quantized() && !self.path().is_prefill() {
             // A block takes several tiles of a large matrix, and loads its format's table once.
             let most = (BLOCKS_PER_MULTIPROCESSOR * self.path().traits.multiprocessors)
                 .div_ceil(tiles.min(USUAL_JOBS));
@@ -147,7 +155,8 @@ impl Encoder<'_> {
         argument.lanes = lanes as i32;
         argument.stage_groups = (stage_weights / 32) as i32;
         argument.stage_bytes = stage_bytes as i32;
-        let all_groups = self.rows * (cols / 32).next_multiple_of(lanes);
+        let all_groups =
+            self.rows.min(DECODE_TILE_INPUTS as usize) * (cols / 32).next_multiple_of(lanes);
         let window_groups = match self.rows {
             1 => WINDOW_GROUPS.min(cols / 32),
             // An expert seldom has more than a few of the rows.

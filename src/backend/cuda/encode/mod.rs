@@ -17,7 +17,9 @@ mod select;
 mod slice;
 mod streams;
 
-pub use experts::{COLLECT_LANE, JobList, Posting, PostingRoute, log_entries, max_entries};
+pub use experts::{
+    COLLECT_LANE, ChannelKind, JobList, MissChannel, log_entries, max_entries, most_jobs,
+};
 
 use std::ops::Range;
 
@@ -27,12 +29,16 @@ use super::gpu::{Kernel, Launch};
 use super::inputs::Inputs;
 use super::resident::Resident;
 use super::scratch::{Path, Scratch};
+use super::states::States;
+use crate::backend::{Span, with_rows};
 use crate::error::Result;
 use crate::plan::{self, Norm, Op, Plan, Value};
 use crate::sys::cuda::{Address, Dimensions};
 
 // A kernel's argument has room for all that the plan puts in one op.
 const _: () = {
+    assert!(plan::DECODE_ROWS == args::SPAN_ROWS as usize);
+    assert!(plan::PAGE_POSITIONS == args::PAGE_POSITIONS as usize);
     assert!(plan::MAX_BLENDED <= args::MAX_BLEND_INPUTS as usize);
     assert!(plan::MAX_CONCAT_PARTS <= args::MAX_CONCAT_PARTS as usize);
     assert!(plan::MAX_HEAD_TRANSFORMS <= args::MAX_TRANSFORMS as usize);
@@ -47,7 +53,7 @@ pub fn writes_codes(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
         Op::Blend(_) | Op::Convolve(_) | Op::DeltaRule(_) | Op::Mix(_) | Op::Pointwise(_) => true,
-        Op::Attention(_) => !path.bulk,
+        Op::Attention(_) => !path.is_prefill(),
         _ => false,
     }
 }
@@ -87,14 +93,19 @@ pub struct Encoder<'a> {
     pub gpu: &'a mut Gpu,
     pub plan: &'a Plan,
     pub resident: &'a Resident,
+    pub states: &'a States,
     pub scratch: &'a Scratch,
     pub inputs: &'a Inputs,
+    /// Only prefill may look at them, as a decode graph serves any spans.
+    pub spans: &'a [Span],
+    /// The rows of the step that launches are for.
+    pub first_row: usize,
     pub rows: usize,
     /// Where the head's rows start, when that is not where this layout has them.
     pub hidden: Option<Address>,
     /// How routers find their experts. `None` leaves that to the host, which then encodes each
     /// [`Op::Experts`] in parts.
-    pub posting: Option<&'a Posting>,
+    pub channel: Option<&'a MissChannel>,
     pub launches: Vec<Launch>,
 }
 
@@ -130,8 +141,47 @@ impl Encoder<'_> {
                     self.posted_experts(index, op, norm)?;
                 }
             }
+            self.commit_staged(index)?;
         }
         Ok(())
+    }
+
+    /// Encodes launches for some of the present rows alone.
+    fn within(
+        &mut self,
+        rows: Range<usize>,
+        encode: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let outer = (self.first_row, self.rows);
+        (self.first_row, self.rows) = (self.first_row + rows.start, rows.len());
+        let encoded = encode(self);
+        (self.first_row, self.rows) = outer;
+        encoded
+    }
+
+    /// For kernels whose temporaries hold only so many rows.
+    fn in_passes(
+        &mut self,
+        most: usize,
+        mut encode: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let rows = self.rows;
+        (0..rows)
+            .step_by(most)
+            .try_for_each(|first| self.within(first..rows.min(first + most), &mut encode))
+    }
+
+    /// For prefill kernels whose blocks share a sequence's state among rows. Decode's take all rows.
+    fn by_span(&mut self, mut encode: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        match self.path().is_prefill() {
+            true => with_rows(self.spans).try_for_each(|(_, rows)| self.within(rows, &mut encode)),
+            false => encode(self),
+        }
+    }
+
+    /// The rows from the earliest that is among the last `kept` of its span.
+    fn rows_to_keep(&self, kept: usize) -> Range<usize> {
+        self.spans[0].rows.saturating_sub(kept)..self.rows
     }
 
     fn path(&self) -> &Path {
@@ -139,9 +189,9 @@ impl Encoder<'_> {
     }
 
     fn control(&self) -> Control {
-        let halts = self.posting.is_some_and(Posting::can_halt);
+        let halts = self.channel.is_some_and(MissChannel::can_halt);
         Control {
-            position: self.inputs.position(),
+            rows: self.inputs.row(self.first_row),
             halt: if halts { self.inputs.halt() } else { 0 },
             stamp: 0,
         }
@@ -150,7 +200,11 @@ impl Encoder<'_> {
     fn input(&self, value: Value) -> Rows {
         let rows = self.scratch.input(value);
         let moved = self.hidden.filter(|_| value == self.plan.hidden());
-        Rows { floats: moved.unwrap_or(rows.floats), ..rows }
+        Rows { floats: moved.unwrap_or(rows.floats), ..rows }.skip(self.first_row)
+    }
+
+    fn output(&self, value: Value) -> Rows {
+        self.scratch.output(value).skip(self.first_row)
     }
 
     /// Null for `None`.

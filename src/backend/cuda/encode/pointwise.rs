@@ -44,7 +44,7 @@ impl Encoder<'_> {
             factor: formula.factor,
             cap: formula.cap.unwrap_or(0.0),
             add: self.floats(formula.add),
-            out: self.scratch.output(out),
+            out: self.output(out),
         }
     }
 }

@@ -9,8 +9,9 @@ use crate::plan::Pooling;
 
 impl Encoder<'_> {
     pub(super) fn pool(&mut self, items: &[Pooling]) -> Result<()> {
-        let (control, bulk) = (self.control(), self.path().bulk);
-        let mut argument = PoolArgs { control, remembers: (!bulk).into(), ..PoolArgs::default() };
+        let (control, prefill) = (self.control(), self.path().is_prefill());
+        let mut argument =
+            PoolArgs { control, remembers: (!prefill).into(), ..PoolArgs::default() };
         for (slot, item) in argument.items.iter_mut().zip(items) {
             *slot = Pooled {
                 values: self.history(item.values.into(), item.histories[0]),
@@ -26,9 +27,9 @@ impl Encoder<'_> {
         let mut size = by_runs(self.rows, widest);
         size.grid[2] = items.len();
         self.launch(Kernel("pooling", "pool", None), size, &argument)?;
-        for item in argument.items[..items.len()].iter().filter(|_| bulk) {
-            self.remember(item.values)?;
-            self.remember(item.scores)?;
+        for item in items.iter().filter(|_| prefill) {
+            self.remember(item.values.into(), item.histories[0])?;
+            self.remember(item.scores.into(), item.histories[1])?;
         }
         Ok(())
     }

@@ -86,7 +86,7 @@ impl Encoder<'_> {
             x: self.floats(op.x),
             weight: self.resident.weight(op.rms.weight),
             eps: op.rms.eps,
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
         }
     }
 
@@ -104,15 +104,15 @@ impl Encoder<'_> {
             gate: self.floats(op.gate),
             up: self.floats(op.up),
             unit: gated_unit(op.activation),
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
             ..GluArgs::default()
         };
         self.launch(Kernel("rows", "glu", None), by_runs(self.rows, op.out.width), &argument)
     }
 
-    /// Copies in the position and the sequence number, and clears the halt flag.
+    /// Copies in the rows and the serial, and clears the halt flag.
     pub fn begin_step(&mut self) -> Result<()> {
-        let (from, to, bytes) = self.inputs.header_copy();
+        let (from, to, bytes) = self.inputs.header_copy(self.rows);
         self.copy(from, to, bytes)
     }
 

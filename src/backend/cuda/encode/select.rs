@@ -5,12 +5,12 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{DECODE_ROWS, Plan, Select, Selection, Value};
+use crate::plan::{Plan, Select, Selection};
 use crate::sys::cuda::Dimensions;
 
 /// A long step over a long context is scored in passes of rows, whose scores take this much.
 const PASS_BYTES: usize = 128 << 20;
-/// How many heads, of one row or of several, meet each key that a block loads.
+/// How many heads, of one row or of several of a span, meet each key that a block loads.
 const TILE_HEADS: usize = 128;
 
 pub fn obstacle(plan: &Plan, op: &Select) -> Option<String> {
@@ -36,7 +36,8 @@ impl Tiling {
         let heads = (op.q.width / width).next_multiple_of(8);
         let (scorer, rows, shared_bytes, grain) =
             if path.traits.tensor_cores && width == SCORER_WIDTH as usize && heads <= TILE_HEADS {
-                let rows = TILE_HEADS / heads;
+                // In decode, neighbouring rows may be other sequences'.
+                let rows = if path.is_prefill() { TILE_HEADS / heads } else { 1 };
                 let grain = if op.out.run.is_multiple_of(32) { 32 } else { 1 };
                 ("tensor_scorer", rows, rows * heads * (SCORER_HEAD_BYTES as usize + 4), grain)
             } else {
@@ -44,7 +45,7 @@ impl Tiling {
             };
         let list_scores = if op.out.narrows(keys) { keys.div_ceil(grain) } else { 0 };
         let fitting = PASS_BYTES / (op.out.lists * list_scores * 4).max(1);
-        let pass_rows = fitting.max(DECODE_ROWS).min(path.max_rows());
+        let pass_rows = fitting.max(path.shape.span_rows()).min(path.max_rows());
         Self { scorer, rows, shared_bytes, grain, list_scores, pass_rows }
     }
 }
@@ -61,38 +62,41 @@ impl Encoder<'_> {
     }
 
     pub(super) fn select(&mut self, index: usize, op: &Select) -> Result<()> {
-        let (tiling, state) = (Tiling::new(self.plan, op, self.path()), self.plan.state(op.keys));
-        let (keys, [scores]) = (state.rows(&self.resident.shape), self.scratch.temporaries(index));
-        for first in (0..self.rows).step_by(tiling.pass_rows) {
-            let rows = tiling.pass_rows.min(self.rows - first);
-            let from_first = |value: Value| self.floats(value) + (first * value.width * 4) as u64;
-            let argument = SelectArgs {
-                control: self.control(),
-                q: from_first(op.q),
-                weights: op.ranking.weights().map_or(0, from_first),
-                keys: self.cache(op.keys),
-                stride: state.stride() as i32,
-                heads: (op.q.width / state.width()) as i32,
-                first_row: first as i32,
-                rows: rows as i32,
-                tile_rows: tiling.rows as i32,
-                scores,
-                list_scores: tiling.list_scores as i32,
-                grain: tiling.grain as i32,
-                recent: op.ranking.recent() as i32,
-                out: Picks { data: from_first(op.out.picks), ..self.picks(op.out) },
-            };
-            if tiling.list_scores > 0 {
-                let (tiles, threads) = (rows.div_ceil(tiling.rows), SCORER_KEYS as usize);
-                let wanted = (8 * self.path().traits.multiprocessors).div_ceil(tiles);
-                let size = blocks(tiles, wanted.min(keys.div_ceil(threads)), threads);
-                let size = Dimensions { shared_bytes: tiling.shared_bytes, ..size };
-                self.launch(Kernel("select", tiling.scorer, None), size, &argument)?;
-            }
-            let threads = (keys / op.out.run / 8).next_power_of_two().clamp(64, 1024);
-            let size = blocks(rows, op.out.lists, threads);
-            self.launch(Kernel("select", "pick_best", None), size, &argument)?;
+        let tiling = Tiling::new(self.plan, op, self.path());
+        self.by_span(|span| {
+            span.in_passes(tiling.pass_rows, |pass| pass.select_pass(index, op, &tiling))
+        })
+    }
+
+    fn select_pass(&mut self, index: usize, op: &Select, tiling: &Tiling) -> Result<()> {
+        let (state, rows) = (self.plan.state(op.keys), self.rows);
+        let (keys, [scores]) = (state.rows(&self.states.shape), self.scratch.temporaries(index));
+        let argument = SelectArgs {
+            control: self.control(),
+            q: self.floats(op.q),
+            weights: self.floats(op.ranking.weights()),
+            keys: self.cache(op.keys),
+            heads: (op.q.width / state.width()) as i32,
+            rows: rows as i32,
+            tile_rows: tiling.rows as i32,
+            scores,
+            list_scores: tiling.list_scores as i32,
+            grain: tiling.grain as i32,
+            recent: op.ranking.recent() as i32,
+            out: self.picks(op.out),
+        };
+        if tiling.list_scores > 0 {
+            let (tiles, threads) = (rows.div_ceil(tiling.rows), SCORER_KEYS as usize);
+            let wanted = (8 * self.path().traits.multiprocessors).div_ceil(tiles);
+            let size = blocks(tiles, wanted.min(keys.div_ceil(threads)), threads);
+            let size = Dimensions { shared_bytes: tiling.shared_bytes, ..size };
+            self.launch(Kernel("select", tiling.scorer, None), size, &argument)?;
         }
-        Ok(())
+        let threads = (keys / op.out.run / 8).next_power_of_two().clamp(64, 1024);
+        self.launch(
+            Kernel("select", "pick_best", None),
+            blocks(rows, op.out.lists, threads),
+            &argument,
+        )
     }
 }

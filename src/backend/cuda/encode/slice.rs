@@ -21,7 +21,7 @@ impl Encoder<'_> {
         let mut argument = ConcatArgs {
             control: self.control(),
             head_width: (op.out.width / op.parts[0].heads) as i32,
-            out: self.scratch.output(op.out),
+            out: self.output(op.out),
             ..ConcatArgs::default()
         };
         for (slot, &part) in argument.parts.iter_mut().zip(&op.parts) {

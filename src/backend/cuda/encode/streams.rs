@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::plan::{Mix, STREAM_GATES};
 
 /// The rows that share one load of the gates' matrix in prefill.
-const BULK_ROWS: usize = 32;
+const PREFILL_ROWS: usize = 32;
 
 /// The gates' partial sums.
 pub fn temporaries(op: &Mix, path: &Path) -> [usize; 1] {
@@ -21,14 +21,15 @@ impl Encoder<'_> {
         let (gating, width, [partials]) =
             (op.gating, op.out.width, self.scratch.temporaries(index));
         // Decode has a warp to a block, so that all multiprocessors share in loading the matrix.
-        let (threads, rows_per_block) = if self.path().bulk { (128, BULK_ROWS) } else { (32, 1) };
+        let (threads, rows_per_block) =
+            if self.path().is_prefill() { (128, PREFILL_ROWS) } else { (32, 1) };
         let argument = MixArgs {
             norm: NormArgs {
                 control: self.control(),
                 x: self.floats(op.out),
                 weight: self.resident.weight(op.rms.and_then(|rms| rms.weight)),
                 eps: op.rms.map_or(0.0, |rms| rms.eps),
-                out: self.scratch.output(op.out),
+                out: self.output(op.out),
             },
             normalize: op.rms.is_some().into(),
             rows: self.rows as i32,

@@ -2,18 +2,16 @@
 
 use super::mailbox::Mailbox;
 use super::{Fate, Lane, Tiers};
-use crate::backend::cuda::args::{MAX_PAIRS, ORDER_CACHE, ORDER_LANE, ORDER_WRITE_BACK, Order};
+use crate::backend::cuda::args::{MAX_EXPERTS, ORDER_CACHE, ORDER_LANE, ORDER_WRITE_BACK, Order};
 use crate::error::Result;
-use crate::experts::{ExpertId, Lease, Tier};
-use crate::plan::BankId;
+use crate::experts::{ExpertId, Lease, PicksByExpert, Tier};
+use crate::plan::{Bank, BankId};
 use crate::sys::cuda::Address;
 
 /// A distinct expert among a layer's picks.
 #[derive(Clone, Copy)]
-struct Demand {
+struct PickedExpert {
     id: ExpertId,
-    /// Its first pair.
-    job: usize,
     rows: usize,
     tier: Tier,
 }
@@ -28,17 +26,19 @@ pub struct Answerer {
     /// The host cache, as kernels see it.
     arena: Address,
     lane: Option<Lane>,
-    demands: Vec<Demand>,
+    by_expert: PicksByExpert,
+    picked: Vec<PickedExpert>,
     /// Those in RAM, hottest first, and then those being read.
     misses: Vec<Lease>,
     transit_used: usize,
 }
 
 impl Answerer {
-    pub fn new(arena: Address, lane: Option<Lane>) -> Self {
-        let most = MAX_PAIRS as usize;
-        let (demands, misses) = (Vec::with_capacity(most), Vec::with_capacity(most));
-        Self { arena, lane, demands, misses, transit_used: 0 }
+    pub fn new(banks: &[Bank], most_rows: usize, arena: Address, lane: Option<Lane>) -> Self {
+        let most = MAX_EXPERTS as usize;
+        let (picked, misses) = (Vec::with_capacity(most), Vec::with_capacity(most));
+        let by_expert = PicksByExpert::new(banks, most_rows);
+        Self { arena, lane, by_expert, picked, misses, transit_used: 0 }
     }
 
     pub fn answer(
@@ -55,14 +55,14 @@ impl Answerer {
         self.group(tiers, bank, mailbox.picks(pairs));
         let on_lane = self.lane_share(tiers, bank);
         let outcome = if self.lease_misses(tiers, on_lane) {
-            for demand in &self.demands {
-                tiers.count(demand.id, demand.tier, demand.rows, rows);
+            for expert in &self.picked {
+                tiers.store.count(expert.id, expert.tier, expert.rows, false);
             }
             tiers.store.drop_guesses(bank);
             tiers.store.usage().mailbox_misses.add(self.misses.len());
-            tiers.protect(self.demands.iter().map(|demand| demand.id), true);
+            tiers.protect(self.picked.iter().map(|expert| expert.id), true);
             let served = self.serve(tiers, bank, rows, on_lane, mailbox);
-            tiers.protect(self.demands.iter().map(|demand| demand.id), false);
+            tiers.protect(self.picked.iter().map(|expert| expert.id), false);
             served.map(|()| Outcome::Answered)
         } else {
             Ok(Outcome::Declined)
@@ -75,51 +75,48 @@ impl Answerer {
     }
 
     fn group(&mut self, tiers: &Tiers, bank: BankId, picks: &[u16]) {
-        self.demands.clear();
-        for (job, &expert) in picks.iter().enumerate() {
-            let id = tiers.catalog().id(bank, expert.into());
-            match self.demands.iter_mut().find(|demand| demand.id == id) {
-                Some(demand) => demand.rows += 1,
-                None => {
-                    let tier = if tiers.is_on_spare(id) { Tier::Vram } else { tiers.tier(id) };
-                    self.demands.push(Demand { id, job, rows: 1, tier });
-                }
-            }
-        }
-        let score = |demand: &Demand| tiers.store.heat().score(demand.id);
-        self.demands.sort_unstable_by(|a, b| {
+        let top_k = tiers.catalog().bank(bank).top_k;
+        self.by_expert.group(top_k, picks.iter().map(|&expert| expert.into()));
+        self.picked.clear();
+        self.picked.extend(self.by_expert.experts().map(|expert| {
+            let (id, rows) = (tiers.catalog().id(bank, expert), self.by_expert.pairs(expert).len());
+            let tier = if tiers.is_on_spare(id) { Tier::Vram } else { tiers.tier(id) };
+            PickedExpert { id, rows, tier }
+        }));
+        let score = |expert: &PickedExpert| tiers.store.heat().score(expert.id);
+        self.picked.sort_unstable_by(|a, b| {
             (a.tier as u8).cmp(&(b.tier as u8)).then(score(b).total_cmp(&score(a)))
         });
     }
 
     fn in_ram(&self) -> usize {
-        self.demands.iter().filter(|demand| demand.tier == Tier::Ram).count()
+        self.picked.iter().filter(|expert| expert.tier == Tier::Ram).count()
     }
 
     /// How many of the coldest experts in RAM the lane takes.
     fn lane_share(&mut self, tiers: &Tiers, bank: BankId) -> usize {
-        let in_ram = self.demands.iter().filter(|demand| demand.tier == Tier::Ram);
-        let from_disk = self.demands.iter().any(|demand| demand.tier == Tier::Disk);
-        let filling = tiers.vram.free_slots(tiers.catalog().class(self.demands[0].id)) > 0;
-        let rows = in_ram.map(|demand| demand.rows);
-        self.lane.as_mut().map_or(0, |lane| lane.share(bank, rows, filling || from_disk))
+        let in_ram = self.picked.iter().filter(|expert| expert.tier == Tier::Ram);
+        let from_disk = self.picked.iter().any(|expert| expert.tier == Tier::Disk);
+        let filling = tiers.vram.free_slots(tiers.catalog().class(self.picked[0].id)) > 0;
+        let rows = in_ram.map(|expert| expert.rows);
+        // What the transit buffers cannot hold is better left to the lane than declined.
+        let missing = self.picked.iter().filter(|expert| expert.tier != Tier::Vram).count();
+        let excess = missing.saturating_sub(2 * tiers.transit_slots(self.picked[0].id));
+        let least = excess.min(rows.clone().count());
+        self.lane.as_mut().map_or(0, |lane| lane.share(bank, rows, least, filling || from_disk))
     }
 
     /// Starts the reads if there is room for every miss. Those of a declined layer could be evicted
     /// before the host came to use them.
     fn lease_misses(&mut self, tiers: &mut Tiers, on_lane: usize) -> bool {
-        let mut missing = self.demands.iter().filter(|demand| demand.tier != Tier::Vram);
+        let mut missing = self.picked.iter().filter(|expert| expert.tier != Tier::Vram);
         let crossing = if tiers.in_place { 0 } else { missing.clone().count() - on_lane };
-        let any = self.demands[0].id;
+        let any = self.picked[0].id;
         crossing <= 2 * tiers.transit_slots(any)
             && missing.clone().count() <= tiers.store.slots(tiers.catalog().class(any))
-            && missing.all(|demand| {
-                tiers.store.fetch(demand.id).map(|lease| self.misses.push(lease)).is_some()
+            && missing.all(|expert| {
+                tiers.store.fetch(expert.id).map(|lease| self.misses.push(lease)).is_some()
             })
-    }
-
-    fn demand(&self, id: ExpertId) -> Demand {
-        *self.demands.iter().find(|demand| demand.id == id).expect("a miss was demanded")
     }
 
     fn serve(
@@ -134,22 +131,17 @@ impl Answerer {
         for _ in 0..self.in_ram() - on_lane {
             self.order_copy(tiers, 0, mailbox);
         }
-        let on_spares = self.demands.iter().copied().filter(|demand| tiers.is_on_spare(demand.id));
+        let on_spares =
+            self.picked.iter().map(|expert| expert.id).filter(|&id| tiers.is_on_spare(id));
         let spared = on_spares.clone().count();
-        for demand in
-            self.misses[..on_lane].iter().map(|lease| self.demand(lease.id)).chain(on_spares)
-        {
-            mailbox.order(Order {
-                job: demand.job as i32,
-                flags: ORDER_LANE as i32,
-                ..Order::default()
-            });
+        for id in self.misses[..on_lane].iter().map(|lease| lease.id).chain(on_spares) {
+            let expert = tiers.catalog().locate(id).1 as i32;
+            mailbox.order(Order { expert, flags: ORDER_LANE as i32, ..Order::default() });
         }
         mailbox.publish();
         if let Some(lane) = self.lane.as_mut().filter(|_| on_lane > 0) {
-            let picks = mailbox.picks(rows * tiers.catalog().bank(bank).top_k);
             // SAFETY: the GPU sent its input with the picks, and awaits the outputs untouched.
-            unsafe { lane.run(&tiers.store, bank, &self.misses[..on_lane], picks) };
+            unsafe { lane.run(&tiers.store, bank, rows, &self.misses[..on_lane], &self.by_expert) };
             mailbox.finish_lane();
             self.misses.drain(..on_lane).for_each(|lease| tiers.store.release(lease));
         } else if spared > 0 {
@@ -168,34 +160,29 @@ impl Answerer {
     fn order_copy(&mut self, tiers: &mut Tiers, miss: usize, mailbox: &mut Mailbox) {
         let lease = self.misses.remove(miss);
         let source = self.arena + tiers.store.offset(lease) as u64;
-        let (job, expert) =
-            (self.demand(lease.id).job as i32, tiers.catalog().locate(lease.id).1 as i32);
+        let expert = tiers.catalog().locate(lease.id).1 as i32;
+        let in_place = Order { source, target: source, expert, evicted: -1, ..Order::default() };
         if tiers.in_place {
-            mailbox.order(Order { source, target: source, job, expert, evicted: -1, flags: 0 });
-            return tiers.lent.push((lease, Fate::Stays));
+            mailbox.order(in_place);
+            return tiers.in_flight.push((lease, Fate::Stays));
         }
-        let (offset, victim, fate) = match tiers.admit(lease.id, true) {
+        let admitted = tiers.admit(lease.id, true);
+        let (target, fate) = match admitted {
             Some((slot, Some(victim))) if tiers.exclusive && !tiers.store.holds(victim) => {
                 tiers.store.usage().write_backs.add(1);
-                (tiers.vram.offset(slot), Some(victim), Fate::Holds(victim))
+                (tiers.slot_address(slot), Fate::Holds(victim))
             }
-            Some((slot, victim)) => (tiers.vram.offset(slot), victim, tiers.fate_when_cached()),
+            Some((slot, _)) => (tiers.slot_address(slot), tiers.fate_when_cached()),
             None => {
                 self.transit_used += 1;
-                (tiers.transit_offset(lease.id, self.transit_used - 1), None, Fate::Stays)
+                (tiers.transit_address(lease.id, self.transit_used - 1), Fate::Stays)
             }
         };
-        let cached = if offset < tiers.vram.bytes() { ORDER_CACHE } else { 0 };
+        let cached = if admitted.is_some() { ORDER_CACHE } else { 0 };
         let swapped = if matches!(fate, Fate::Holds(_)) { ORDER_WRITE_BACK } else { 0 };
-        mailbox.order(Order {
-            source,
-            target: tiers.base + offset as u64,
-            job,
-            expert,
-            evicted: victim.map_or(-1, |victim| victim.0 as i32),
-            flags: (cached | swapped) as i32,
-        });
+        let evicted = admitted.and_then(|(_, victim)| victim).map_or(-1, |victim| victim.0 as i32);
+        mailbox.order(Order { target, evicted, flags: (cached | swapped) as i32, ..in_place });
         tiers.store.usage().upload_bytes.add(tiers.catalog().slot_bytes(lease.id));
-        tiers.lent.push((lease, fate));
+        tiers.in_flight.push((lease, fate));
     }
 }

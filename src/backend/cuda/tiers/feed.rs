@@ -1,6 +1,7 @@
 //! Brings a list of experts to VRAM with the copy engine, keeping the disk busy ahead of it.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 
 use super::{Fate, Tiers};
 use crate::backend::cuda::Gpu;
@@ -29,8 +30,8 @@ struct Held {
 }
 
 pub struct Feed {
-    /// The cache's slots, then the transit buffers.
-    pub memory: DeviceBuf,
+    /// Holds the cache's slots and the transit buffers.
+    memory: Rc<DeviceBuf>,
     pub stream: Stream,
     /// An expert passes through these three in turn.
     waiting: VecDeque<ExpertId>,
@@ -42,9 +43,9 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+    pub fn new(gpu: &Gpu, memory: Rc<DeviceBuf>) -> Result<Self> {
         Ok(Self {
-            memory: DeviceBuf::new(&gpu.context, bytes)?,
+            memory,
             stream: Stream::new(&gpu.context)?,
             waiting: VecDeque::new(),
             leased: VecDeque::new(),
@@ -91,15 +92,16 @@ impl Feed {
         let held @ Held { lease, .. } = self.leased[0];
         tiers.store.wait(lease)?;
 
-        let (offset, fate) = match tiers.admit(lease.id, target.evict) {
+        let (address, fate) = match tiers.admit(lease.id, target.evict) {
             Some((slot, _)) => {
                 tiers.directory_is_stale = true;
-                (tiers.vram.offset(slot), tiers.fate_when_cached())
+                (tiers.slot_address(slot), tiers.fate_when_cached())
             }
-            None => (tiers.transit_offset(lease.id, target.transit), Fate::Stays),
+            None => (tiers.transit_address(lease.id, target.transit), Fate::Stays),
         };
         let bytes = tiers.catalog().slot_bytes(lease.id);
         let from = tiers.store.arena().0.wrapping_add(tiers.store.offset(lease));
+        let offset = (address - self.memory.address()) as usize;
         // SAFETY: the slot is in the arena, and our lease keeps it as it is until the copy's event.
         unsafe { self.stream.start_upload(&self.memory, offset, from, bytes) }?;
         tiers.store.usage().upload_bytes.add(bytes);
@@ -107,7 +109,7 @@ impl Feed {
         self.stream.record(&event)?;
         self.leased.pop_front();
         self.copying.push_back((held, fate, event));
-        Ok(self.memory.at(offset, bytes))
+        Ok(address)
     }
 
     /// Waits for the oldest copy.

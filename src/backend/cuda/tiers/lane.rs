@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use crate::backend::cpu::{Affine, ExpertRunner, Job};
-use crate::backend::cuda::args::MAX_PAIRS;
 use crate::backend::weights;
 use crate::error::Result;
-use crate::experts::{Lease, Store};
+use crate::experts::{Lease, PicksByExpert, Store};
 use crate::gguf::Gguf;
-use crate::plan::{Bank, BankId, DECODE_ROWS, Plan, Weight};
+use crate::plan::{Bank, BankId, Plan, Weight};
 use crate::sys::workers::Workers;
 
-const MAX_JOBS: usize = 64;
+/// The most experts that are computed together.
+const BATCH_JOBS: usize = 64;
 /// Long enough for workers to stay awake from one layer to the next, and between tokens.
 const SPIN: Duration = Duration::from_millis(3);
 /// The GPU multiplies after its copies have ended, which takes about as long as this many more.
@@ -29,8 +29,6 @@ pub struct Lane {
     /// In mapped memory.
     inputs: *const f32,
     outputs: *mut f32,
-    rows: Vec<u32>,
-    slots: Vec<u32>,
     /// The time for a byte of an expert over the bus, and a running average of it on the lane.
     bus_s: f64,
     lane_s: f64,
@@ -49,9 +47,9 @@ impl Lane {
     }
 
     /// The sizes of the inputs and the outputs.
-    pub fn buffer_bytes(plan: &Plan) -> [usize; 2] {
+    pub fn buffer_bytes(plan: &Plan, rows: usize) -> [usize; 2] {
         let most = |floats: fn(&Bank) -> usize| {
-            4 * DECODE_ROWS * plan.banks.iter().map(floats).max().unwrap_or(0)
+            4 * rows * plan.banks.iter().map(floats).max().unwrap_or(0)
         };
         [most(|bank| bank.matrices[0].cols), most(|bank| bank.top_k * bank.matrices[2].rows)]
     }
@@ -61,6 +59,7 @@ impl Lane {
     pub unsafe fn new(
         gguf: &Gguf,
         plan: &Plan,
+        rows: usize,
         threads: usize,
         bus_bytes_per_s: f64,
         forced: bool,
@@ -81,12 +80,10 @@ impl Lane {
         };
         Ok(Self {
             workers: Workers::new(threads, SPIN)?,
-            runner: ExpertRunner::new(&plan.banks, DECODE_ROWS),
+            runner: ExpertRunner::new(&plan.banks, rows),
             banks: plan.banks.iter().map(with_affines).collect::<Result<_>>()?,
             inputs: inputs.cast(),
             outputs: outputs.cast(),
-            rows: Vec::with_capacity(MAX_PAIRS as usize),
-            slots: Vec::with_capacity(MAX_PAIRS as usize),
             bus_s: 1.0 / bus_bytes_per_s,
             lane_s: 1.0 / bus_bytes_per_s,
             forced,
@@ -95,11 +92,12 @@ impl Lane {
     }
 
     /// How many of the last of these experts, each given by its count of rows, the lane should take
-    /// so that it and the bus end together. With `bus_is_free`, a copy costs nothing or is owed.
+    /// so that it and the bus end together, but `least` if it can take any. With `bus_is_free`, a copy costs nothing or is owed.
     pub(super) fn share(
         &mut self,
         bank: BankId,
         rows: impl DoubleEndedIterator<Item = usize> + Clone,
+        least: usize,
         bus_is_free: bool,
     ) -> usize {
         let count = rows.clone().count();
@@ -107,14 +105,14 @@ impl Lane {
             return 0;
         }
         if self.forced {
-            return count.div_ceil(2).min(MAX_JOBS);
+            return count.div_ceil(2).max(least);
         }
         if bus_is_free {
-            return 0;
+            return least;
         }
         // However slow the bus, some experts must cross it, or the cache would never adapt.
         self.layers += 1;
-        let most = (count - usize::from(self.layers.is_multiple_of(7))).min(MAX_JOBS);
+        let most = count - usize::from(self.layers.is_multiple_of(7));
         let (mut taken, mut lane_s) = (0, 0.0);
         for rows in rows.rev().take(most) {
             lane_s += self.lane_s * cost(rows);
@@ -127,7 +125,7 @@ impl Lane {
             // One slow run must not keep the lane idle for good.
             self.lane_s *= 0.99;
         }
-        taken
+        taken.max(least)
     }
 
     /// Computes every pair that picked one of these experts.
@@ -138,44 +136,40 @@ impl Lane {
         &mut self,
         store: &Store,
         bank: BankId,
+        rows: usize,
         experts: &[Lease],
-        picks: &[u16],
+        picks: &PicksByExpert,
     ) {
         let start = Instant::now();
         let (bank, affines) = &self.banks[bank.0];
-        let index = |lease: &Lease| store.catalog().locate(lease.id).1;
-        let pairs_of = |expert: usize| {
-            (0..picks.len()).filter(move |&pair| usize::from(picks[pair]) == expert)
-        };
-        self.slots.clear();
-        self.slots.extend(
-            experts.iter().flat_map(|lease| pairs_of(index(lease))).map(|pair| pair as u32),
-        );
-        self.rows.clear();
-        self.rows.extend(self.slots.iter().map(|pair| pair / bank.top_k as u32));
-
-        let (mut jobs, mut end, mut work) = ([Job::default(); MAX_JOBS], 0, 0.0);
-        for (job, lease) in jobs.iter_mut().zip(experts) {
-            let span = end..end + pairs_of(index(lease)).count();
-            (end, work) = (span.end, work + cost(span.len()) * bank.expert_bytes() as f64);
-            let (rows, slots) = (&self.rows[span.clone()], &self.slots[span]);
-            *job = Job { expert: index(lease), matrices: store.matrices(*lease), rows, slots };
-        }
         // SAFETY: a decode step's rows fit the buffers, which the caller vouches are ours for now.
         let (x, out) = unsafe {
             (
-                std::slice::from_raw_parts(
-                    self.inputs,
-                    picks.len() / bank.top_k * bank.matrices[0].cols,
+                std::slice::from_raw_parts(self.inputs, rows * bank.matrices[0].cols),
+                std::slice::from_raw_parts_mut(
+                    self.outputs,
+                    rows * bank.top_k * bank.matrices[2].rows,
                 ),
-                std::slice::from_raw_parts_mut(self.outputs, picks.len() * bank.matrices[2].rows),
             )
         };
         let affines = affines.each_ref().map(|[scales, biases]| Affine {
             scales: scales.as_deref(),
             biases: biases.as_deref(),
         });
-        self.runner.begin(&mut self.workers, bank, affines, x).run(&jobs[..experts.len()], out);
+        let mut pass = self.runner.begin(&mut self.workers, bank, affines, x);
+        let (mut jobs, mut count, mut pairs, mut work) = ([Job::default(); BATCH_JOBS], 0, 0, 0.0);
+        for &lease in experts {
+            let expert = store.catalog().locate(lease.id).1;
+            let (rows, slots) = (picks.rows(expert), picks.pairs(expert));
+            if count == BATCH_JOBS || pairs + rows.len() > pass.capacity() {
+                pass.run(&jobs[..count], out);
+                (count, pairs) = (0, 0);
+            }
+            jobs[count] = Job { expert, matrices: store.matrices(lease), rows, slots };
+            (count, pairs) = (count + 1, pairs + rows.len());
+            work += cost(rows.len()) * bank.expert_bytes() as f64;
+        }
+        pass.run(&jobs[..count], out);
 
         store.usage().lane_experts.add(experts.len());
         let measured_s = (start.elapsed().as_secs_f64() / work).min(2.0 * self.lane_s);

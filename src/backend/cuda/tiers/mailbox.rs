@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::backend::cuda::args::{self, MAX_PAIRS, Order, PROGRESS_CLOSED};
+use crate::backend::cuda::args::{self, MAX_EXPERTS, Order, PROGRESS_CLOSED};
 use crate::plan::BankId;
 
 /// Two for each bank, in mapped host memory: one for its picks, and one for a guess at them.
@@ -30,8 +30,8 @@ impl Mailboxes {
         Self { first: memory.cast(), banks }
     }
 
-    /// For the step that has this sequence number.
-    pub(super) fn open(&mut self, bank: BankId, guess: bool, sequence: u32) -> Mailbox<'_> {
+    /// For the step that has this serial.
+    pub(super) fn open(&mut self, bank: BankId, guess: bool, serial: u32) -> Mailbox<'_> {
         assert!(bank.0 < self.banks);
         let raw = self.first.wrapping_byte_add(Self::offset(bank, guess));
         // SAFETY: the mailbox is inside our memory. These fields are aligned, and the GPU reads and
@@ -43,7 +43,7 @@ impl Mailboxes {
                 AtomicU32::from_ptr(&raw mut (*raw).lane_done),
             )
         };
-        Mailbox { raw, posted, progress, lane_done, sequence, orders: 0 }
+        Mailbox { raw, posted, progress, lane_done, serial, orders: 0 }
     }
 }
 
@@ -52,13 +52,13 @@ pub struct Mailbox<'a> {
     posted: &'a AtomicU32,
     progress: &'a AtomicU64,
     lane_done: &'a AtomicU32,
-    sequence: u32,
+    serial: u32,
     orders: u32,
 }
 
 impl Mailbox<'_> {
     pub fn is_posted(&self) -> bool {
-        self.posted.load(Acquire) == self.sequence
+        self.posted.load(Acquire) == self.serial
     }
 
     /// Each pair's expert.
@@ -70,7 +70,7 @@ impl Mailbox<'_> {
 
     /// The GPU sees it after the next [`Self::publish`].
     pub fn order(&mut self, order: Order) {
-        assert!(self.orders < MAX_PAIRS);
+        assert!(self.orders < MAX_EXPERTS);
         // SAFETY: the index is inside the array, and the GPU reads only published entries.
         unsafe {
             (&raw mut (*self.raw).orders).cast::<Order>().add(self.orders as usize).write(order)
@@ -88,10 +88,10 @@ impl Mailbox<'_> {
     }
 
     fn set_progress(&self, progress: u32) {
-        self.progress.store(u64::from(self.sequence) << 32 | u64::from(progress), Release);
+        self.progress.store(u64::from(self.serial) << 32 | u64::from(progress), Release);
     }
 
     pub fn finish_lane(&self) {
-        self.lane_done.store(self.sequence, Release);
+        self.lane_done.store(self.serial, Release);
     }
 }

@@ -15,11 +15,11 @@ pub use responder::Responder;
 pub use spare::{Spare, SpareAddresses};
 pub use warm::Warm;
 
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
-use super::args::MAX_PAIRS;
+use super::args::MAX_EXPERTS;
 use crate::experts::{Catalog, ExpertId, Lease, Pool, Slot, Store, Tier};
-use crate::plan::DECODE_ROWS;
 use crate::sys::cuda::Address;
 
 /// A transit buffer takes about this long to fill and to use, unless its experts are few or huge.
@@ -52,32 +52,40 @@ pub struct Tiers {
     vram: Pool,
     /// By expert: whether a spare card holds it.
     on_spare: Vec<bool>,
-    /// Of the device memory that holds the cache's slots and then the two transit buffers.
-    base: Address,
+    cache: Address,
+    /// The second buffer follows the first.
+    transit: Address,
     transit_buffer_bytes: usize,
     /// Whether RAM cannot hold every expert, so that the two capacities should add up.
     exclusive: bool,
     /// Whether the device's directory has yet to learn of a change.
     directory_is_stale: bool,
     /// Host slots that a decode step's kernels may still be reading or writing.
-    lent: Vec<(Lease, Fate)>,
+    in_flight: Vec<(Lease, Fate)>,
 }
 
 impl Tiers {
-    pub fn new(store: Store, vram: Pool, base: Address, transit_buffer_bytes: usize) -> Self {
+    pub fn new(
+        store: Store,
+        vram: Pool,
+        cache: Address,
+        transit: Address,
+        transit_buffer_bytes: usize,
+    ) -> Self {
         let exclusive = !store.holds_everything();
-        let lent = Vec::with_capacity(MAX_PAIRS as usize);
+        let in_flight = Vec::with_capacity(MAX_EXPERTS as usize);
         let on_spare = vec![false; store.catalog().len()];
         Self {
             store,
             in_place: false,
             vram,
             on_spare,
-            base,
+            cache,
+            transit,
             transit_buffer_bytes,
             exclusive,
             directory_is_stale: true,
-            lent,
+            in_flight,
         }
     }
 
@@ -87,7 +95,7 @@ impl Tiers {
 
     /// Call it once the GPU is known to be past the last layer that was answered.
     pub fn take_back(&mut self) {
-        while let Some((lease, fate)) = self.lent.pop() {
+        while let Some((lease, fate)) = self.in_flight.pop() {
             self.release(lease, fate);
         }
     }
@@ -98,7 +106,22 @@ impl Tiers {
 
     /// Where an expert's slot is in VRAM.
     pub fn address(&self, id: ExpertId) -> Option<Address> {
-        self.vram.find(id).map(|slot| self.base + self.vram.offset(slot) as u64)
+        self.vram.find(id).map(|slot| self.slot_address(slot))
+    }
+
+    fn slot_address(&self, slot: Slot) -> Address {
+        self.cache + self.vram.offset(slot) as u64
+    }
+
+    /// Gives up these bytes of the VRAM cache, or has them back. Call it between steps.
+    pub fn set_lent(&mut self, bytes: Range<usize>, lent: bool) {
+        if !lent {
+            return self.vram.take_back(bytes);
+        }
+        self.vram.lend(bytes, |_, evicted| {
+            self.store.usage().set_in_vram(evicted, false);
+            self.directory_is_stale = true;
+        });
     }
 
     /// How many experts like this one a transit buffer takes.
@@ -106,9 +129,9 @@ impl Tiers {
         self.transit_buffer_bytes / self.catalog().slot_bytes(id)
     }
 
-    /// The offset of a transit slot. The second buffer's slots follow the first's.
-    fn transit_offset(&self, id: ExpertId, index: usize) -> usize {
-        self.vram.bytes() + index * self.catalog().slot_bytes(id)
+    /// The second buffer's slots follow the first's.
+    fn transit_address(&self, id: ExpertId, index: usize) -> Address {
+        self.transit + (index * self.catalog().slot_bytes(id)) as u64
     }
 
     pub fn tier(&self, id: ExpertId) -> Tier {
@@ -117,11 +140,6 @@ impl Tiers {
             None if self.store.holds(id) => Tier::Ram,
             None => Tier::Disk,
         }
-    }
-
-    /// Counts a lookup by `rows` of a step's `step_rows`.
-    pub fn count(&mut self, id: ExpertId, tier: Tier, rows: usize, step_rows: usize) {
-        self.store.count(id, tier, rows, step_rows > DECODE_ROWS);
     }
 
     /// Keeps those of these experts that are in VRAM from being evicted, or lets them go again.

@@ -14,7 +14,7 @@ use crate::plan::{Op, Plan, Route};
 use crate::sys::cuda::Address;
 
 pub struct Responder {
-    /// A step's sequence number and rows.
+    /// A step's serial and rows.
     commands: Option<SyncSender<(u32, usize)>>,
     results: Receiver<Result<()>>,
     result: Option<Result<()>>,
@@ -34,6 +34,7 @@ impl Responder {
     /// `arena` is the host cache as kernels see it.
     pub fn start(
         plan: &Plan,
+        most_rows: usize,
         tiers: Arc<Mutex<Tiers>>,
         mailboxes: Mailboxes,
         arena: Address,
@@ -42,13 +43,13 @@ impl Responder {
         let routes =
             plan.ops.iter().filter_map(|op| if let Op::Route(op) = op { Some(*op) } else { None });
         let stopped = Arc::new(AtomicBool::new(false));
-        let answerer = Answerer::new(arena, lane);
+        let answerer = Answerer::new(&plan.banks, most_rows, arena, lane);
         let mut worker =
             Worker { routes: routes.collect(), mailboxes, answerer, stopped: Arc::clone(&stopped) };
         let ((commands, inbox), (outbox, results)) = (mpsc::sync_channel(1), mpsc::sync_channel(1));
         let work = move || {
-            for (sequence, rows) in inbox {
-                let result = worker.serve(&mut Tiers::lock(&tiers), sequence, rows);
+            for (serial, rows) in inbox {
+                let result = worker.serve(&mut Tiers::lock(&tiers), serial, rows);
                 let _ = outbox.send(result);
             }
         };
@@ -57,10 +58,10 @@ impl Responder {
         Ok(Self { commands: Some(commands), results, result: None, stopped, thread: Some(thread) })
     }
 
-    pub fn begin_step(&mut self, sequence: u32, rows: usize) {
+    pub fn begin_step(&mut self, serial: u32, rows: usize) {
         self.stopped.store(false, Ordering::Release);
         let commands = self.commands.as_ref().expect("set until the drop");
-        commands.send((sequence, rows)).expect("the responder is running");
+        commands.send((serial, rows)).expect("the responder is running");
     }
 
     /// Sleeps, leaving the core to the CPU lane, and returns whether the last answer has been given.
@@ -87,9 +88,9 @@ impl Drop for Responder {
 }
 
 impl Worker {
-    fn serve(&mut self, tiers: &mut Tiers, sequence: u32, rows: usize) -> Result<()> {
+    fn serve(&mut self, tiers: &mut Tiers, serial: u32, rows: usize) -> Result<()> {
         for route in &self.routes {
-            let mut mailbox = self.mailboxes.open(route.bank, route.x.is_none(), sequence);
+            let mut mailbox = self.mailboxes.open(route.bank, route.x.is_none(), serial);
             for turn in 1usize.. {
                 let stopped = self.stopped.load(Ordering::Acquire);
                 match mailbox.is_posted() {

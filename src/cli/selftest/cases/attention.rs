@@ -126,7 +126,10 @@ pub fn cases() -> Vec<Case> {
             depth: 1500,
             ..attention("with Inkling's distance bias", biased(1024, grouped(64, 8, 128))).large()
         },
-        attention("within a whole step", Shape { whole_step: true, ..grouped(8, 1, 128) }),
+        Case {
+            sees_ahead: true,
+            ..attention("within a whole step", Shape { whole_step: true, ..grouped(8, 1, 128) })
+        },
         attention("64 to 8 of 128", grouped(64, 8, 128)).large(),
         attention("latent, 64 heads", latent(64)).large(),
         Case { depth: 5000, ..attention("latent, 96 heads", latent(96)).large() },

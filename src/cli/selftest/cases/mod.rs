@@ -25,5 +25,6 @@ pub fn all() -> Vec<Case> {
         streams::cases(),
         experts::cases(),
     ];
-    families.into_iter().flatten().collect()
+    let sampling = Case::new("sampling", [Case::EXACT; 2], |lab| lab.input(20_001));
+    families.into_iter().flatten().chain([Case { steps: &[1], draws: true, ..sampling }]).collect()
 }

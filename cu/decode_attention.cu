@@ -8,33 +8,31 @@
 
 constexpr int WARPS = 4, WARP_KEYS = 16, QUERIES = 16;
 
-template <int WIDTH> DEVICE void spread_attention(const AttentionArgs& a) {
+// False means that the step was halted.
+template <int WIDTH> DEVICE bool attend(const AttentionArgs& a, const Work& w) {
     constexpr int STRIDE = 2 * WIDTH + TILE_ROW_PADDING, TILE_KEYS = WARPS * WARP_KEYS;
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    // Without picks, a block knows its keys before the kernel ahead has written the last of them.
-    release_next_kernel();
-    if (a.picks.data && !await_inputs(a.control)) return;
-    const Work w = find_work(a);
-    if (w.keys.first >= w.keys.end) return;
 
     uint8_t* const keys = shared_memory() + 2 * warp * WARP_KEYS * STRIDE;
     uint8_t* const values = keys + WARP_KEYS * STRIDE;
     uint8_t* const queries = shared_memory() + 2 * TILE_KEYS * STRIDE;
     const int key_start = w.kv_head * WIDTH, value_start = w.kv_head * (a.values.width / a.kv_heads);
     const auto stage = [&](uint8_t* tile, const Cache& cache, int first, int start) {
+        const bool contiguous = w.is_contiguous(a, cache, first, WARP_KEYS);
+        uint8_t* const rows = contiguous ? cache_row(cache, w.first_row, first) : nullptr;
 #pragma unroll 1
         for (int i = lane / 8; i < WARP_KEYS; i += WARP / 8) {
-            stage_row(tile + i * STRIDE, cache, w.row(a, cache, first + i), start, WIDTH);
+            stage_row(tile + i * STRIDE, cache, contiguous ? rows + i * cache.row_bytes : w.row(a, cache, first + i), start, WIDTH);
         }
         commit_copies();
     };
     const int start = w.keys.first + warp * WARP_KEYS;
     // In dense attention, rows before this step's are final, and halves are read past the L1 cache.
-    const bool final = !a.pooled && !a.picks.data && a.keys.format == KV_F16 && start + WARP_KEYS <= w.position;
-    if (!final && !await_inputs(a.control)) return;
+    const bool final = is_dense(a) && a.keys.format == KV_F16 && start + WARP_KEYS <= w.first_row.span_start;
+    if (!final && !await_inputs(a.control)) return false;
     stage(keys, a.keys, start, key_start);
     stage(values, a.values, start, value_start);
-    if (final && !await_inputs(a.control)) return;
+    if (final && !await_inputs(a.control)) return false;
 
     const uint8_t* q = reinterpret_cast<const uint8_t*>(query_values(a, w.query(threadIdx.x / 8)));
 #pragma unroll
@@ -88,12 +86,20 @@ template <int WIDTH> DEVICE void spread_attention(const AttentionArgs& a) {
             const float* part = reinterpret_cast<const float*>(shared_memory()) + (from * QUERIES + query) * FLOATS;
             joined.absorb(load4(part + channel), make_float2(part[WIDTH], part[WIDTH + 1]));
         }
-        store4(place_result(a, w.query(query), joined.top, joined.weight, channel == 0).sums + channel, joined.sum);
+        store4(place_result(a, w, w.query(query), joined.top, joined.weight, channel == 0).sums + channel, joined.sum);
     }
+    return true;
 }
 
-KERNEL(spread_attention_64, AttentionArgs, WARPS * WARP, 4) { spread_attention<64>(a); }
-KERNEL(spread_attention_128, AttentionArgs, WARPS * WARP, 3) { spread_attention<128>(a); }
-KERNEL(spread_attention_256, AttentionArgs, WARPS * WARP, 2) { spread_attention<256>(a); }
+template <int WIDTH> DEVICE void decode_attention(const AttentionArgs& a) {
+    // Without picks, a block knows its keys before the kernel ahead has written the last of them.
+    release_next_kernel();
+    if (a.picks.data && !await_inputs(a.control)) return;
+    each_split(a, [&](const Work& w) { return attend<WIDTH>(a, w); });
+}
+
+KERNEL(decode_attention_64, AttentionArgs, WARPS * WARP, 4) { decode_attention<64>(a); }
+KERNEL(decode_attention_128, AttentionArgs, WARPS * WARP, 3) { decode_attention<128>(a); }
+KERNEL(decode_attention_256, AttentionArgs, WARPS * WARP, 2) { decode_attention<256>(a); }
 
 #endif

@@ -1,10 +1,10 @@
 //! What passes from card to card. It goes through pinned host memory, as peer access is rare.
 
 use super::Gpu;
-use super::inputs::HEADER_BYTES;
+use super::inputs::header_bytes;
 use super::split::Split;
 use crate::error::Result;
-use crate::plan::{DECODE_ROWS, Op, Plan, Value, pack};
+use crate::plan::{Op, Plan, StateShape, Value, pack};
 use crate::sys::cuda::{Address, HostBuf};
 
 /// Where one card's run of ops ends and another's starts.
@@ -18,21 +18,21 @@ pub struct Handover {
     pub received: Vec<Value>,
 }
 
-pub struct Crossings {
+pub struct Transfers {
     pub handovers: Vec<Handover>,
     /// By value, and then the header's.
     offsets: Vec<usize>,
     memory: HostBuf,
 }
 
-impl Crossings {
-    pub fn host_bytes(plan: &Plan, split: &Split, batch: usize) -> usize {
-        lay_out(plan, split, &handovers(plan, split), batch).1
+impl Transfers {
+    pub fn host_bytes(plan: &Plan, split: &Split, shape: &StateShape) -> usize {
+        lay_out(plan, split, &handovers(plan, split), shape).1
     }
 
-    pub fn new(gpu: &Gpu, plan: &Plan, split: &Split, batch: usize) -> Result<Self> {
+    pub fn new(gpu: &Gpu, plan: &Plan, split: &Split, shape: &StateShape) -> Result<Self> {
         let handovers = handovers(plan, split);
-        let (offsets, bytes) = lay_out(plan, split, &handovers, batch);
+        let (offsets, bytes) = lay_out(plan, split, &handovers, shape);
         Ok(Self { handovers, offsets, memory: HostBuf::new(&gpu.context, bytes)? })
     }
 
@@ -40,7 +40,7 @@ impl Crossings {
         self.memory.address() + self.offsets[value.id] as u64
     }
 
-    /// Of the main card's header, which carries the position and any halt to the others.
+    /// Of the main card's header, which carries the rows and any halt to the others.
     pub fn header(&self) -> Address {
         self.memory.address() + self.offsets[self.offsets.len() - 1] as u64
     }
@@ -74,19 +74,19 @@ fn lay_out(
     plan: &Plan,
     split: &Split,
     handovers: &[Handover],
-    batch: usize,
+    shape: &StateShape,
 ) -> (Vec<usize>, usize) {
     let mut rows = vec![0; plan.values.len()];
     for op in plan.ops.iter().filter(|_| split.spare_bytes.iter().any(|&bytes| bytes > 0)) {
         if let Op::Experts(op) = op {
-            (rows[op.x.id], rows[op.picks.id]) = (DECODE_ROWS, DECODE_ROWS);
+            (rows[op.x.id], rows[op.picks.id]) = (shape.decode_rows, shape.decode_rows);
         }
     }
     for value in handovers.iter().flat_map(|handover| &handover.sent) {
-        rows[value.id] = batch.max(DECODE_ROWS);
+        rows[value.id] = shape.step_rows();
     }
     let sizes = plan.values.iter().map(|value| 4 * rows[value.id] * value.width);
     let mut buffers: Vec<_> = plan.lifetimes().into_iter().zip(sizes).collect();
-    buffers.push((0..=plan.ops.len(), HEADER_BYTES));
+    buffers.push((0..=plan.ops.len(), header_bytes(shape.step_rows())));
     pack(&buffers)
 }
