@@ -46,12 +46,13 @@ Call these in <tool_call> tags: {{ tools | tojson }}<|im_end|>
 <|im_start|>assistant
 {% if enable_thinking is false %}<think></think>{% endif %}
 """
-_USER_DEFINED = 4
+_CONTROL, _USER_DEFINED = 3, 4
 
 
-def scripted_model(path, script):
+def scripted_model(path, script, controls=()):
     """Writes a small MoE model that answers any prompt with `script`, a token for each string.
 
+    `controls` are the places in it of control tokens.
     A token's embedding is one large coordinate, which the random layers barely disturb, and the
     output matrix leads from each coordinate to the next token of the script.
     """
@@ -63,7 +64,9 @@ def scripted_model(path, script):
     weights = recipe.build("scripted", {})
     metadata = weights.metadata
     metadata["tokenizer.ggml.tokens"] += script
-    metadata["tokenizer.ggml.token_type"] += [_USER_DEFINED] * len(script)
+    metadata["tokenizer.ggml.token_type"] += [
+        _CONTROL if place in controls else _USER_DEFINED for place in range(len(script))
+    ]
     metadata["tokenizer.chat_template"] = TEMPLATE
     states = [0] * plain + list(range(1, len(script) + 1))
     embedding = 100 * np.eye(width, dtype=np.float32)[states]
@@ -157,6 +160,6 @@ class Server:
 
 
 class TestCase(harness.TestCase):
-    def serve(self, *arguments, script=("Gr", "üße,", " wor", "ld!"), **options):
-        model = scripted_model(self.scratch / "scripted.gguf", list(script))
+    def serve(self, *arguments, script=("Gr", "üße,", " wor", "ld!"), controls=(), **options):
+        model = scripted_model(self.scratch / "scripted.gguf", list(script), controls)
         return Server(self, model, "--threads", 1, *arguments, **options)

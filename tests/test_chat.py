@@ -48,10 +48,10 @@ def dated(text, moment):
 
 
 class Chat(harness.TestCase):
-    def converse(self, lines, *arguments):
+    def converse(self, lines, *arguments, status=0):
         """The result of each reply, and stderr."""
         command = ["-m", self.model("qwen3moe"), "--chat", "--json", "--temp", 0, *arguments]
-        done = self.pulsar(*command, stdin="".join(line + "\n" for line in lines))
+        done = self.pulsar(*command, stdin="".join(line + "\n" for line in lines), status=status)
         return [json.loads(line) for line in done.stdout.split("\n")[:-1]], done.stderr
 
     def test_each_turn_computes_only_what_is_new(self):
@@ -74,7 +74,8 @@ class Chat(harness.TestCase):
         self.assertEqual(fenced["prompt_tokens"], given["prompt_tokens"])
 
     def test_a_full_context_offers_a_way_on(self):
-        replies, stderr = self.converse(["x" * 60, "y" * 60, "/trim", "z"], "-n", 2, "--ctx", 128)
+        lines = ["x" * 60, "y" * 60, "/trim", "z"]
+        replies, stderr = self.converse(lines, "-n", 2, "--ctx", 128, status=1)
         self.assertIn("/trim", stderr)
         self.assertEqual(len(replies), 2)
 

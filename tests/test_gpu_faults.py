@@ -70,10 +70,12 @@ class Faults(harness.TestCase):
         self.assertIn("close other programs", self.refusal(*run, env=machine(STOLEN_GB=3.999)))
 
     def test_a_server_that_loses_its_card_answers_and_then_ends(self):
-        server = serving.Server(self, self.model("llama"), *SMALL, env=machine(GRAPHS=2))
-        server.fetch("/v1/completions", {"prompt": [3], "ignore_eos": True}, status=500)
-        self.assertEqual(server.process.wait(serving.PATIENCE_SECONDS), 1)
-        self.assertEqual(server.log().count("start Pulsar again"), 1, server.log())
+        for code in 702, 226, 999:
+            failing = machine(GRAPHS=2, GRAPH_ERROR=code)
+            server = serving.Server(self, self.model("llama"), *SMALL, env=failing)
+            server.fetch("/v1/completions", {"prompt": [3], "ignore_eos": True}, status=500)
+            self.assertEqual(server.process.wait(serving.PATIENCE_SECONDS), 1)
+            self.assertEqual(server.log().count("start Pulsar again"), 1, server.log())
 
     def test_a_run_takes_no_more_vram_than_its_plan_states(self):
         run = ["-m", self.model("qwen3moe"), "--tokens", harness.token_list(range(40)), *SMALL]

@@ -174,7 +174,7 @@ impl Guide {
     /// Sorts what is still held back.
     pub fn finish(&mut self, finish: Finish) {
         self.parser.push(self.decoder.finish());
-        self.parser.finish(finish != Finish::EndToken);
+        self.parser.finish(!matches!(finish, Finish::EndToken | Finish::StopToken));
     }
 
     pub fn forced(&self) -> Option<u32> {

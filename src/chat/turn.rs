@@ -14,6 +14,7 @@ use crate::engine::{
     self, Constraint, Engine, Finish, Model, Outcome, Prefill, Request, Sampling, StopFilter, Token,
 };
 use crate::error::Result;
+use crate::tokenizer::Tokenizer;
 use crate::util::Rng;
 
 /// A model's way of conversing. Threads can share it.
@@ -76,9 +77,14 @@ impl Chat {
 
     /// Every error is the conversation's fault. Whether it fits the context is left to the caller.
     pub fn prepare(&self, conversation: &Conversation) -> Result<Turn> {
-        let tokenizer = self.model.tokenizer()?;
-        let Prompt { mut tokens, rules } = self.format.prompt(conversation, tokenizer)?;
-        self.recent().respell(&mut tokens, tokenizer);
+        let mut turn = self.prepare_anew(conversation)?;
+        self.recent().respell(&mut turn.prompt, self.model.tokenizer()?);
+        Ok(turn)
+    }
+
+    /// [`Self::prepare`], with tokens that do not depend on earlier replies. Fewer may be cached.
+    pub fn prepare_anew(&self, conversation: &Conversation) -> Result<Turn> {
+        let Prompt { tokens, rules } = self.format.prompt(conversation, self.model.tokenizer()?)?;
         let calls = conversation.messages.iter().flat_map(|message| &message.calls);
         let call_ids = calls.map(|call| call.id.clone()).collect();
         Ok(Turn { prompt: tokens, rules, call_ids })
@@ -100,7 +106,8 @@ impl Chat {
         let Turn { prompt, rules, call_ids } = turn;
         let mut call_ids = call_ids.clone();
         let guide = RefCell::new(Guide::new(rules.clone(), self.model.shared_tokenizer()?));
-        let mut stops = StopFilter::new(request.stop);
+        let (mut stops, tokenizer) = (StopFilter::new(request.stop), self.model.tokenizer()?);
+        let armed_after = prompt.len().saturating_add(request.min_tokens);
         let mut tokens = prompt.clone();
         tokens.reserve(request.max_tokens.min(engine.context()));
         let mut message = Message::new(Role::Assistant, "");
@@ -110,12 +117,23 @@ impl Chat {
             |token: &Token, listen: &mut dyn FnMut(Event) -> Result<ControlFlow<()>>| {
                 let guide = &mut *guide.borrow_mut();
                 tokens.push(token.id);
+                let control =
+                    stray_control(token, tokenizer, guide).filter(|text| stops.names(text));
+                // By way of the parser, which may hold white space that comes before it.
+                guide.parser.push(control.unwrap_or_default());
                 finish = guide.is_done().then_some(Finish::EndToken).or(token.finish);
                 if let Some(finish) = finish {
                     guide.finish(finish);
                 }
                 let Sorted { reasoning, answer, calls } = &mut guide.parser.sorted;
-                stops.push(answer);
+                match control.and_then(|control| Some((answer.strip_suffix(control)?, control))) {
+                    Some((before, control)) => {
+                        stops.push(before);
+                        stops.push_control(control);
+                    }
+                    None => stops.push(answer),
+                }
+                stops.is_armed = tokens.len() > armed_after;
                 let (shown, stop) = stops.release(finish.is_some() || !calls.is_empty());
                 finish = stop.map(Finish::StopString).or(finish);
                 calls.truncate(match stop {
@@ -149,6 +167,14 @@ impl Chat {
             reasoning_tokens,
         })
     }
+}
+
+/// The text of a control token within the answer that means nothing to the parser.
+fn stray_control<'a>(token: &Token, tokenizer: &'a Tokenizer, guide: &Guide) -> Option<&'a str> {
+    let is_text = !matches!(token.finish, Some(Finish::EndToken | Finish::StopToken));
+    let is_candidate = is_text && tokenizer.is_control(token.id) && !guide.parser.is_reasoning();
+    let text = str::from_utf8(tokenizer.bytes(token.id)).ok()?;
+    (is_candidate && !guide.parser.knows(text)).then_some(text)
 }
 
 /// Agents drop a call whose id they have seen, so a model's own id is kept only if it is new.

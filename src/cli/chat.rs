@@ -1,6 +1,6 @@
 //! `pulsar -m FILE --chat`: converses, or with a prompt answers once.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write, stdin};
 use std::path::Path;
 
 use super::common::{self, JSON};
@@ -63,12 +63,13 @@ pub fn schema(args: &Args) -> Result<Option<Value>> {
 
 /// Fails if a JSON answer was cut short, so that a script does not take it for whole.
 pub fn check_whole(outcome: &Outcome) -> Result<()> {
-    let flag = match outcome.finish {
-        Finish::MaxTokens => "-n",
-        Finish::ContextFull => "--ctx",
-        _ => return Ok(()),
+    let cure = match outcome.finish {
+        Finish::MaxTokens => "raise -n, or bound the schema",
+        Finish::ContextFull => "raise --ctx, or bound the schema",
+        Finish::StopString(_) | Finish::StopToken => "leave out --stop: JSON ends by itself",
+        Finish::EndToken | Finish::Cancelled => return Ok(()),
     };
-    Err(Error::new("the JSON was cut short").cure(format!("raise {flag}, or bound the schema")))
+    Err(Error::new("the JSON was cut short").cure(cure))
 }
 
 struct Session {
@@ -79,6 +80,8 @@ struct Session {
     max_tokens: usize,
     stop: Vec<String>,
     json: bool,
+    /// The first message to be skipped or answer to be cut. A script must hear of it.
+    lapse: Option<Error>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -117,10 +120,12 @@ pub fn run(args: &Args) -> Result<()> {
     let lines = prompt.is_none().then(Lines::new);
     let engine = Engine::load(model, &options)?;
     signals::catch_stop();
+    let (json, lapse) = (args.has(JSON), None);
     let mut session =
-        Session { chat, engine, conversation, sampling, max_tokens, stop, json: args.has(JSON) };
+        Session { chat, engine, conversation, sampling, max_tokens, stop, json, lapse };
     if let Some(lines) = lines {
         session.converse(lines)?;
+        session.lapse.take().filter(|_| !stdin().is_terminal()).map_or(Ok(()), Err)?;
     } else {
         let outcome = session.answer(&first)?.outcome;
         if outcome.finish == Finish::ContextFull {
@@ -181,6 +186,7 @@ impl Session {
                     .is_some_and(|name| name.chars().all(char::is_alphabetic)) =>
                 {
                     note!("(there is no command {word}; see /help)");
+                    self.lapse.get_or_insert(Error::new(format!("the line {word} was skipped")));
                 }
                 _ => self.exchange(Message::new(Role::User, text))?,
             }
@@ -200,11 +206,17 @@ impl Session {
                  {length} of {context} tokens\n  {WAYS_ON}"
             );
             self.conversation.messages.pop();
+            let skipped = Error::new("a message was skipped, since the context was full");
+            self.lapse.get_or_insert(skipped.cure("raise --ctx, or put /clear between messages"));
             return Ok(());
         }
         let Reply { message, outcome, .. } = self.answer(&turn)?;
         if outcome.finish == Finish::ContextFull {
             note!("note: the context of {context} tokens is full\n  {WAYS_ON}");
+        }
+        if let (Some(_), Err(cut)) = (&self.conversation.schema, check_whole(&outcome)) {
+            note!("note: {cut}");
+            self.lapse.get_or_insert(cut);
         }
         if signals::take_interrupt() && message.content.is_empty() {
             note!("(stopped before any answer; the message was taken back)");

@@ -135,6 +135,7 @@ pub fn outcome_json(outcome: &Outcome) -> Value {
     let finish = match outcome.finish {
         Finish::EndToken => "end_token",
         Finish::StopString(_) => "stop_string",
+        Finish::StopToken => "stop_token",
         Finish::MaxTokens => "max_tokens",
         Finish::ContextFull => "context_full",
         Finish::Cancelled => "cancelled",

@@ -14,6 +14,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result, note};
 use crate::gguf::Split;
 use crate::server::{self, Access, Config, Listener};
+use crate::sys::arguments;
 
 const HOST: Setting = Setting::value("--host", "ADDRESS", "Where to listen (default: 127.0.0.1)");
 const PORT: Setting = Setting::value("--port", "N", "The port; 0 is any free one (default: 11435)");
@@ -53,6 +54,7 @@ pub const COMMAND: Command = Command {
 };
 
 fn run(args: &Args) -> Result<()> {
+    arguments::conceal(API_KEY.flag);
     let host = args.get(HOST)?.unwrap_or_else(|| "127.0.0.1".to_owned());
     let port = args.within::<usize>(PORT, 0..=65_535)?.map_or(11_435, |port| port as u16);
     let access = access(args, &host)?;

@@ -17,9 +17,15 @@ pub struct Request<'a> {
     pub prompt: &'a [u32],
     /// A ceiling, which may exceed the context.
     pub max_tokens: usize,
+    /// Until there are this many, no end or stop token is picked, and no stop string counts.
+    pub min_tokens: usize,
     pub sampling: Sampling,
-    /// Texts that end the reply, and are left out of it.
+    /// Texts that end the reply, and are left out of it. They may spell control tokens.
     pub stop: &'a [String],
+    /// Tokens that do the same.
+    pub stop_tokens: &'a [u32],
+    /// Whether to compute the whole prompt, whatever is cached.
+    pub skips_cache: bool,
     /// Whether to report log-probabilities, and of how many alternatives (at most 64).
     pub logprobs: Option<usize>,
     /// Whether to go on past end tokens.
@@ -52,6 +58,8 @@ pub enum Finish {
     EndToken,
     /// An index into [`Request::stop`].
     StopString(usize),
+    /// One of [`Request::stop_tokens`].
+    StopToken,
     MaxTokens,
     ContextFull,
     Cancelled,
@@ -91,7 +99,10 @@ impl Engine {
     /// the next prompt that starts with it.
     pub fn generate(&mut self, request: Request, listen: Listener) -> Result<Outcome> {
         let started = Instant::now();
-        let prefill = self.feed(request.prompt, &mut |prefill| listen(Event::Prefill(prefill)))?;
+        let (prompt, report) = (request.prompt, &mut |prefill| listen(Event::Prefill(prefill)));
+        self.model.check_prompt(prompt, self.context())?;
+        let reusable = if request.skips_cache { 0 } else { prompt.len() };
+        let prefill = self.archive.feed(&mut self.sequence, prompt, reusable, report)?;
         let prefill_time = started.elapsed();
         self.speculator.begin(request.prompt.len());
         let (finish, generated) = match request.max_tokens {
@@ -119,9 +130,19 @@ impl Engine {
         let mut generated = 0;
         loop {
             let (row, backend) = (sequence.last_row(), sequence.backend.as_mut());
+            let is_early = generated < request.min_tokens;
+            let is_stop = |id| request.stop_tokens.contains(&id);
+            let is_timely = |id| !(is_early && (ends.contains(&id) || is_stop(id)));
             let id = match &mut request.constraint {
-                Some(constraint) => pick_within(*constraint, &mut sampler, backend, row)?,
-                None => sampler.sample(backend, row, None)?,
+                Some(constraint) => {
+                    let id = pick_within(*constraint, is_timely, &mut sampler, backend, row)?;
+                    // A stop token is no part of the text.
+                    if !is_stop(id) {
+                        constraint.accept(id);
+                    }
+                    id
+                }
+                None => sampler.sample(backend, row, Some(&mut |id| is_timely(id)))?,
             };
             self.speculator.picked();
             self.model.check_tokens(&[id])?;
@@ -134,14 +155,19 @@ impl Engine {
 
             let full = sequence.tokens().len() == sequence.layout.shape.context;
             let finish = (ends.contains(&id).then_some(Finish::EndToken))
+                .or(is_stop(id).then_some(Finish::StopToken))
                 .or((generated == request.max_tokens).then_some(Finish::MaxTokens))
                 .or(full.then_some(Finish::ContextFull));
-            let bytes = match tokenizer.filter(|_| finish != Some(Finish::EndToken)) {
-                Some(tokenizer) if request.show_controls => tokenizer.bytes(id),
-                Some(tokenizer) => tokenizer.visible_bytes(id),
-                None => &[],
-            };
-            stops.push(decoder.push(bytes));
+            match tokenizer
+                .filter(|_| !matches!(finish, Some(Finish::EndToken | Finish::StopToken)))
+            {
+                Some(tokenizer) if tokenizer.is_control(id) && !request.show_controls => {
+                    stops.push_control(&String::from_utf8_lossy(tokenizer.bytes(id)));
+                }
+                Some(tokenizer) => stops.push(decoder.push(tokenizer.bytes(id))),
+                None => {}
+            }
+            stops.is_armed = !is_early;
             if finish.is_some() {
                 stops.push(decoder.finish());
             }
@@ -160,19 +186,17 @@ impl Engine {
 
 fn pick_within(
     constraint: &mut dyn Constraint,
+    is_timely: impl Fn(u32) -> bool,
     sampler: &mut Sampler,
     backend: &mut dyn Backend,
     row: usize,
 ) -> Result<u32> {
-    let id = match constraint.forced() {
-        Some(id) => id,
-        None => {
-            let picked = sampler.sample(backend, row, Some(&mut |id| constraint.allows(id)))?;
-            constraint.instead_of(picked)
-        }
-    };
-    constraint.accept(id);
-    Ok(id)
+    if let Some(id) = constraint.forced() {
+        return Ok(id);
+    }
+    let mut allows = |id| is_timely(id) && constraint.allows(id);
+    let picked = sampler.sample(backend, row, Some(&mut allows))?;
+    Ok(constraint.instead_of(picked))
 }
 
 /// The log-probability of `id`. Also fills in the likeliest `alternatives`.

@@ -82,7 +82,7 @@ impl Engine {
         report: &mut dyn FnMut(Prefill) -> Result<ControlFlow<()>>,
     ) -> Result<Prefill> {
         self.model.check_prompt(prompt, self.context())?;
-        self.archive.feed(&mut self.sequence, prompt, report)
+        self.archive.feed(&mut self.sequence, prompt, prompt.len(), report)
     }
 
     /// Forgets the live sequence.

@@ -8,8 +8,6 @@ use crate::util::Rng;
 
 /// The most candidates that are asked of [`Backend::best`].
 pub const SHORTLIST: usize = 64;
-/// How many of the latest tokens, the prompt's included, the repeat penalty looks at.
-const REPEAT_WINDOW: usize = 64;
 
 /// Bias and penalties apply first, then the temperature, top-k, top-p and min-p. The default is
 /// greedy.
@@ -17,6 +15,8 @@ const REPEAT_WINDOW: usize = 64;
 pub struct Sampling {
     /// 0 is greedy.
     pub temperature: f32,
+    /// Whether top-p and min-p see the odds from before the temperature, as in llama.cpp.
+    pub temperature_last: bool,
     /// 0 is no limit.
     pub top_k: usize,
     pub top_p: f32,
@@ -29,6 +29,8 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Divides the positive logits of recent tokens, and multiplies the negative ones.
     pub repeat_penalty: f32,
+    /// How many tokens are recent, the prompt's included.
+    pub repeat_last_n: usize,
     pub logit_bias: Vec<(u32, f32)>,
 }
 
@@ -36,6 +38,7 @@ impl Default for Sampling {
     fn default() -> Self {
         Self {
             temperature: 0.0,
+            temperature_last: false,
             top_k: 0,
             top_p: 1.0,
             min_p: 0.0,
@@ -43,6 +46,7 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             repeat_penalty: 1.0,
+            repeat_last_n: 64,
             logit_bias: Vec::new(),
         }
     }
@@ -76,7 +80,7 @@ struct History {
     /// The bias, less the presence and frequency penalties so far.
     offset: f32,
     generated: bool,
-    in_window: u8,
+    in_window: u32,
 }
 
 pub struct Sampler<'a> {
@@ -105,7 +109,7 @@ impl<'a> Sampler<'a> {
         for &(token, bias) in &sampling.logit_bias {
             history.get_mut(token as usize).into_iter().for_each(|entry| entry.offset += bias);
         }
-        for &token in prompt.iter().rev().take(REPEAT_WINDOW) {
+        for &token in prompt.iter().rev().take(sampling.repeat_last_n) {
             history.get_mut(token as usize).into_iter().for_each(|entry| entry.in_window += 1);
         }
         Self {
@@ -134,7 +138,7 @@ impl<'a> Sampler<'a> {
             entry.generated = true;
             entry.in_window += 1;
         }
-        let left = earlier.iter().nth_back(REPEAT_WINDOW - 1);
+        let left = earlier.iter().chain([&token]).nth_back(self.sampling.repeat_last_n);
         if let Some(entry) = left.and_then(|&left| self.history.get_mut(left as usize)) {
             entry.in_window -= 1;
         }
@@ -175,6 +179,11 @@ impl<'a> Sampler<'a> {
         if temperature > 0.0 { (top_k > 0).then_some(top_k) } else { Some(1) }
     }
 
+    /// The temperature at which top-p and min-p weigh the candidates.
+    fn filter_temperature(&self) -> f32 {
+        if self.sampling.temperature_last { 1.0 } else { self.sampling.temperature }
+    }
+
     /// Whether the candidates now hold every token that could be picked.
     fn gather_shortlist(
         &mut self,
@@ -182,7 +191,8 @@ impl<'a> Sampler<'a> {
         row: usize,
         allows: &mut Filter,
     ) -> Result<bool> {
-        let Sampling { temperature, top_p, min_p, .. } = *self.sampling;
+        let Sampling { top_p, min_p, .. } = *self.sampling;
+        let temperature = self.filter_temperature();
         let top_k = self.top_k().filter(|&top_k| top_k <= SHORTLIST);
         // Top-p is a share of the whole, which a short list does not know.
         if self.raises || (top_k.is_none() && (top_p < 1.0 || min_p <= 0.0)) {
@@ -223,8 +233,8 @@ impl<'a> Sampler<'a> {
     }
 
     fn choose(&mut self) -> u32 {
-        let Sampling { temperature, top_p, min_p, .. } = *self.sampling;
-        let top_k = self.top_k();
+        let Sampling { top_p, min_p, .. } = *self.sampling;
+        let (top_k, temperature) = (self.top_k(), self.filter_temperature());
         let candidates = &mut self.candidates;
         if let Some(top_k) = top_k.filter(|&top_k| top_k < candidates.len()) {
             candidates.select_nth_unstable_by(top_k - 1, best_first);
@@ -246,6 +256,10 @@ impl<'a> Sampler<'a> {
         }
         if top_p < 1.0 {
             candidates.truncate(reaching(candidates, f64::from(top_p) * total) + 1);
+        }
+        if self.sampling.temperature_last {
+            let power = self.sampling.temperature.recip();
+            candidates.iter_mut().for_each(|(_, weight)| *weight = weight.powf(power));
         }
         let drawn = f64::from(1.0 - self.rng.unit()) * total_weight(candidates);
         candidates[reaching(candidates, drawn)].0
@@ -305,7 +319,7 @@ mod tests {
 
     #[test]
     fn each_setting_gives_its_distribution() {
-        let cases: [(Sampling, &[f32]); 7] = [
+        let cases: [(Sampling, &[f32]); 8] = [
             (Sampling::default(), &[1.0]),
             (warm(), &[0.4, 0.3, 0.2, 0.1]),
             (Sampling { temperature: 0.5, ..warm() }, &[0.16, 0.09, 0.04, 0.01]),
@@ -313,6 +327,10 @@ mod tests {
             (Sampling { top_p: 0.75, ..warm() }, &[0.4, 0.3, 0.2]),
             (Sampling { top_p: 0.0, ..warm() }, &[1.0]),
             (Sampling { min_p: 0.6, ..warm() }, &[0.4, 0.3]),
+            (
+                Sampling { min_p: 0.6, temperature: 0.5, temperature_last: true, ..warm() },
+                &[0.16, 0.09],
+            ),
         ];
         for (sampling, weights) in cases {
             assert_near(&shares(&logits(), sampling, |_| true).0, weights);
@@ -351,5 +369,8 @@ mod tests {
         assert_eq!(generate(Sampling { presence_penalty: 1.0, ..greedy() }), [0, 1, 0, 0, 0]);
         assert_eq!(generate(Sampling { frequency_penalty: 1.0, ..greedy() }), [0, 1, 0, 1, 2]);
         assert_eq!(generate(Sampling { repeat_penalty: 2.0, ..greedy() }), [0, 1, 2, 0, 0]);
+        let window = |repeat_last_n| Sampling { repeat_penalty: 2.0, repeat_last_n, ..greedy() };
+        assert_eq!(generate(window(1)), [0, 1, 0, 1, 0]);
+        assert_eq!(generate(window(0)), [0; 5]);
     }
 }

@@ -1,39 +1,85 @@
 //! Holds text back for as long as it could be the start of a stop string.
 
+use std::ops::Range;
+
 use memchr::memmem::Finder;
 
 pub struct StopFilter<'a> {
     stops: &'a [String],
     finders: Vec<Finder<'a>>,
     text: String,
-    /// How much of `text` the last call gave out.
-    released: usize,
+    /// Where `text` spells control tokens, which match only whole and are never shown.
+    controls: Vec<Range<usize>>,
+    shown: String,
+    /// While this is off, no stop string counts.
+    pub is_armed: bool,
 }
 
 impl<'a> StopFilter<'a> {
     pub fn new(stops: &'a [String]) -> Self {
         let finders = stops.iter().map(Finder::new).collect();
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
-        Self { stops, finders, text: String::with_capacity(longest + 1024), released: 0 }
+        let [text, shown] = [(); 2].map(|()| String::with_capacity(longest + 1024));
+        Self { stops, finders, text, controls: Vec::new(), shown, is_armed: true }
     }
 
     pub fn push(&mut self, text: &str) {
-        self.text.drain(..std::mem::take(&mut self.released));
         self.text.push_str(text);
+    }
+
+    /// Whether a stop string holds this control token's text. Others are passed over.
+    pub fn names(&self, control: &str) -> bool {
+        !control.is_empty() && self.stops.iter().any(|stop| stop.contains(control))
+    }
+
+    pub fn push_control(&mut self, control: &str) {
+        if self.names(control) {
+            self.controls.push(self.text.len()..self.text.len() + control.len());
+            self.push(control);
+        }
     }
 
     /// The text that is safe to show, and the index of the stop string that ends it, if one does.
     /// At the `end` nothing more can complete one.
     pub fn release(&mut self, end: bool) -> (&str, Option<usize>) {
-        let matches = self.finders.iter().enumerate().filter_map(|(index, finder)| {
-            let start = finder.find(self.text.as_bytes())?;
-            (!finder.needle().is_empty()).then_some((start, index))
+        let first = self.first_match().filter(|_| self.is_armed);
+        let could_stop = |&at: &usize| {
+            self.is_boundary(at) && self.stops.iter().any(|s| s.starts_with(&self.text[at..]))
+        };
+        let held = || self.text.char_indices().map(|(at, _)| at).find(could_stop);
+        let released = (first.map(|(start, _)| start))
+            .or_else(|| held().filter(|_| self.is_armed && !end))
+            .unwrap_or(self.text.len());
+
+        self.shown.clear();
+        let mut from = 0;
+        self.controls.retain_mut(|control| {
+            let stays = control.start >= released;
+            if stays {
+                *control = control.start - released..control.end - released;
+            } else {
+                self.shown.push_str(&self.text[from..control.start]);
+                from = control.end;
+            }
+            stays
         });
-        let first = matches.min();
-        let could_stop = |&at: &usize| self.stops.iter().any(|s| s.starts_with(&self.text[at..]));
-        let held = || self.text.char_indices().map(|(at, _)| at).find(could_stop).filter(|_| !end);
-        self.released = first.map(|(start, _)| start).or_else(held).unwrap_or(self.text.len());
-        (&self.text[..self.released], first.map(|(_, index)| index))
+        self.shown.push_str(&self.text[from..released]);
+        self.text.drain(..released);
+        (&self.shown, first.map(|(_, index)| index))
+    }
+
+    /// Where a stop string starts, and which.
+    fn first_match(&self) -> Option<(usize, usize)> {
+        let matches = self.finders.iter().enumerate().filter_map(|(index, finder)| {
+            let len = Some(finder.needle().len()).filter(|&len| len > 0)?;
+            let is_whole = |&at: &usize| self.is_boundary(at) && self.is_boundary(at + len);
+            Some((finder.find_iter(self.text.as_bytes()).find(is_whole)?, index))
+        });
+        matches.min()
+    }
+
+    fn is_boundary(&self, at: usize) -> bool {
+        !self.controls.iter().any(|control| control.start < at && at < control.end)
     }
 }
 
@@ -45,7 +91,10 @@ mod tests {
         let stops: Vec<String> = stops.iter().map(|&stop| stop.into()).collect();
         let (mut filter, mut shown) = (StopFilter::new(&stops), String::new());
         for (index, piece) in pieces.iter().enumerate() {
-            filter.push(piece);
+            match piece.starts_with("<|") {
+                true => filter.push_control(piece),
+                false => filter.push(piece),
+            }
             let (text, stop) = filter.release(index + 1 == pieces.len());
             shown.push_str(text);
             if stop.is_some() {
@@ -62,6 +111,14 @@ mod tests {
             let result = filtered(&[&text[..cut], &text[cut..]], &["", "never", "\n\nÉnd"]);
             assert_eq!(result, ("aé\n".into(), Some(2)), "cut at {cut}");
         }
+    }
+
+    #[test]
+    fn a_control_token_matches_only_whole_and_is_never_shown() {
+        let pieces = ["a", "<|x|>", "b\n", "<|x|>", "user", "c"];
+        assert_eq!(filtered(&pieces, &["<|x|>"]), ("a".into(), Some(0)));
+        assert_eq!(filtered(&pieces, &["|", "\n<|x|>user"]), ("ab".into(), Some(1)));
+        assert_eq!(filtered(&pieces, &["x", "<|x|>never"]), ("ab\nuserc".into(), None));
     }
 
     #[test]

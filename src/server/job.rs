@@ -4,7 +4,8 @@ use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
-use super::api::{Decoding, Field, Input, Prompt, Reader};
+use super::alignment::Alignment;
+use super::api::{Ask, Decoding, Field, Input, Prompt, Reader};
 use super::queue::Claim;
 use super::refusal::{Outcome, Refusal};
 use super::relay::Pending;
@@ -45,19 +46,31 @@ impl Work {
 }
 
 impl Service {
-    pub fn count_tokens(&self, input: Input) -> Result<usize> {
-        match self.oversize(&input) {
+    pub fn count_tokens(&self, request: &Field, read: Reader) -> Outcome<usize> {
+        let (ask, decoding) = self.read(request, read)?;
+        match self.oversize(&ask.input) {
             Some(estimate) => Ok(estimate),
-            None => Ok(self.prepare(input)?.prompt().len()),
+            None => Ok(self.prepare(ask.input, &decoding)?.prompt().len()),
         }
+    }
+
+    fn read(&self, request: &Field, read: Reader) -> Outcome<(Ask, Decoding)> {
+        let ask = read(request, &self.items)?;
+        let decoding =
+            Decoding::read(request, &ask, &self.config.sampling, self.model.token_limit())?;
+        Ok((ask, decoding))
     }
 
     fn oversize(&self, input: &Input) -> Option<usize> {
         oversize::estimate(input, self.model.tokenizer().ok()?, self.context_tokens)
     }
 
-    fn prepare(&self, input: Input) -> Result<Work> {
+    fn prepare(&self, input: Input, decoding: &Decoding) -> Result<Work> {
+        let is_repeatable = decoding.sampling.seed.is_some() || decoding.skips_cache;
         Ok(match input {
+            Input::Chat(conversation) if is_repeatable => {
+                Work::Chat(Box::new(self.chat.prepare_anew(&conversation)?))
+            }
             Input::Chat(conversation) => Work::Chat(Box::new(self.chat.prepare(&conversation)?)),
             Input::Plain(prompt, schema) => {
                 self.json_only(schema.as_ref())?;
@@ -76,23 +89,22 @@ impl Service {
 
     /// Finds all that can be wrong with a request before it waits, while a status can still say so.
     pub fn submit(&self, request: &Field, read: Reader) -> Outcome<Pending> {
-        let ask = read(request)?;
-        let decoding =
-            Decoding::read(request, &ask, &self.config.sampling, self.model.token_limit())?;
+        let (ask, decoding) = self.read(request, read)?;
         let streams = request.at("stream").flag()?.unwrap_or(false);
         if let Some(estimate) = self.oversize(&ask.input) {
             return Err(Refusal::too_long(estimate, self.context_tokens));
         }
-        let work = self.prepare(ask.input)?;
+        let work = self.prepare(ask.input, &decoding)?;
         let prompt = work.prompt();
         if prompt.len() >= self.context_tokens {
             return Err(Refusal::too_long(prompt.len(), self.context_tokens));
         }
         self.model.check_prompt(prompt, self.context_tokens)?;
         let reply = Reply::new(&self.config.name, prompt.len());
+        let alignment = matches!(work, Work::Chat(_)).then(Alignment::default);
         let (sender, updates) = mpsc::channel();
         let _ticket = self.queue.submit(Job { work, decoding, updates: sender })?;
-        Ok(Pending { _ticket, updates, reply, writer: ask.writer, streams })
+        Ok(Pending { _ticket, updates, reply, alignment, writer: ask.writer, streams })
     }
 
     /// A job that is cancelled ends without a last update. Fails only if no other job could run.
@@ -114,10 +126,14 @@ impl Service {
             Ok(Some(ending)) => run.send(Update::Ended(ending, run.counts)),
             Ok(None) => {}
             Err(error) => {
-                run.send(Update::Failed(Refusal::new(500, error.to_string())));
+                let failed = Update::Failed(Refusal::new(500, error.to_string()));
                 if error.kind == error::Kind::Fatal {
+                    // First, so that a client that hears of the failure finds `/health` agreeing.
+                    self.queue.close();
+                    run.send(failed);
                     return Err(error);
                 }
+                run.send(failed);
             }
         }
         Ok(())
@@ -139,8 +155,12 @@ impl Run<'_> {
         let request = Request {
             prompt: work.prompt(),
             max_tokens: decoding.max_tokens,
+            min_tokens: decoding.min_tokens,
             sampling: decoding.sampling.clone(),
             stop: &decoding.stop,
+            stop_tokens: &decoding.stop_tokens,
+            skips_cache: decoding.skips_cache,
+            show_controls: decoding.show_controls,
             logprobs: decoding.logprobs,
             ignore_end: decoding.ignore_end,
             ..Request::default()
@@ -200,7 +220,8 @@ impl Run<'_> {
     fn on_token(&mut self, token: &Token, reasoning: &str, answer: &str) -> Result<()> {
         self.counts.generated += 1;
         self.counts.decode_time = self.started.elapsed() - self.counts.prefill_time;
-        if let Some(logprob) = token.logprob.filter(|_| token.finish != Some(Finish::EndToken)) {
+        let is_text = !matches!(token.finish, Some(Finish::EndToken | Finish::StopToken));
+        if let Some(logprob) = token.logprob.filter(|_| is_text) {
             let tokenizer = self.service.model.tokenizer()?;
             let candidate = |&(id, logprob): &(u32, f32)| Candidate {
                 bytes: tokenizer.bytes(id).into(),
@@ -230,9 +251,12 @@ impl Run<'_> {
     fn ending(&self, finish: Finish) -> Option<Ending> {
         Some(match finish {
             Finish::Cancelled => return None,
-            Finish::MaxTokens | Finish::ContextFull => Ending::Length,
+            Finish::MaxTokens => Ending::Length,
+            Finish::ContextFull => Ending::ContextFull,
             _ if self.has_calls => Ending::Calls,
             Finish::EndToken => Ending::Natural,
+            _ if self.job.decoding.is_json => Ending::Length,
+            Finish::StopToken => Ending::Natural,
             Finish::StopString(index) => Ending::StopString(self.job.decoding.stop[index].clone()),
         })
     }

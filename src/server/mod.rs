@@ -5,6 +5,7 @@
 //! at a time. It never waits for a client: [`relay`] writes its updates out.
 
 mod access;
+mod alignment;
 mod api;
 mod http;
 mod job;
@@ -21,6 +22,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use access::Access;
+use api::Items;
 pub use http::Listener;
 use job::Job;
 use queue::Queue;
@@ -30,7 +32,7 @@ use crate::chat::Chat;
 use crate::engine::{Engine, Model, Outcome, Sampling};
 use crate::error::{Result, note};
 use crate::experts::{Snapshot, Usage};
-use crate::sys::signals;
+use crate::sys::{cuda, signals};
 
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const LAST_RESPONSES: Duration = Duration::from_secs(2);
@@ -60,6 +62,7 @@ struct Service {
     usage: Arc<Usage>,
     context_tokens: usize,
     queue: Queue<Job>,
+    items: Arc<Items>,
     stats: Mutex<Stats>,
     preparing: Mutex<()>,
     stopped_at: OnceLock<Instant>,
@@ -73,11 +76,14 @@ pub fn serve(listener: &Listener, engine: &mut Engine, chat: Chat, config: Confi
         usage: Arc::clone(&engine.usage),
         context_tokens: engine.context(),
         queue: Queue::new(config.max_waiting),
+        items: Arc::default(),
         stats: Mutex::new(Stats::new()),
         preparing: Mutex::default(),
         stopped_at: OnceLock::new(),
         config,
     });
+    // A card that failed while the model loaded is not one that it runs on.
+    cuda::take_loss();
     signals::catch_stop();
     let (attendant, watcher) = (Arc::clone(&service), Arc::clone(&service));
     listener.spawn(move |connection, refusal| attendant.attend(connection, refusal))?;
@@ -99,6 +105,7 @@ impl Service {
                 self.run(job, claim, engine)?;
                 unsaved_since.get_or_insert_with(Instant::now);
             }
+            cuda::take_loss().map_or(Ok(()), Err)?;
             let is_a_good_time =
                 next.is_none() && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
             if unsaved_since

@@ -5,6 +5,7 @@ use std::mem::take;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use super::alignment::Alignment;
 use super::api::{Step, Writer};
 use super::http::{Connection, EventStream};
 use super::job::Update;
@@ -21,6 +22,8 @@ pub struct Pending {
     pub _ticket: Ticket,
     pub updates: Receiver<Update>,
     pub reply: Reply,
+    /// For a chat, where only some tokens are the answer's.
+    pub alignment: Option<Alignment>,
     pub writer: Box<dyn Writer>,
     pub streams: bool,
 }
@@ -85,11 +88,14 @@ impl Relay {
                     self.comment_on_progress();
                 }
             }
-            Ok(Update::Scored(scored)) => self.pending.reply.logprobs.push(scored),
+            Ok(Update::Scored(scored)) => match &mut self.pending.alignment {
+                Some(alignment) => alignment.push(scored),
+                None => self.pending.reply.logprobs.push(scored),
+            },
             Ok(Update::Piece(kind, text)) => self.add(kind, &text),
             Ok(Update::Ended(ending, counts)) => {
-                self.close_block();
                 (self.pending.reply.ending, self.pending.reply.counts) = (Some(ending), counts);
+                self.close_block();
                 self.tell(Step::End);
             }
             Ok(Update::Failed(refusal)) => return Err(refusal),
@@ -107,20 +113,32 @@ impl Relay {
             .is_some_and(|last| last.kind == kind && !last.is_call())
         {
             self.close_block();
-            self.pending.reply.blocks.push(Block::new(kind));
+            self.pending.reply.blocks.push(Block::new(kind, self.pending.reply.logprobs.len()));
             self.tell(Step::Open);
         }
-        self.pending.reply.blocks.last_mut().expect("a block is open").text.push_str(text);
+        let Pending { reply, alignment, .. } = &mut self.pending;
+        let block = reply.blocks.last_mut().expect("a block is open");
+        block.text.push_str(text);
+        match alignment {
+            Some(alignment) if block.kind == Kind::Text => {
+                alignment.spell(text, &mut reply.logprobs)
+            }
+            Some(alignment) => alignment.pass_over(text),
+            None => {}
+        }
+        block.logprobs.end = reply.logprobs.len();
         self.tell(Step::Delta(text));
         if self.pending.streams {
-            self.pending.reply.logprobs.clear();
+            self.pending.reply.sent_logprobs = self.pending.reply.logprobs.len();
         }
     }
 
     fn close_block(&mut self) {
-        if !self.pending.reply.blocks.is_empty() {
-            self.tell(Step::Close);
-        }
+        let Pending { reply, alignment, .. } = &mut self.pending;
+        let Some(block) = reply.blocks.last_mut() else { return };
+        reply.logprobs.extend(alignment.as_mut().and_then(Alignment::take_begun));
+        block.logprobs.end = reply.logprobs.len();
+        self.tell(Step::Close);
     }
 
     fn tell(&mut self, step: Step) {

@@ -1,6 +1,7 @@
 //! A reply as it grows, in a form that every API can be written from.
 
 use std::fmt::{Display, Write};
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use crate::json::{Value, object};
@@ -11,8 +12,10 @@ pub struct Reply {
     pub created: u64,
     pub model: String,
     pub blocks: Vec<Block>,
-    /// In a stream, only those that have not been sent.
+    /// In a chat, only those that spell the answer.
     pub logprobs: Vec<Scored>,
+    /// How many of them a stream has sent.
+    pub sent_logprobs: usize,
     pub counts: Counts,
     pub ending: Option<Ending>,
 }
@@ -22,6 +25,8 @@ pub struct Block {
     pub id: String,
     /// A call's text is its arguments, in JSON.
     pub text: String,
+    /// Its part of [`Reply::logprobs`].
+    pub logprobs: Range<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,8 +41,9 @@ pub enum Ending {
     Natural,
     StopString(String),
     Calls,
-    /// The token limit, or the end of the context.
+    /// The token limit, or whatever else cut JSON short.
     Length,
+    ContextFull,
 }
 
 /// A generated token, and those that were likeliest in its place.
@@ -74,9 +80,18 @@ impl Reply {
             model: model.into(),
             blocks: Vec::new(),
             logprobs: Vec::new(),
+            sent_logprobs: 0,
             counts: Counts { prompt: prompt_tokens, ..Counts::default() },
             ending: None,
         }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        matches!(self.ending, Some(Ending::Length | Ending::ContextFull))
+    }
+
+    pub fn unsent_logprobs(&self) -> &[Scored] {
+        &self.logprobs[self.sent_logprobs..]
     }
 
     /// All the text of one kind, if there is any.
@@ -87,8 +102,8 @@ impl Reply {
 }
 
 impl Block {
-    pub fn new(kind: Kind) -> Self {
-        Self { kind, id: fresh_id(), text: String::new() }
+    pub fn new(kind: Kind, first_logprob: usize) -> Self {
+        Self { kind, id: fresh_id(), text: String::new(), logprobs: first_logprob..first_logprob }
     }
 
     pub fn is_call(&self) -> bool {

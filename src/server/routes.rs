@@ -24,7 +24,7 @@ enum Route {
     Metrics,
     Models,
     Model,
-    CountTokens,
+    CountTokens(Reader),
     Generate(Reader),
 }
 
@@ -38,11 +38,14 @@ fn route(path: &str) -> Option<(Route, &'static str)> {
         "/metrics" => (Route::Metrics, "GET"),
         "/models" => (Route::Models, "GET"),
         path if path.starts_with("/models/") => (Route::Model, "GET"),
-        "/chat/completions" => (Route::Generate(api::chat::read), "POST"),
-        "/completions" => (Route::Generate(api::completions::read), "POST"),
+        "/chat/completions" => (Route::Generate(|request, _| api::chat::read(request)), "POST"),
+        "/completions" => (Route::Generate(|request, _| api::completions::read(request)), "POST"),
         "/responses" => (Route::Generate(api::responses::read), "POST"),
-        "/messages" => (Route::Generate(api::messages::read), "POST"),
-        "/messages/count_tokens" => (Route::CountTokens, "POST"),
+        "/responses/input_tokens" => (Route::CountTokens(api::responses::read), "POST"),
+        "/messages" => (Route::Generate(|request, _| api::messages::read(request)), "POST"),
+        "/messages/count_tokens" => {
+            (Route::CountTokens(|request, _| api::messages::read(request)), "POST")
+        }
         _ => return None,
     })
 }
@@ -101,10 +104,15 @@ impl Service {
                 let pending = self.with_request(body, |request| self.submit(request, reader))?;
                 return relay::respond(pending, connection);
             }
-            Route::CountTokens => self.with_request(connection.read_body()?, |request| {
-                let tokens = self.count_tokens(api::messages::read(request)?.input)?;
-                Ok(object! {"input_tokens": tokens})
-            })?,
+            Route::CountTokens(reader) => {
+                self.with_request(connection.read_body()?, |request| {
+                    let kind = match head.path.contains("/responses") {
+                        true => object! {"object": "response.input_tokens"},
+                        false => object! {},
+                    };
+                    Ok(kind.with("input_tokens", self.count_tokens(request, reader)?))
+                })?
+            }
             Route::Health if self.queue.is_closed() => return Err(Refusal::shutting_down()),
             Route::Health => object! {"status": "ok"},
             Route::Stats => self.report(),

@@ -2,6 +2,7 @@
 
 pub mod workers;
 
+pub mod arguments;
 pub mod buffer;
 pub mod clock;
 pub mod cuda;
@@ -9,5 +10,6 @@ pub mod disk;
 pub mod files;
 pub mod memory;
 pub mod signals;
+pub mod socket;
 pub mod terminal;
 pub mod uring;

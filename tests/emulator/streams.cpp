@@ -231,7 +231,8 @@ ENTRY(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, uns
 ENTRY(cuGraphLaunch, (CUgraphExec executable, CUstream stream), (executable, stream)) {
     forbid_during_capture();
     static long left = setting("GRAPHS", -1);
-    require(left != 0, CUDA_ERROR_LAUNCH_TIMEOUT);
+    const CUresult error = setting("GRAPH_ERROR", CUDA_ERROR_LAUNCH_TIMEOUT);
+    require(left != 0, error);
     left--;
     submit(stream, [&nodes = owned(executable).nodes] {
         for (const Work& node : nodes) node();

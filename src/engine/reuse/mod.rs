@@ -56,15 +56,17 @@ impl Archive {
     }
 
     /// Makes `sequence` hold `prompt`, with logits for its last token. If `report` breaks off, the
-    /// chunks that are done stay, and the next call goes on from them.
+    /// chunks that are done stay, and the next call goes on from them. At most `reusable` tokens
+    /// are taken from earlier work.
     pub fn feed(
         &mut self,
         sequence: &mut Sequence,
         prompt: &[u32],
+        reusable: usize,
         report: &mut dyn FnMut(Prefill) -> Result<ControlFlow<()>>,
     ) -> Result<Prefill> {
         // The last token always runs, for its logits.
-        let (wanted, total) = (&prompt[..prompt.len() - 1], prompt.len());
+        let (wanted, total) = (&prompt[..reusable.min(prompt.len() - 1)], prompt.len());
         self.switch(sequence, prompt, wanted)?;
         let reused = sequence.reusable(wanted);
         sequence.rewind(reused)?;

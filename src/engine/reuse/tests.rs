@@ -38,7 +38,8 @@ impl Session {
     /// Returns how many tokens were computed, and the logits.
     fn feed(&mut self, prompt: &[u32]) -> (usize, Vec<f32>) {
         let mut go_on = |_| Ok(ControlFlow::Continue(()));
-        let prefill = self.archive.feed(&mut self.sequence, prompt, &mut go_on).unwrap();
+        let prefill =
+            self.archive.feed(&mut self.sequence, prompt, usize::MAX, &mut go_on).unwrap();
         (prefill.total - prefill.reused, self.sequence.backend.logits(0).unwrap().to_vec())
     }
 
@@ -94,7 +95,12 @@ fn reuse_never_changes_the_logits() {
             if rng.below(5) == 0 {
                 let failing = [&prompt[..], &[1, 2, Toy::POISON]].concat();
                 let mut go_on = |_| Ok(ControlFlow::Continue(()));
-                assert!(session.archive.feed(&mut session.sequence, &failing, &mut go_on).is_err());
+                assert!(
+                    session
+                        .archive
+                        .feed(&mut session.sequence, &failing, usize::MAX, &mut go_on)
+                        .is_err()
+                );
             }
             session.computed(states, &prompt);
             session.reply(0..rng.below(30) as u32);
@@ -125,7 +131,8 @@ fn a_cancelled_prompt_goes_on_from_its_last_chunk() {
         let mut impatient = |prefill: Prefill| {
             Ok(if prefill.done < 48 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         };
-        let prefill = session.archive.feed(&mut session.sequence, &ids(0..100), &mut impatient);
+        let prefill =
+            session.archive.feed(&mut session.sequence, &ids(0..100), usize::MAX, &mut impatient);
         assert_eq!(prefill.unwrap(), Prefill { reused: 0, done: 48, total: 100 });
         assert_eq!(session.computed(states, &ids(0..100)), 52);
     }

@@ -8,6 +8,9 @@ use crate::server::reply::{Block, Ending, Events, Kind, Reply};
 
 pub fn read(request: &Field) -> Outcome<Ask> {
     request.at("functions").refuse("send 'tools' instead")?;
+    if request.value["modalities"].items().iter().any(|kind| kind.as_str() != Some("text")) {
+        return Err(request.at("modalities").unsupported("this server writes only text"));
+    }
     request.at("audio").refuse("this server writes only text")?;
     request.at("web_search_options").refuse("this server does not search the web")?;
     let messages = common::history(&request.at("messages"))?.map(|field| message(&field));
@@ -15,14 +18,15 @@ pub fn read(request: &Field) -> Outcome<Ask> {
         request,
         messages.collect::<Outcome<_>>()?,
         common::tools(&request.at("tools"), tool)?,
-        common::schema(&request.at("response_format"))?,
+        common::schema(request, &request.at("response_format"))?,
     )?;
     let alternatives = common::alternatives(&request.at("top_logprobs"))?.unwrap_or(0);
+    let is_scored = request.at("logprobs").flag()?.unwrap_or(alternatives > 0);
     Ok(Ask {
         input: Input::Chat(conversation),
         max_tokens_key: "max_completion_tokens",
-        logprobs: (request.at("logprobs").flag()? == Some(true)).then_some(alternatives),
-        writer: Box::new(ChatWriter(Envelope::new(request, "chatcmpl")?)),
+        logprobs: is_scored.then_some(alternatives),
+        writer: Box::new(ChatWriter { envelope: Envelope::new(request, "chatcmpl")?, is_scored }),
     })
 }
 
@@ -67,7 +71,7 @@ impl Envelope {
         let reason = reply.ending.as_ref().map(|ending| match ending {
             Ending::Natural | Ending::StopString(_) => "stop",
             Ending::Calls => "tool_calls",
-            Ending::Length => "length",
+            Ending::Length | Ending::ContextFull => "length",
         });
         let wrapped = object! {
             "id": format!("{}-{}", self.id_prefix, reply.id),
@@ -107,13 +111,17 @@ impl Envelope {
     }
 }
 
-struct ChatWriter(Envelope);
+struct ChatWriter {
+    envelope: Envelope,
+    is_scored: bool,
+}
 
 impl ChatWriter {
     fn wrap(&self, object: &str, choice: Value, reply: &Reply) -> Value {
-        let logprobs = (!reply.logprobs.is_empty())
-            .then(|| object! {"content": common::logprobs_json(&reply.logprobs)});
-        self.0.wrap(object, choice.with("logprobs", logprobs), reply)
+        let scored = reply.unsent_logprobs();
+        let logprobs = (!scored.is_empty() || self.is_scored && choice.get("message").is_some())
+            .then(|| object! {"content": common::logprobs_json(scored), "refusal": Value::Null});
+        self.envelope.wrap(object, choice.with("logprobs", logprobs), reply)
     }
 }
 
@@ -143,7 +151,7 @@ impl Writer for ChatWriter {
                 None if block.kind == Kind::Reasoning => object! {"reasoning_content": text},
                 None => object! {"content": text},
             })),
-            (Step::End, _) => self.0.end_stream(chunk(object! {}), events),
+            (Step::End, _) => self.envelope.end_stream(chunk(object! {}), events),
             (Step::Failed(refusal), _) => Envelope::fail_stream(refusal.for_openai(), events),
             _ => {}
         }

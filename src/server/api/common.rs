@@ -2,88 +2,22 @@
 
 use std::collections::HashSet;
 
+use super::Field;
 use super::toolbox::flat_name;
-use super::{Ask, Decoding, Field};
 use crate::chat::{Conversation, Effort, Message, Role, Thinking, Tool, ToolChoice};
-use crate::engine::Sampling;
-use crate::json::{Value, object};
+use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
 use crate::server::reply::{Candidate, Scored};
 
 const MAX_MESSAGES: usize = 100_000;
 const MAX_TOOLS: usize = 1024;
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
 const MAX_ALTERNATIVES: i64 = 20;
 /// Goes before a tool that a message brings in.
 pub const NEW_TOOL: &str = "You can now call this tool:";
-const ANY: std::ops::RangeInclusive<i64> = i64::MIN..=i64::MAX;
-
-impl Decoding {
-    /// Settings of llama.cpp's and vLLM's servers are read too, as their clients send them.
-    pub fn read(request: &Field, ask: &Ask, defaults: &Sampling, tokens: usize) -> Outcome<Self> {
-        for choices in [request.at("n"), request.at("best_of")] {
-            if choices.integer(1..=i64::MAX)?.is_some_and(|count| count > 1) {
-                return Err(choices.unsupported("send a request for each choice"));
-            }
-        }
-        request.at("grammar").refuse("give a JSON schema instead")?;
-        let number =
-            |key, range, default| request.at(key).number(range).map(|n| n.unwrap_or(default));
-        let repeat_penalty = request.at("repeat_penalty").or(request.at("repetition_penalty"));
-        let top_k = request.at("top_k").integer(-1..=i64::MAX)?;
-        let sampling = Sampling {
-            temperature: number("temperature", 0.0..=100.0, defaults.temperature)?,
-            top_k: top_k.map_or(defaults.top_k, |count| count.max(0) as usize),
-            top_p: number("top_p", 0.0..=1.0, defaults.top_p)?,
-            min_p: number("min_p", 0.0..=1.0, defaults.min_p)?,
-            seed: match request.at("seed").integer(ANY)? {
-                None | Some(-1) => defaults.seed,
-                Some(seed) => Some(seed as u64),
-            },
-            presence_penalty: number("presence_penalty", -2.0..=2.0, defaults.presence_penalty)?,
-            frequency_penalty: number("frequency_penalty", -2.0..=2.0, defaults.frequency_penalty)?,
-            repeat_penalty: repeat_penalty.number(0.01..=10.0)?.unwrap_or(defaults.repeat_penalty),
-            logit_bias: logit_bias(&request.at("logit_bias"), tokens)?,
-        };
-        let max_tokens = request.at(ask.max_tokens_key).or(request.at("max_tokens"));
-        Ok(Self {
-            max_tokens: limit(&max_tokens)?.unwrap_or(usize::MAX),
-            sampling,
-            stop: stop_strings(&request.at("stop").or(request.at("stop_sequences")))?,
-            logprobs: ask.logprobs,
-            ignore_end: request.at("ignore_eos").flag()?.unwrap_or(false),
-        })
-    }
-}
 
 /// A count of tokens, where -1 is no limit.
 pub fn limit(field: &Field) -> Outcome<Option<usize>> {
     Ok(field.integer(-1..=i64::MAX)?.and_then(|count| count.try_into().ok()))
-}
-
-fn logit_bias(field: &Field, tokens: usize) -> Outcome<Vec<(u32, f32)>> {
-    let read = |(id, bias): &(String, Value)| {
-        let id = id.parse().ok().filter(|&id: &u32| (id as usize) < tokens);
-        let bias = bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32);
-        id.zip(bias).ok_or_else(|| {
-            field.invalid(format!("must map token ids below {tokens} to numbers from -100 to 100"))
-        })
-    };
-    field.members()?.iter().map(read).collect()
-}
-
-fn stop_strings(field: &Field) -> Outcome<Vec<String>> {
-    let stops: Vec<&str> = match field.value {
-        Value::String(stop) => vec![stop],
-        _ => field.items()?.map(|stop| stop.required_text()).collect::<Outcome<_>>()?,
-    };
-    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
-        return Err(
-            field.invalid(format!("may hold {MAX_STOPS} strings of {MAX_STOP_BYTES} bytes"))
-        );
-    }
-    Ok(stops.into_iter().filter(|stop| !stop.is_empty()).map(String::from).collect())
 }
 
 pub fn alternatives(field: &Field) -> Outcome<Option<usize>> {
@@ -204,8 +138,30 @@ fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
     }
 }
 
-/// The schema that a `response_format`, or its like, asks for.
-pub fn schema(format: &Field) -> Outcome<Option<Value>> {
+/// The schema that `format` asks for, or one of llama.cpp's and vLLM's fields does.
+pub fn schema(request: &Field, format: &Field) -> Outcome<Option<Value>> {
+    let mut schema = schema_of_format(format)?;
+    let structured = request.at("structured_outputs").at("json");
+    for field in [request.at("json_schema"), request.at("guided_json"), structured] {
+        let given = match field.value {
+            Value::Null => continue,
+            Value::String(text) => json::parse(text).map_err(|_| field.invalid("is not JSON"))?,
+            // Some clients wrap it as `response_format` does.
+            wrapper if wrapper["name"].as_str().is_some() && wrapper.get("schema").is_some() => {
+                wrapper["schema"].clone()
+            }
+            given => given.clone(),
+        };
+        // JSON mode beside a schema is that schema.
+        if schema.is_some_and(|other| other != given && other != object! {"type": "object"}) {
+            return Err(field.invalid("differs from the request's other schema; send only one"));
+        }
+        schema = Some(given);
+    }
+    Ok(schema)
+}
+
+fn schema_of_format(format: &Field) -> Outcome<Option<Value>> {
     if format.is_absent() {
         return Ok(None);
     }

@@ -8,7 +8,7 @@ use crate::server::reply::{Events, Kind, Reply, Scored};
 
 pub fn read(request: &Field) -> Outcome<Ask> {
     request.at("suffix").refuse("write the model's fill-in-the-middle tokens in the prompt")?;
-    let schema = common::schema(&request.at("response_format"))?;
+    let schema = common::schema(request, &request.at("response_format"))?;
     let prompt = prompt(&request.at("prompt"))?;
     let logprobs = common::alternatives(&request.at("logprobs"))?;
     let text = if let Prompt::Text(text) = &prompt { text.as_str() } else { "" };
@@ -49,7 +49,8 @@ struct CompletionWriter {
 
 impl CompletionWriter {
     fn wrap(&self, text: &str, reply: &Reply) -> Value {
-        let logprobs = (!reply.logprobs.is_empty()).then(|| self.logprobs(&reply.logprobs));
+        let scored = reply.unsent_logprobs();
+        let logprobs = (!scored.is_empty()).then(|| self.logprobs(scored));
         self.envelope.wrap("text_completion", object! {"text": text, "logprobs": logprobs}, reply)
     }
 
@@ -90,7 +91,8 @@ impl Writer for CompletionWriter {
             Step::Started if !self.echo.is_empty() => events.data(self.wrap(&self.echo, reply)),
             Step::Delta(text) => {
                 events.data(self.wrap(text, reply));
-                self.offset_chars += reply.logprobs.iter().map(length_chars).sum::<usize>();
+                self.offset_chars +=
+                    reply.unsent_logprobs().iter().map(length_chars).sum::<usize>();
             }
             Step::End => self.envelope.end_stream(self.wrap("", reply), events),
             Step::Failed(refusal) => Envelope::fail_stream(refusal.for_openai(), events),

@@ -23,7 +23,7 @@ pub fn read(request: &Field) -> Outcome<Ask> {
     let format = request.at("output_config").at("format").or(request.at("output_format"));
     deferred.list_the_rest();
     let mut conversation =
-        common::conversation(request, messages, tools, common::schema(&format)?)?;
+        common::conversation(request, messages, tools, common::schema(request, &format)?)?;
     conversation.continues = true;
     // Clients of this API expect no thinking block unless they ask for one.
     conversation.thinking.enabled.get_or_insert(false);
@@ -203,6 +203,7 @@ fn stop(reply: &Reply) -> Value {
         Some(Ending::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
         Some(Ending::Calls) => (Some("tool_use"), None),
         Some(Ending::Length) => (Some("max_tokens"), None),
+        Some(Ending::ContextFull) => (Some("model_context_window_exceeded"), None),
     };
     object! {"stop_reason": reason, "stop_sequence": sequence}
 }

@@ -3,20 +3,26 @@
 pub mod chat;
 mod common;
 pub mod completions;
+mod decoding;
 mod field;
+mod items;
+mod lacking;
 pub mod messages;
 pub mod responses;
 mod toolbox;
 
+use std::sync::Arc;
+
+pub use decoding::Decoding;
 pub use field::Field;
+pub use items::Items;
 
 use super::refusal::{Outcome, Refusal};
 use super::reply::{Events, Reply};
 use crate::chat::Conversation;
-use crate::engine::Sampling;
 use crate::json::Value;
 
-pub type Reader = fn(&Field) -> Outcome<Ask>;
+pub type Reader = fn(&Field, &Arc<Items>) -> Outcome<Ask>;
 
 pub struct Ask {
     pub input: Input,
@@ -36,15 +42,6 @@ pub enum Input {
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
-}
-
-/// What every API may say about decoding.
-pub struct Decoding {
-    pub max_tokens: usize,
-    pub sampling: Sampling,
-    pub stop: Vec<String>,
-    pub logprobs: Option<usize>,
-    pub ignore_end: bool,
 }
 
 pub trait Writer {
@@ -74,6 +71,7 @@ pub enum Step<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::Sampling;
     use crate::json;
     use crate::util::fuzz_text;
 
@@ -83,6 +81,7 @@ mod tests {
             {"role":"tool","tool_call_id":"1","content":"b"}],"tool_choice":"auto","stop":["x"],
             "tools":[{"type":"function","function":{"name":"f","parameters":{}}}],"top_k":1}"#,
         r#"{"prompt":[1,2],"logprobs":2,"max_tokens":5,"logit_bias":{"3":-100},"seed":1,"n":1,
+            "samplers":["top_k","temperature"],"stop_token_ids":[3],"min_tokens":1,"typical_p":1,
             "response_format":{"type":"json_schema","json_schema":{"schema":{}}}}"#,
         r#"{"max_tokens":9,"system":"a","thinking":{"type":"enabled","budget_tokens":4},"messages":[
             {"role":"assistant","content":[{"type":"tool_use","id":"1","name":"f","input":{}}]},
@@ -94,12 +93,19 @@ mod tests {
 
     #[test]
     fn a_fuzzed_request_is_read_or_refused_as_the_clients_fault() {
-        let readers: [Reader; 4] = [chat::read, completions::read, messages::read, responses::read];
+        let readers: [Reader; 4] = [
+            |request, _| chat::read(request),
+            |request, _| completions::read(request),
+            |request, _| messages::read(request),
+            responses::read,
+        ];
+        let items = Arc::default();
         fuzz_text("server/api", 2000, REQUESTS, |text| {
             let Ok(request) = json::parse(text) else { return false };
             let request = Field::root(&request);
-            let outcomes = readers
-                .map(|read| Decoding::read(&request, &read(&request)?, &Sampling::default(), 10));
+            let outcomes = readers.map(|read| {
+                Decoding::read(&request, &read(&request, &items)?, &Sampling::default(), 10)
+            });
             let mut refusals = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
             assert!(refusals.all(|refusal| refusal.status == 400));
             outcomes.iter().any(Result::is_ok)

@@ -1,18 +1,21 @@
-//! OpenAI's `/v1/responses`, without stored state: each request carries its whole history.
+//! OpenAI's `/v1/responses`, where each request carries its whole history or refers to its items.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::toolbox::{Form, Origin, SEARCH, Toolbox, flat_name};
-use super::{Ask, Field, Input, Step, Writer, common};
+use super::{Ask, Field, Input, Items, Step, Writer, common};
 use crate::chat::{Message, Role, ToolCall};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
-use crate::server::reply::{Block, Ending, Events, Kind, Reply};
+use crate::server::reply::{Block, Events, Kind, Reply};
 
-const STATELESS: &str = "this server stores nothing, so send the whole history in 'input'";
+const STATELESS: &str = "this server stores no responses, so send the whole history in 'input'";
+/// What one request's references may stand for, which is as much as its body could hold.
+const MAX_REFERRED_BYTES: usize = 8 << 20;
 const LOGPROBS: &str = "message.output_text.logprobs";
 
-pub fn read(request: &Field) -> Outcome<Ask> {
+pub fn read(request: &Field, items: &Arc<Items>) -> Outcome<Ask> {
     for key in ["previous_response_id", "conversation", "prompt"] {
         request.at(key).refuse(STATELESS)?;
     }
@@ -25,19 +28,47 @@ pub fn read(request: &Field) -> Outcome<Ask> {
     toolbox.list(&request.at("tools"))?;
     match request.value["input"].as_str() {
         Some(text) => messages.push(Message::new(Role::User, text)),
-        None => common::history(&request.at("input"))?
-            .try_for_each(|i| add_item(&i, &mut messages, &mut toolbox))?,
+        None => {
+            let mut referred_bytes = 0;
+            for item in common::history(&request.at("input"))? {
+                let referred = referred_item(&item, items, &mut referred_bytes)?;
+                add_item(
+                    &referred.as_ref().map_or(item, Field::root),
+                    &mut messages,
+                    &mut toolbox,
+                )?;
+            }
+        }
     }
     let Toolbox { tools, origins } = toolbox;
-    let schema = common::schema(&request.at("text").at("format"))?;
+    let schema = common::schema(request, &request.at("text").at("format"))?;
     let is_included = request.value["include"].items().contains(&LOGPROBS.into());
     let alternatives = common::alternatives(&request.at("top_logprobs"))?;
+    let items = (request.at("store").flag()? != Some(false)).then(|| Arc::clone(items));
     Ok(Ask {
         input: Input::Chat(common::conversation(request, messages, tools, schema)?),
         max_tokens_key: "max_output_tokens",
         logprobs: is_included.then_some(alternatives.unwrap_or(0)),
-        writer: Box::new(ResponseWriter::new(request.value, origins)),
+        writer: Box::new(ResponseWriter::new(request.value, origins, items)),
     })
+}
+
+/// What `item` stands for, if it is a reference. One may leave out its type.
+fn referred_item(item: &Field, items: &Items, bytes: &mut usize) -> Outcome<Option<Value>> {
+    let id = item.at("id");
+    let is_bare = item.at("role").is_absent() && !id.is_absent();
+    if !item.at("type").text()?.map_or(is_bare, |kind| kind == "item_reference") {
+        return Ok(None);
+    }
+    let (referred, size) = items.find(id.required_text()?).ok_or_else(|| {
+        id.invalid("names an item that this server does not hold; send the item itself, as clients do when 'store' is false")
+    })?;
+    *bytes += size;
+    if *bytes > MAX_REFERRED_BYTES {
+        let limit = MAX_REFERRED_BYTES >> 20;
+        return Err(id.invalid(format!("takes the items referred to past {limit} MiB")));
+    }
+    Ok(Some(referred))
 }
 
 fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) -> Outcome<()> {
@@ -87,7 +118,6 @@ fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) ->
         "additional_tools" => {
             messages.push(Message::new(Role::System, toolbox.announce(&item.at("tools"))?))
         }
-        "item_reference" => return Err(item.unsupported(STATELESS)),
         kind => return Err(item.unsupported(format!("its type is {kind}"))),
     }
     Ok(())
@@ -105,10 +135,12 @@ struct ResponseWriter {
     /// The settings that a response repeats.
     echo: Value,
     origins: HashMap<String, Origin>,
+    /// Where finished items go, unless the client wants none stored.
+    items: Option<Arc<Items>>,
 }
 
 impl ResponseWriter {
-    fn new(request: &Value, origins: HashMap<String, Origin>) -> Self {
+    fn new(request: &Value, origins: HashMap<String, Origin>, items: Option<Arc<Items>>) -> Self {
         let mut echo = object! {
             "instructions": Value::Null,
             "max_output_tokens": Value::Null,
@@ -126,7 +158,7 @@ impl ResponseWriter {
                 echo.set(key, value);
             }
         }
-        Self { echo, origins }
+        Self { echo, origins, items }
     }
 
     /// A block that has no text yet is in progress.
@@ -153,8 +185,24 @@ impl ResponseWriter {
                 }
             }
         };
-        let status = if is_done { "completed" } else { "in_progress" };
+        let is_last = reply.blocks.last().is_some_and(|last| last.id == block.id);
+        let status = match is_done {
+            // A call is delivered only when whole.
+            true if is_last && reply.is_cut() && !block.is_call() => "incomplete",
+            true => "completed",
+            false => "in_progress",
+        };
         object! {"id": item_id(block), "status": status}.merged(item)
+    }
+
+    /// Before the client hears that the item is done, since it may refer to it at once.
+    fn keep(&self, block: &Block, reply: &Reply) {
+        let Some(items) = &self.items else { return };
+        let mut item = self.item(block, reply);
+        if block.kind == Kind::Text {
+            item.set("content", &block.text);
+        }
+        items.keep(&item_id(block), &item);
     }
 
     fn form(&self, name: &str) -> Form {
@@ -193,10 +241,13 @@ impl ResponseWriter {
             Kind::Call { name: tool, .. } => {
                 place.clone().with(name, text).merged(self.names(tool))
             }
-            _ => place
-                .clone()
-                .with(name, text)
-                .with("logprobs", common::logprobs_json(&reply.logprobs)),
+            _ => place.clone().with(name, text).with(
+                "logprobs",
+                common::logprobs_json(match step {
+                    Step::Delta(_) => reply.unsent_logprobs(),
+                    _ => &reply.logprobs[block.logprobs.clone()],
+                }),
+            ),
         };
         let whole_part = || place.clone().with("part", part(block, reply));
         match step {
@@ -230,7 +281,9 @@ impl Writer for ResponseWriter {
             "output_tokens_details": object! {"reasoning_tokens": counts.reasoning},
             "total_tokens": counts.prompt + counts.generated,
         };
-        let is_cut = reply.ending == Some(Ending::Length);
+        if reply.ending.is_some() {
+            reply.blocks.iter().for_each(|block| self.keep(block, reply));
+        }
         let response = object! {
             "id": format!("resp_{}", reply.id),
             "object": "response",
@@ -238,7 +291,7 @@ impl Writer for ResponseWriter {
             "model": &reply.model,
             "status": status(reply),
             "error": Value::Null,
-            "incomplete_details": is_cut.then(|| object! {"reason": "max_output_tokens"}),
+            "incomplete_details": reply.is_cut().then(|| object! {"reason": "max_output_tokens"}),
             "output": reply.blocks.iter().map(|block| self.item(block, reply)).collect::<Value>(),
             "usage": reply.ending.is_some().then_some(usage),
             "store": false,
@@ -256,6 +309,9 @@ impl Writer for ResponseWriter {
                 emit(events, "in_progress", object! {"response": response});
             }
             (Step::Open | Step::Delta(_) | Step::Close, Some(block)) => {
+                if matches!(step, Step::Close) {
+                    self.keep(block, reply);
+                }
                 self.stream_block(step, block, reply, events);
             }
             (Step::End, _) => emit(events, status(reply), whole()),
@@ -276,7 +332,7 @@ fn emit(events: &mut Events, name: &str, members: Value) {
 fn status(reply: &Reply) -> &'static str {
     match reply.ending {
         None => "in_progress",
-        Some(Ending::Length) => "incomplete",
+        Some(_) if reply.is_cut() => "incomplete",
         Some(_) => "completed",
     }
 }
@@ -298,7 +354,7 @@ fn part(block: &Block, reply: &Reply) -> Value {
         "type": "output_text",
         "text": &block.text,
         "annotations": Value::Array(Vec::new()),
-        "logprobs": common::logprobs_json(&reply.logprobs),
+        "logprobs": common::logprobs_json(&reply.logprobs[block.logprobs.clone()]),
     }
 }
 

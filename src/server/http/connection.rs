@@ -10,6 +10,7 @@ use super::listener::Seat;
 use super::request::{Body, Head};
 use crate::json::Value;
 use crate::server::refusal::Outcome;
+use crate::sys::socket::has_hung_up;
 
 /// For a request's head, and for any pause in its body.
 const READ_PATIENCE: Duration = Duration::from_secs(10);
@@ -116,10 +117,7 @@ impl Connection {
     }
 
     pub fn client_has_gone(&self) -> bool {
-        let socket = &self.input.get_ref().socket;
-        let waiting = socket.set_nonblocking(true).and_then(|()| socket.peek(&mut [0]));
-        let is_open = waiting.map_or_else(|e| e.kind() == ErrorKind::WouldBlock, |count| count > 0);
-        socket.set_nonblocking(false).is_err() || !is_open
+        has_hung_up(&self.input.get_ref().socket)
     }
 
     /// Adds a header to the coming response.

@@ -1,7 +1,7 @@
 //! Finds the driver's functions, and turns their results into errors.
 
 use std::ffi::{CStr, c_void};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::error::{Error, Result, ensure, fail};
 
@@ -12,6 +12,8 @@ pub mod raw {
 
 /// A fully static program crashes when it loads the driver.
 const IS_STATIC: bool = cfg!(target_feature = "crt-static");
+
+static LOSS: Mutex<Option<Error>> = Mutex::new(None);
 
 /// Calls a driver function, and names it in the error. The caller upholds its contract.
 macro_rules! call {
@@ -48,15 +50,36 @@ pub fn check(driver: &raw::CUdriver, name: &str, status: raw::CUresult) -> Resul
             error.cure("the driver is older than the toolkit that built the kernels: update it")
         }
         raw::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => error.cure("reboot, if the driver was updated"),
-        // After these, the driver fails every call until the process ends.
-        raw::CUDA_ERROR_ECC_UNCORRECTABLE
-        | raw::CUDA_ERROR_ILLEGAL_ADDRESS
-        | raw::CUDA_ERROR_LAUNCH_TIMEOUT
-        | raw::CUDA_ERROR_HARDWARE_STACK_ERROR..=raw::CUDA_ERROR_LAUNCH_FAILED => {
-            error.fatal().cure("start Pulsar again; if this recurs, run `pulsar selftest`")
+        status if kills_context(status) && name != "cuInit" => {
+            let cure = "start Pulsar again; if this recurs, run `pulsar selftest`";
+            let error = error.fatal().cure(cure);
+            LOSS.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error.clone());
+            error
         }
         _ => error,
     })
+}
+
+/// After these, the driver fails every call until the process ends. They go by number, since the
+/// oldest header that we build with lacks some of the names.
+fn kills_context(status: u32) -> bool {
+    matches!(
+        status,
+        4 // DEINITIALIZED
+        | 46 // DEVICE_UNAVAILABLE
+        | 214 | 220 | 226 // ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE, CONTAINED
+        | 700 | 702 | 709 | 710 // ILLEGAL_ADDRESS, LAUNCH_TIMEOUT, CONTEXT_IS_DESTROYED, ASSERT
+        | 714
+            ..=719 | 721 // From HARDWARE_STACK_ERROR to LAUNCH_FAILED; TENSOR_MEMORY_LEAK
+        | 806 | 810 // MPS_RPC_FAILURE, MPS_CLIENT_TERMINATED
+        | 911 | 999 // EXTERNAL_DEVICE, UNKNOWN
+    )
+}
+
+/// The first error since the last call that killed a context, on whichever thread, and even if
+/// whoever met it went on.
+pub fn take_loss() -> Option<Error> {
+    LOSS.lock().unwrap_or_else(PoisonError::into_inner).take()
 }
 
 /// The initialized driver, or why there is none.

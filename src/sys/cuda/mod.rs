@@ -7,7 +7,7 @@ mod module;
 mod stream;
 
 pub use context::{Context, device_count};
-pub use driver::is_installed;
+pub use driver::{is_installed, take_loss};
 pub use memory::{Address, DeviceBuf, HostBuf, Registration};
 pub use module::{Dimensions, Function, Module};
 pub use stream::{Event, Graph, Stream};

@@ -1,0 +1,197 @@
+"""A field that would change the reply is honoured or refused by name, and a cut reply says so."""
+
+import json
+import pathlib
+
+import serving
+from serving import CHAT, HELLO, WEATHER
+
+TEXT, MESSAGES, RESPONSES = "/v1/completions", "/v1/messages", "/v1/responses"
+ANSWER = "Grüße, world!"
+FIRST_OF_SCRIPT = 320
+OBJECT = {"type": "json_schema", "schema": {"type": "object"}}
+
+
+def said(server, route, **fields):
+    """The text and the finish reason, from a chat or a plain completion."""
+    (choice,) = server.json(route, {"messages": HELLO, "prompt": "Say"} | fields)["choices"]
+    return choice["message"]["content"] if route == CHAT else choice["text"], choice["finish_reason"]
+
+
+class Honoured(serving.TestCase):
+    def test_limits_stop_tokens_and_a_schema_at_the_top(self):
+        server = self.serve("--temp", 0)
+        for route in CHAT, TEXT:
+            for fields, want in [
+                ({"n_predict": 2}, ("Grüße,", "length")),
+                ({"n_predict": -1, "max_tokens": 1}, ("Gr", "length")),
+                ({"stop_token_ids": [FIRST_OF_SCRIPT + 2]}, ("Grüße,", "stop")),
+                ({"json_schema": {"const": 7}}, ("7", "stop")),
+                ({"structured_outputs": {"json": '{"const": 7}'}}, ("7", "stop")),
+                ({"min_tokens": 2, "stop": ["Gr", "ld"]}, ("Grüße, wor", "stop")),
+                ({"min_tokens": 4}, (ANSWER, "stop")),
+            ]:
+                text, reason = said(server, route, **fields)
+                self.assertEqual((text.strip(), reason), want, fields)
+            text, reason = said(server, route, min_tokens=6, max_tokens=6)
+            self.assertEqual((text[: len(ANSWER)], reason), (ANSWER, "length"))
+
+    def test_the_repeat_penalty_looks_as_far_back_as_it_is_told(self):
+        server = self.serve("--temp", 0)
+        # The script's first token beats this bias, unless the penalty reaches back to it.
+        prompt = {"prompt": [FIRST_OF_SCRIPT, *[5] * 100], "max_tokens": 1, "repeat_penalty": 10}
+        request = prompt | {"logit_bias": {"70": 20}}
+        for window, is_spared in (100, True), (0, True), (101, False), (-1, False):
+            text, _ = said(server, TEXT, **request, repeat_last_n=window)
+            self.assertEqual(text == "Gr", is_spared, window)
+
+    def test_a_request_can_do_without_the_cache(self):
+        server = self.serve()
+        replies = [server.chat(cache_prompt=flag) for flag in (True, False, True)]
+        cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+        self.assertEqual(cached, [0, 0, replies[0]["usage"]["prompt_tokens"] - 1])
+
+    def test_all_64_bits_of_a_seed_count(self):
+        server = self.serve()
+        seeds = [2**63, 2**63 + 1, 2**64 - 2, 2**63]
+        texts = [said(server, TEXT, temperature=100, max_tokens=12, seed=seed) for seed in seeds]
+        self.assertEqual((len(set(texts)), texts[0]), (3, texts[3]))
+
+    def test_a_seeded_prompt_is_not_spelt_as_an_earlier_reply_was(self):
+        server = self.serve(script=("7", "8", "9", "789", "0"))
+        history = [*HELLO, {"role": "assistant", "content": "7897890"}, *HELLO]
+
+        def size(**fields):
+            request = {"input": history, **fields}
+            return server.json(RESPONSES + "/input_tokens", request)["input_tokens"]
+
+        fresh = size()
+        server.chat(history[:1])
+        self.assertEqual((size(seed=1), size()), (fresh, fresh + 2))
+        self.assertEqual(server.chat(history, seed=1)["usage"]["prompt_tokens"], fresh)
+
+    def test_a_stop_string_may_spell_a_control_token(self):
+        server = self.serve(script=("x = 1\n", "<|file_sep|>", "other.py"), controls=[1])
+        for route in CHAT, TEXT:
+            for stop, text in [
+                ("<|file_sep|>", "x = 1\n"),
+                ("\n<|file_sep|>other", "x = 1"),
+                ("<|file_sep|>never", "x = 1\nother.py"),
+                ("file", "x = 1\nother.py"),
+            ]:
+                self.assertEqual(said(server, route, stop=stop), (text, "stop"), (route, stop))
+
+
+class Refused(serving.TestCase):
+    def test_a_sampler_that_we_lack_is_refused_unless_it_is_off(self):
+        server = self.serve()
+        order = ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+        for name, off, on in [
+            ("mirostat", 0, 2),
+            ("typical_p", 1, 0.9),
+            ("dry_multiplier", 0, 0.8),
+            ("xtc_probability", 0.0, 0.5),
+            ("top_n_sigma", -1, 1),
+            ("use_beam_search", False, True),
+            ("bad_words", [], ["a"]),
+            ("guided_regex", "", "a+"),
+            ("samplers", order, order[::-1]),
+            ("seed", 2**64 - 1, 2**64),
+            ("stop_token_ids", [], 3),
+        ]:
+            for route in CHAT, TEXT, MESSAGES, RESPONSES:
+                key = "prompt" if route == TEXT else "input"
+                request = {"messages": HELLO, key: "a", "min_p": 0.1}
+                server.fetch(route, request | {name: off})
+                self.assertIn(name, server.fetch(route, request | {name: on}, status=400).text)
+
+
+class Logprobs(serving.TestCase):
+    def test_those_of_a_chat_spell_its_content(self):
+        call = ("<tool_call>", '{"name": "get_weather", "arguments": {}}', "</tool_call>")
+        thought = ("<think>", "Yes?", "</think>", "\n\n")
+        server = self.serve(script=(*thought, " Yes", ", so", " it is.", " \n", *call))
+        request = {"messages": HELLO, "tools": [{"function": WEATHER}], "logprobs": True}
+        for fields, tokens in [
+            ({}, ["Yes", ", so", " it is."]),
+            ({"stop": "so far"}, ["Yes", ", so", " it is."]),
+            ({"stop": "so it"}, ["Yes", ", "]),
+            ({"max_tokens": 2}, []),
+        ]:
+            (choice,) = server.json(CHAT, request | fields)["choices"]
+            self.assertEqual([entry["token"] for entry in choice["logprobs"]["content"]], tokens)
+            self.assertEqual(choice["message"]["content"], "".join(tokens))
+            parts = [e["choices"][0]["logprobs"] for e in server.events(CHAT, request | fields)[:-1]]
+            self.assertEqual([e["token"] for part in parts if part for e in part["content"]], tokens)
+
+    def test_the_last_events_of_a_response_have_them_all(self):
+        server = self.serve(script=("<think>", "Hm.", "</think>", "Yes", "!"))
+        request = {"input": "Hi", "include": ["message.output_text.logprobs"]}
+        events = server.events(RESPONSES, request)
+        (done,) = [event for event in events if event["type"] == "response.output_text.done"]
+        for holder in done, events[-1]["response"]["output"][1]["content"][0]:
+            self.assertEqual([entry["token"] for entry in holder["logprobs"]], ["Yes", "!"])
+
+
+class Cut(serving.TestCase):
+    def test_json_that_a_stop_string_cuts_is_no_success(self):
+        server = self.serve(script=('{"a": "x', "###", '"}'))
+        for route in CHAT, TEXT:
+            for stop in {"stop": "###"}, {"stop_token_ids": [FIRST_OF_SCRIPT + 1]}:
+                cut = said(server, route, response_format=OBJECT, **stop)
+                self.assertEqual(cut, ('{"a": "x', "length"))
+        request = {"messages": HELLO, "output_format": OBJECT, "stop_sequences": ["###"]}
+        self.assertEqual(server.json(MESSAGES, request)["stop_reason"], "max_tokens")
+        run = ["-m", self.scratch / "scripted.gguf", "--json-schema", "{}", "--stop", "###"]
+        self.assertIn("cut short", self.refusal(*run, "-p", "a"))
+        self.assertIn("cut short", self.refusal(*run, "--chat", "-p", "a"))
+        self.assertIn("cut short", self.pulsar(*run, "--chat", stdin="a\n", status=1).stderr)
+
+    def test_a_piped_chat_that_skips_a_line_fails_in_the_end(self):
+        model = serving.scripted_model(self.scratch / "scripted.gguf", ["Fine."])
+        for line in "/etc", "1" * 200:
+            done = self.pulsar("-m", model, "--chat", "--ctx", 128, stdin=f"{line}\nHi\n", status=1)
+            self.assertEqual((done.stdout, "skipped" in done.stderr), ("Fine.\n", True))
+
+    def test_a_full_context_and_a_cut_item_have_their_own_words(self):
+        server = self.serve("--ctx", 64, script=("<think>", "Hm.", "</think>", "Yes", "!"))
+        reply = server.json(MESSAGES, {"messages": HELLO, "ignore_eos": True, "max_tokens": 99})
+        self.assertEqual(reply["stop_reason"], "model_context_window_exceeded")
+        events = server.events(RESPONSES, {"input": "Hi", "max_output_tokens": 4})
+        items = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+        self.assertEqual([item["status"] for item in items], ["completed", "incomplete"])
+        self.assertEqual(items, events[-1]["response"]["output"])
+
+
+class Responses(serving.TestCase):
+    def test_a_reference_stands_for_its_item_and_input_tokens_are_counted(self):
+        server = self.serve(script=("<think>", "Hm.", "</think>", "Yes"))
+        items = server.json(RESPONSES, {"input": HELLO})["output"]
+        want = server.json(RESPONSES, {"input": [*HELLO, *items, *HELLO]})["usage"]["input_tokens"]
+        for kind in {"type": "item_reference"}, {}:
+            request = {"input": [*HELLO, *(kind | {"id": item["id"]} for item in items), *HELLO]}
+            counted = server.json(RESPONSES + "/input_tokens", request)
+            self.assertEqual(counted, {"object": "response.input_tokens", "input_tokens": want})
+        unstored = server.json(RESPONSES, {"input": HELLO, "store": False})["output"][0]
+        error = server.json(RESPONSES, {"input": [{"id": unstored["id"]}]}, status=400)["error"]
+        self.assertEqual(error["param"], "input[0].id")
+
+
+class Process(serving.TestCase):
+    def test_the_key_is_not_left_in_the_arguments(self):
+        server = self.serve("--api-key=first-secret", "--api-key", "sécret", "--alias", "kept")
+        arguments = pathlib.Path(f"/proc/{server.process.pid}/cmdline").read_bytes()
+        words = [word for word in arguments.split(b"\0") if word]
+        self.assertEqual(words[-4:], [b"--api-key=", b"--api-key", b"--alias", b"kept"])
+        server.fetch("/v1/models", headers={"x-api-key": "sécret".encode()})
+
+    def test_a_client_that_sent_more_and_left_is_noticed(self):
+        server = self.serve()
+        body = json.dumps(serving.ENDLESS)
+        client = server.connect()
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        serving.wait_for(lambda: server.json("/stats")["running"])
+        client.sendall(b"\r\n")
+        client.close()
+        serving.wait_for(lambda: server.json("/stats")["totals"]["cancelled"] == 1)
