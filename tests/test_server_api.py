@@ -185,7 +185,7 @@ class ChatCompletions(serving.TestCase):
             ({"messages": [user([{"type": "image_url"}])]}, "image_url"),
             ({"messages": [{"role": "robot"}]}, "messages[0].role"),
             ({"messages": []}, "messages"),
-            ({"n": 2}, "'n'"),
+            ({"n": 129}, "'n'"),
             ({"temperature": "hot"}, "temperature"),
             ({"logit_bias": {"99999": 1}}, "logit_bias"),
             ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "x"),
@@ -274,7 +274,7 @@ class Completions(serving.TestCase):
         self.assertEqual("".join(e["choices"][0]["text"] for e in events[:-1]), "Say " + ANSWER)
         (choice,) = server.json("/v1/completions", {"prompt": "Say", "logprobs": 2})["choices"]
         self.assertEqual(choice["logprobs"]["text_offset"], [3, 5, 9, 13])
-        for prompt in [99999], "", ["a", "b"]:
+        for prompt in [99999], "", ["a", 2]:
             server.fetch("/v1/completions", {"prompt": prompt}, status=400)
 
     def test_a_schema_is_enforced_or_refused(self):

@@ -140,8 +140,8 @@ class Limits(serving.TestCase):
             self.assertLess(peak_kb, 100_000, str(request)[:100])
 
     def test_slow_senders_are_cut_off_and_lock_nobody_out(self):
-        server = self.serve()
-        for _ in range(128):
+        server = self.serve("--queue", 1)
+        for _ in range(130):
             server.connect()
         wait_for(lambda: server.send("/health").getresponse().status == 200)
         slow = [server.connect(), server.connect()]
@@ -150,8 +150,8 @@ class Limits(serving.TestCase):
         self.assertEqual([read_response(connection).status for connection in slow], [408, 408])
 
     def test_one_connection_too_many_is_told_to_retry(self):
-        server = self.serve()
-        for _ in range(128):
+        server = self.serve("--queue", 1)
+        for _ in range(130):
             connection = server.connect()
             connection.sendall(POST + b"Expect: 100-continue\r\nContent-Length: 9\r\n\r\n")
             self.assertIn(b"Continue", connection.recv(100))

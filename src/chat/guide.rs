@@ -129,8 +129,8 @@ enum Stage {
 }
 
 pub struct Guide {
-    rules: Arc<Rules>,
-    tokenizer: Arc<Tokenizer>,
+    pub rules: Arc<Rules>,
+    pub tokenizer: Arc<Tokenizer>,
     pub parser: ReplyParser,
     decoder: Decoder,
     stage: Stage,

@@ -1,7 +1,7 @@
 //! Conversations: templates turn them into prompts, and parsers turn replies back into messages.
 //!
-//! [`Chat::prepare`] renders a [`Conversation`] on any thread, and [`Chat::reply`] answers it on
-//! the engine's.
+//! [`Chat::prepare`] renders a [`Conversation`] on any thread. On the engine's, [`Chat::begin`]
+//! makes a request of it, whose tokens a [`ReplyReader`] is then given.
 
 mod builtin;
 mod calls;
@@ -13,6 +13,7 @@ mod history;
 pub mod jinja;
 mod json_only;
 mod raw_values;
+mod reader;
 mod recent;
 mod reply;
 mod schema;
@@ -23,4 +24,5 @@ mod turn;
 pub use conversation::{Conversation, Effort, Message, Role, Thinking, Tool, ToolCall, ToolChoice};
 pub use format::Format;
 pub use json_only::JsonOnly;
-pub use turn::{Chat, Event, Reply, Turn};
+pub use reader::{Delta, Reply, ReplyReader};
+pub use turn::{Chat, Turn};

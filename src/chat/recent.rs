@@ -1,29 +1,59 @@
 //! A model does not always cut its text into the tokens that the tokenizer would. When a reply
 //! comes back as history, it is given its own tokens again, so that their state can be reused.
 
-use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::tokenizer::Tokenizer;
 
-const MAX_CONVERSATIONS: usize = 32;
+const MAX_CONVERSATIONS: usize = 512;
+const MAX_TOKENS: usize = 1 << 22;
 
-/// The latest prompts, each with its reply.
+/// The latest prompts, each with its reply, from the oldest on.
 #[derive(Default)]
-pub struct Recent(VecDeque<Vec<u32>>);
+pub struct Recent(Mutex<Vec<Arc<Spelling>>>);
+
+pub struct Spelling {
+    pub tokens: Vec<u32>,
+    pub cache_salt: String,
+}
 
 impl Recent {
-    pub fn remember(&mut self, tokens: Vec<u32>) {
-        self.0.retain(|older| !tokens.starts_with(older));
-        self.0.truncate(MAX_CONVERSATIONS - 1);
-        self.0.push_front(tokens);
+    pub fn remember(&self, new: Spelling) {
+        let mut all = self.lock();
+        all.retain(|older| !new.continues(older));
+        let mut tokens: usize = all.iter().map(|older| older.tokens.len()).sum();
+        while all.len() >= MAX_CONVERSATIONS || tokens > MAX_TOKENS {
+            // A long conversation outlasts many short ones.
+            let worth = |&at: &usize| all[at].tokens.len() * MAX_CONVERSATIONS / (all.len() - at);
+            let least = (0..all.len()).min_by_key(worth).unwrap_or(0);
+            tokens -= all.remove(least).tokens.len();
+        }
+        all.push(new.into());
     }
 
     /// Gives `prompt` the tokens of the conversation whose text it follows furthest.
-    pub fn respell(&self, prompt: &mut Vec<u32>, tokenizer: &Tokenizer) {
-        let matches = self.0.iter().rev().map(|known| (known, same_text(known, prompt, tokenizer)));
+    pub fn respell(&self, prompt: &mut Vec<u32>, cache_salt: &str, tokenizer: &Tokenizer) {
+        // A copy, so that the engine's thread never waits for the search.
+        let all = self.lock().clone();
+        let known = all.iter().filter(|known| known.cache_salt == cache_salt);
+        let matches = known.map(|known| (known, same_text(&known.tokens, prompt, tokenizer)));
         if let Some((known, (known_len, prompt_len))) = matches.max_by_key(|(_, (_, len))| *len) {
-            prompt.splice(..prompt_len, known[..known_len].iter().copied());
+            prompt.splice(..prompt_len, known.tokens[..known_len].iter().copied());
         }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Arc<Spelling>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Spelling {
+    fn continues(&self, older: &Self) -> bool {
+        // Many share a long system prompt, and few an end.
+        let same_place = self.tokens.get(older.tokens.len().wrapping_sub(1));
+        same_place == older.tokens.last()
+            && self.cache_salt == older.cache_salt
+            && self.tokens.starts_with(&older.tokens)
     }
 }
 

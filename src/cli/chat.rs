@@ -7,14 +7,14 @@ use super::common::{self, JSON};
 use super::generate::{MAX_TOKENS, STOP};
 use super::lines::{Input, Lines};
 use super::loading::{self, CONVERSATION_CONTEXT};
-use super::report::{self, PromptProgress, unless_stopped};
+use super::report::{self, PromptProgress};
 use super::sampling::sampling;
 use super::speculation::with_speculation;
 use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Group, Setting};
-use crate::chat::{Chat, Conversation, Effort, Event, Message, Reply, Role, Thinking, Turn};
+use crate::chat::{Chat, Conversation, Delta, Effort, Message, Reply, Role, Thinking, Turn};
 use crate::console::{stderr, stdout};
-use crate::engine::{ContextSize, Engine, Finish, Outcome, Request, Sampling};
+use crate::engine::{ContextSize, Engine, Event, Events, Finish, Outcome, Request, Sampling};
 use crate::error::{Context, Error, Result, note};
 use crate::json::{self, Value};
 use crate::sys::signals;
@@ -232,30 +232,41 @@ impl Session {
         let (mut out, mut progress) = (stdout().lock(), PromptProgress::default());
         let mut aside = stderr().dim();
         let (before, mut mid_reasoning) = (self.engine.usage.snapshot(), false);
-        let request = Request {
+        let mut request = Request {
             max_tokens: self.max_tokens,
             sampling: self.sampling.clone(),
-            stop: &self.stop,
+            stop: self.stop.clone(),
             ..Request::default()
         };
-        let reply = self.chat.reply(&mut self.engine, turn, request, &mut |event| {
-            match event {
-                Event::Prefill(prefill) => progress.update(prefill),
-                Event::Token { .. } if self.json => {}
-                Event::Token { reasoning, answer, .. } => {
-                    if !reasoning.is_empty() {
-                        let _ = aside.write_all(reasoning.as_bytes());
-                        mid_reasoning = true;
+        let mut reader = self.chat.begin(turn, &mut request)?;
+        let (id, mut events) = (self.engine.add(request)?, Events::default());
+        let reply = 'steps: loop {
+            if signals::stop_requested() {
+                self.engine.cancel(id);
+            }
+            self.engine.step(&mut events)?;
+            for (_, event) in events.iter() {
+                match event {
+                    Event::Finished(outcome) => break 'steps reader.finish(outcome.clone()?),
+                    Event::Prefill(prefill) => progress.update(prefill),
+                    Event::Token(token) => {
+                        let Delta { reasoning, answer, .. } = reader.read(&token);
+                        if self.json {
+                            continue;
+                        }
+                        if !reasoning.is_empty() {
+                            let _ = aside.write_all(reasoning.as_bytes());
+                            mid_reasoning = true;
+                        }
+                        if !answer.is_empty() && std::mem::take(&mut mid_reasoning) {
+                            note!("\n");
+                        }
+                        out.write_all(answer.as_bytes())?;
+                        out.flush()?;
                     }
-                    if !answer.is_empty() && std::mem::take(&mut mid_reasoning) {
-                        note!("\n");
-                    }
-                    out.write_all(answer.as_bytes())?;
-                    out.flush()?;
                 }
             }
-            Ok(unless_stopped())
-        })?;
+        };
         drop(progress);
         if self.json {
             let Reply { message, outcome, reasoning_tokens } = &reply;

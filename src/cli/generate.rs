@@ -9,13 +9,15 @@ use super::chat::{self, CHAT, CHATTING, JSON_SCHEMA};
 use super::common::{self, BOS, JSON, NO_BOS, PROMPT, PROMPT_FILE};
 use super::loading::{self, ENGINE, EXPERTS, REUSE};
 use super::logits::{self, CONSISTENCY, DUMP, DUMP_DRAFTS, LOGITS, TEACHER_FORCE};
-use super::report::{self, PromptProgress, unless_stopped};
+use super::report::{self, PromptProgress};
 use super::sampling::{SAMPLING, sampling};
 use super::speculation::{SPECULATION, with_speculation};
 use super::{Args, Command, Group, Setting};
 use crate::chat::JsonOnly;
 use crate::console::stdout;
-use crate::engine::{Constraint, Engine, Event, Finish, MAX_CONTEXT, Model, Request, Sampling};
+use crate::engine::{
+    Constraint, Engine, Event, Events, Finish, MAX_CONTEXT, Model, Request, Sampling,
+};
 use crate::error::{Error, Result, note};
 use crate::json::{Value, object};
 use crate::sys::signals;
@@ -97,7 +99,7 @@ fn run(args: &Args) -> Result<()> {
             USUAL_MAX_TOKENS
         }),
         sampling: sampling(args, Sampling::default())?,
-        stop: &args.all(STOP)?,
+        stop: args.all(STOP)?,
         ignore_end: args.has(IGNORE_END),
         ..Request::default()
     };
@@ -111,9 +113,8 @@ fn run(args: &Args) -> Result<()> {
     let prompt = &prompt.encode(&model, add_bos)?;
     let more = steps.unwrap_or(request.max_tokens);
     model.check_prompt(prompt, loading::fit_context(&mut options, &model, prompt.len(), more))?;
-    let mut json_only =
-        schema.map(|schema| JsonOnly::new(&schema, model.tokenizer()?)).transpose()?;
-    let constraint = json_only.as_mut().map(|json_only| json_only as &mut dyn Constraint);
+    let json_only = schema.map(|schema| JsonOnly::new(&schema, model.shared_tokenizer()?));
+    let constraint = json_only.transpose()?.map(|json| Box::new(json) as Box<dyn Constraint>);
     let mut engine = Engine::load(model.clone(), &options)?;
     let load_s = started.elapsed().as_secs_f64();
 
@@ -130,7 +131,8 @@ fn run(args: &Args) -> Result<()> {
                 .map(|()| object! {})
         }
         (None, None) => {
-            generate(&mut engine, Request { prompt, constraint, ..request }, args.has(JSON))
+            let request = Request { prompt: prompt.clone(), constraint, ..request };
+            generate(&mut engine, request, args.has(JSON))
         }
     }?;
     if shows_logits {
@@ -189,23 +191,30 @@ fn generate(engine: &mut Engine, request: Request, json: bool) -> Result<Value> 
     let has_text = engine.model.tokenizer().is_ok();
     let most = request.max_tokens.min(engine.context());
     let (mut tokens, mut text) = (Vec::with_capacity(most), String::with_capacity(8 * most));
-    let outcome = engine.generate(request, &mut |event| {
-        match event {
-            Event::Prefill(prefill) => progress.update(prefill),
-            Event::Token(token) => {
-                match (json, has_text) {
-                    (true, _) => text.push_str(token.text),
-                    (false, true) => out.write_all(token.text.as_bytes())?,
-                    (false, false) => {
-                        write!(out, "{}{}", if tokens.is_empty() { "" } else { "," }, token.id)?
+    let (id, mut events) = (engine.add(request)?, Events::default());
+    let outcome = 'steps: loop {
+        if signals::stop_requested() {
+            engine.cancel(id);
+        }
+        engine.step(&mut events)?;
+        for (_, event) in events.iter() {
+            match event {
+                Event::Finished(outcome) => break 'steps outcome.clone()?,
+                Event::Prefill(prefill) => progress.update(prefill),
+                Event::Token(token) => {
+                    match (json, has_text) {
+                        (true, _) => text.push_str(token.text),
+                        (false, true) => out.write_all(token.text.as_bytes())?,
+                        (false, false) => {
+                            write!(out, "{}{}", if tokens.is_empty() { "" } else { "," }, token.id)?
+                        }
                     }
+                    tokens.push(token.id);
+                    out.flush()?;
                 }
-                tokens.push(token.id);
-                out.flush()?;
             }
         }
-        Ok(unless_stopped())
-    })?;
+    };
     drop(progress);
     if !json {
         writeln!(out)?;

@@ -107,7 +107,7 @@ fn each_position(
     for chunk in prompt.chunks(engine.batch()) {
         progress.update(Prefill { reused: 0, done, total: prompt.len() });
         check_not_stopped()?;
-        engine.step(chunk, Wanted::All)?;
+        engine.forward(chunk, Wanted::All)?;
         for (row, &token) in chunk.iter().enumerate() {
             if let Some(dump) = &mut dump {
                 let logits = engine.backend().logits(row)?.iter();

@@ -13,7 +13,7 @@ use crate::chat::Chat;
 use crate::engine::Engine;
 use crate::error::{Error, Result, note};
 use crate::gguf::Split;
-use crate::server::{self, Access, Config, Listener};
+use crate::server::{self, Access, Config, Intake, Listener};
 use crate::sys::arguments;
 
 const HOST: Setting = Setting::value("--host", "ADDRESS", "Where to listen (default: 127.0.0.1)");
@@ -33,11 +33,11 @@ const ALLOW_ORIGIN: Setting = Setting::value(
 const ALIAS: Setting =
     Setting::value("--alias", "NAME", "The model's name in responses (default: the file's)");
 const QUEUE: Setting =
-    Setting::value("--queue", "N", "Requests that may wait behind the running one (default: 16)");
+    Setting::value("--queue", "N", "Requests that may wait behind the running ones (default: 256)");
 const GRACE: Setting = Setting::value(
     "--grace",
     "SECONDS",
-    "How long the running reply may go on after SIGTERM or Ctrl-C (default: 5)",
+    "How long running replies may go on after SIGTERM or Ctrl-C (default: 5)",
 );
 const SERVER: Group = Group {
     title: "Server",
@@ -62,11 +62,11 @@ fn run(args: &Args) -> Result<()> {
     let template = template_source(args)?;
     let model = loading::open_model(args)?;
     let chat = Chat::new(Arc::clone(&model), template.as_deref())?;
+    let name = args.get(ALIAS)?.unwrap_or_else(|| model_name(model.gguf.path()));
+    let sampling = sampling::sampling(args, chat.usual_sampling())?;
     let config = Config {
-        name: args.get(ALIAS)?.unwrap_or_else(|| model_name(model.gguf.path())),
         access,
-        sampling: sampling::sampling(args, chat.usual_sampling())?,
-        max_waiting: args.within(QUEUE, 0..=100)?.unwrap_or(16),
+        max_waiting: args.within(QUEUE, 0..=4096)?.unwrap_or(256),
         grace: Duration::from_secs(args.get(GRACE)?.unwrap_or(5)),
         log: |outcome, used| note!("{}", report::closing_line(outcome, used)),
     };
@@ -83,7 +83,8 @@ fn run(args: &Args) -> Result<()> {
         );
     }
     let mut engine = Engine::load(model, &options)?;
-    server::serve(&listener, &mut engine, chat, config)?;
+    let intake = Intake::new(&engine, chat, name, sampling);
+    server::serve(&listener, &mut engine, intake, config)?;
     report::profile(&mut engine);
     Ok(())
 }

@@ -108,7 +108,8 @@ impl Engine {
         model.gguf.shards().iter().for_each(|shard| shard.forget(0, shard.len_bytes as usize));
         let sequence = Sequence::new(backend, layout, budget.checkpoints);
         let speculator = Speculator::new(&options.speculation, &model, placement.streams())?;
-        Ok(Self { model, usage, placement, sequence, speculator, archive, warm_start })
+        let scheduler = Default::default();
+        Ok(Self { model, usage, placement, scheduler, sequence, speculator, archive, warm_start })
     }
 }
 

@@ -1,23 +1,25 @@
 //! Loads a model within the machine's memory, and runs prompts on it.
 //!
-//! [`Model::open`] checks the file, [`Engine::load`] places it, and [`Engine::generate`] answers a
-//! whole prompt each time, computing only what earlier prompts have not.
+//! [`Model::open`] checks the file, [`Engine::load`] places it, [`Engine::add`] takes requests,
+//! and each [`Engine::step`] advances them, computing only what earlier prompts have not.
 
 mod arrangement;
 mod budget;
 mod cards;
 mod drafter;
 mod forecast;
-mod generate;
+mod generation;
 mod layout;
 mod limits;
 mod load;
 mod model;
 mod options;
 mod placement;
+mod request;
 mod reuse;
 mod roles;
 mod sampler;
+mod scheduler;
 mod sequence;
 mod speculation;
 mod stop;
@@ -32,12 +34,12 @@ pub use arrangement::Arrangement;
 pub use budget::Budget;
 pub use cards::{Cards, open_gpu};
 pub use forecast::{Forecast, share_of_hottest};
-pub use generate::{Event, Finish, Outcome, Request, Token};
 pub use limits::{Channel, Limits, Traffic, speed_limit};
 pub use model::Model;
 #[allow(unused_imports, reason = "no command runs many sequences yet")]
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options, Parallel};
 pub use placement::Placement;
+pub use request::{Event, Events, Finish, LoadReport, Outcome, Request, RequestId, Token};
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};
 pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};
@@ -48,6 +50,7 @@ use crate::backend::single::Backend;
 use crate::error::Result;
 use crate::experts::{Usage, WarmStart};
 use reuse::Archive;
+use scheduler::Scheduler;
 use sequence::Sequence;
 use speculation::{Drafts, Speculator};
 
@@ -57,6 +60,7 @@ pub struct Engine {
     pub model: Arc<Model>,
     pub usage: Arc<Usage>,
     pub placement: Placement,
+    scheduler: Scheduler,
     sequence: Sequence,
     speculator: Speculator,
     archive: Archive,
@@ -91,7 +95,7 @@ impl Engine {
     }
 
     /// Appends from one token to a batch of them, with no attempt at reuse.
-    pub fn step(&mut self, tokens: &[u32], wanted: Wanted) -> Result<()> {
+    pub fn forward(&mut self, tokens: &[u32], wanted: Wanted) -> Result<()> {
         self.model.check_tokens(tokens)?;
         self.sequence.step(tokens, wanted)
     }
@@ -100,7 +104,7 @@ impl Engine {
     pub fn append(&mut self, tokens: &[u32]) -> Result<()> {
         let mut chunks = tokens.chunks(self.batch());
         while let Some(chunk) = chunks.next() {
-            self.step(chunk, if chunks.len() == 0 { Wanted::Last } else { Wanted::None })?;
+            self.forward(chunk, if chunks.len() == 0 { Wanted::Last } else { Wanted::None })?;
         }
         Ok(())
     }
@@ -152,7 +156,9 @@ impl Engine {
     /// Writes the census and, with a state directory, the live sequence. Failures are only noted.
     pub fn save(&mut self) {
         self.warm_start.save();
-        self.archive.persist(&mut self.sequence);
+        if self.speculator.end_round(&mut self.sequence).is_ok() {
+            self.archive.persist(&mut self.sequence);
+        }
     }
 }
 

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use memchr::memmem::Finder;
 
-pub struct StopFilter<'a> {
-    stops: &'a [String],
-    finders: Vec<Finder<'a>>,
+pub struct StopFilter {
+    stops: Vec<String>,
+    finders: Vec<Finder<'static>>,
     text: String,
     /// Where `text` spells control tokens, which match only whole and are never shown.
     controls: Vec<Range<usize>>,
@@ -15,12 +15,12 @@ pub struct StopFilter<'a> {
     pub is_armed: bool,
 }
 
-impl<'a> StopFilter<'a> {
-    pub fn new(stops: &'a [String]) -> Self {
-        let finders = stops.iter().map(Finder::new).collect();
+impl StopFilter {
+    pub fn new(stops: &[String]) -> Self {
+        let finders = stops.iter().map(|stop| Finder::new(stop).into_owned()).collect();
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
-        let [text, shown] = [(); 2].map(|()| String::with_capacity(longest + 1024));
-        Self { stops, finders, text, controls: Vec::new(), shown, is_armed: true }
+        let [text, shown] = [(); 2].map(|()| String::with_capacity(longest + 256));
+        Self { stops: stops.into(), finders, text, controls: Vec::new(), shown, is_armed: true }
     }
 
     pub fn push(&mut self, text: &str) {

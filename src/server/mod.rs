@@ -1,39 +1,44 @@
 //! The HTTP server.
 //!
-//! Each connection has a thread, which reads a request ([`api`]), renders and tokenizes it, and
-//! puts a [`job`] in the [`queue`]. The engine stays on the thread that loaded it, and runs one job
-//! at a time. It never waits for a client: [`relay`] writes its updates out.
+//! Each connection has a thread, which reads a request ([`api`]), renders and tokenizes it
+//! ([`intake`]), and puts a [`job`] in the [`queue`]. The engine stays on the thread that loaded it,
+//! where the [`runner`] steps all the jobs together. It never waits for a client: each connection's
+//! thread writes its own [`response`].
 
 mod access;
 mod alignment;
 mod api;
 mod http;
+mod intake;
 mod job;
 mod oversize;
 mod queue;
 mod refusal;
-mod relay;
 mod reply;
+mod response;
 mod routes;
+mod runner;
 mod stats;
 
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 pub use access::Access;
-use api::Items;
 pub use http::Listener;
-use job::Job;
+pub use intake::Intake;
 use queue::Queue;
+use runner::Runner;
 use stats::Stats;
 
-use crate::chat::Chat;
-use crate::engine::{Engine, Model, Outcome, Sampling};
+use crate::engine::{Engine, Outcome};
 use crate::error::{Result, note};
 use crate::experts::{Snapshot, Usage};
 use crate::sys::{cuda, signals};
 
+/// Connections beyond those of running and waiting requests: idle ones, and those of other routes.
+const SPARE_CONNECTIONS: usize = 128;
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const LAST_RESPONSES: Duration = Duration::from_secs(2);
 /// Saving can take seconds, so it waits for a pause, unless none comes.
@@ -42,42 +47,39 @@ const SAVE_AT_MOST_EVERY: Duration = Duration::from_secs(60);
 const SAVE_AT_LEAST_EVERY: Duration = Duration::from_secs(600);
 
 pub struct Config {
-    /// The model's name in responses.
-    pub name: String,
     pub access: Access,
-    /// For what a request leaves unsaid.
-    pub sampling: Sampling,
     pub max_waiting: usize,
-    /// How long the running reply may go on after a signal to stop.
+    /// How long running replies may go on after a signal to stop.
     pub grace: Duration,
-    /// Hears of each generation, and of what the expert tiers did for it.
+    /// Hears of each generation, and of what the expert tiers did while it ran.
     pub log: fn(&Outcome, &Snapshot),
 }
 
 /// What the threads share.
 struct Service {
     config: Config,
-    model: Arc<Model>,
-    chat: Chat,
+    intake: Intake,
     usage: Arc<Usage>,
-    context_tokens: usize,
-    queue: Queue<Job>,
-    items: Arc<Items>,
+    queue: Queue,
     stats: Mutex<Stats>,
     preparing: Mutex<()>,
     stopped_at: OnceLock<Instant>,
 }
 
 /// Serves until SIGINT, SIGTERM or the loss of the GPU.
-pub fn serve(listener: &Listener, engine: &mut Engine, chat: Chat, config: Config) -> Result<()> {
+pub fn serve(
+    listener: &Listener,
+    engine: &mut Engine,
+    intake: Intake,
+    config: Config,
+) -> Result<()> {
+    let load = engine.load_report();
+    let connections = load.slots + config.max_waiting + SPARE_CONNECTIONS;
     let service = Arc::new(Service {
-        model: Arc::clone(&engine.model),
-        chat,
+        intake,
         usage: Arc::clone(&engine.usage),
-        context_tokens: engine.context(),
-        queue: Queue::new(config.max_waiting),
-        items: Arc::default(),
-        stats: Mutex::new(Stats::new()),
+        queue: Queue::new(load.slots, config.max_waiting),
+        stats: Mutex::new(Stats::new(load)),
         preparing: Mutex::default(),
         stopped_at: OnceLock::new(),
         config,
@@ -86,28 +88,46 @@ pub fn serve(listener: &Listener, engine: &mut Engine, chat: Chat, config: Confi
     cuda::take_loss();
     signals::catch_stop();
     let (attendant, watcher) = (Arc::clone(&service), Arc::clone(&service));
-    listener.spawn(move |connection, refusal| attendant.attend(connection, refusal))?;
+    listener
+        .spawn(connections, move |connection, refusal| attendant.attend(connection, refusal))?;
     thread::Builder::new().name("signals".into()).spawn(move || watcher.close_on_signal())?;
-    note!("Listening on http://{} (context {} tokens)", listener.address, service.context_tokens);
+    note!("Listening on http://{} (context {} tokens)", listener.address, engine.context());
 
-    let worked = service.work(engine).inspect_err(|_| service.queue.close());
+    let mut runner = Runner::new(&service.intake.chat, &service.stats, service.config.log);
+    let worked = service.work(&mut runner, engine);
+    // First, so that a client that hears of a failure finds `/health` agreeing.
+    service.queue.close();
+    runner.end(worked.as_ref().err());
     listener.wait_until_idle(LAST_RESPONSES);
     worked
 }
 
 impl Service {
-    fn work(&self, engine: &mut Engine) -> Result<()> {
+    fn work(&self, runner: &mut Runner, engine: &mut Engine) -> Result<()> {
         let mut unsaved_since: Option<Instant> = None;
         let mut last_saved: Option<Instant> = None;
-        while !self.queue.is_closed() {
-            let next = self.queue.take(SAVE_PAUSE);
-            if let Some((job, claim)) = &next {
-                self.run(job, claim, engine)?;
+        let waker = spawn_waker()?;
+        loop {
+            let patience = if runner.is_idle() { SAVE_PAUSE } else { Duration::ZERO };
+            let (jobs, is_closed) = self.queue.take(patience);
+            jobs.into_iter().for_each(|job| runner.add(job));
+            if is_closed {
+                runner.give_up(self.is_out_of_grace());
+            }
+            let is_idle = runner.is_idle();
+            if !is_idle {
+                match runner.step(engine)? {
+                    [] => {}
+                    [only] => only.unpark(),
+                    many => drop(waker.send(many.to_vec())),
+                }
                 unsaved_since.get_or_insert_with(Instant::now);
+            } else if is_closed {
+                return Ok(());
             }
             cuda::take_loss().map_or(Ok(()), Err)?;
             let is_a_good_time =
-                next.is_none() && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
+                is_idle && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
             if unsaved_since
                 .is_some_and(|time| is_a_good_time || time.elapsed() > SAVE_AT_LEAST_EVERY)
             {
@@ -115,7 +135,6 @@ impl Service {
                 (unsaved_since, last_saved) = (None, Some(Instant::now()));
             }
         }
-        Ok(())
     }
 
     /// On a thread of its own, since one step of the engine can take minutes.
@@ -131,6 +150,14 @@ impl Service {
     fn is_out_of_grace(&self) -> bool {
         self.stopped_at.get().is_some_and(|time| time.elapsed() >= self.config.grace)
     }
+}
+
+/// Waking a thread takes microseconds, which for many streams is a good part of a step.
+fn spawn_waker() -> Result<Sender<Vec<Thread>>> {
+    let (sender, due) = mpsc::channel::<Vec<Thread>>();
+    let wake = move || due.iter().flatten().for_each(|thread| thread.unpark());
+    thread::Builder::new().name("waker".into()).spawn(wake)?;
+    Ok(sender)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -10,8 +10,10 @@ use crate::tokenizer::Tokenizer;
 pub fn estimate(input: &Input, tokenizer: &Tokenizer, context_tokens: usize) -> Option<usize> {
     match input {
         Input::Chat(conversation) => tokenizer.oversize(&texts(conversation), context_tokens),
-        Input::Plain(Prompt::Text(text), _) => tokenizer.oversize(&[text], context_tokens),
-        Input::Plain(Prompt::Tokens(_), _) => None,
+        Input::Plain(prompts, _) => prompts.iter().find_map(|prompt| match prompt {
+            Prompt::Text(text) => tokenizer.oversize(&[text], context_tokens),
+            Prompt::Tokens(_) => None,
+        }),
     }
 }
 

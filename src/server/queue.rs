@@ -1,87 +1,83 @@
-//! The first-come queue between the connections and the engine's thread.
+//! Hands jobs from the connections to the engine's thread, and bounds how many wait.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::job::{Claim, Job};
 use super::lock;
 use super::refusal::{Outcome, Refusal};
 
-pub struct Queue<T> {
-    state: Mutex<State<T>>,
+pub struct Queue {
+    state: Mutex<State>,
     arrival: Condvar,
+    slots: usize,
     max_waiting: usize,
 }
 
-struct State<T> {
-    waiting: VecDeque<(T, Claim)>,
-    running: Claim,
+#[derive(Default)]
+struct State {
+    /// Jobs that the engine's thread has yet to take.
+    new: Vec<Job>,
+    /// Of all the jobs that may be unfinished, from the oldest on.
+    claims: Vec<Claim>,
     is_closed: bool,
 }
 
-/// Held by whoever wants the job done. Dropping it gives up the place, or stops the work.
-pub struct Ticket(Arc<()>);
-
-/// The queue's side of a [`Ticket`].
-#[derive(Clone, Default)]
-pub struct Claim(Weak<()>);
-
-impl Claim {
-    pub fn is_wanted(&self) -> bool {
-        self.0.strong_count() > 0
-    }
-}
-
-impl<T> Queue<T> {
-    pub fn new(max_waiting: usize) -> Self {
-        let state = State { waiting: VecDeque::new(), running: Claim::default(), is_closed: false };
-        Self { state: Mutex::new(state), arrival: Condvar::new(), max_waiting }
+impl Queue {
+    pub fn new(slots: usize, max_waiting: usize) -> Self {
+        Self { state: Mutex::default(), arrival: Condvar::new(), slots, max_waiting }
     }
 
-    pub fn submit(&self, job: T) -> Outcome<Ticket> {
+    pub fn submit(&self, job: Job) -> Outcome<()> {
         let mut state = lock(&self.state);
-        state.waiting.retain(|(_, claim)| claim.is_wanted());
+        state.new.retain(|job| job.claim.unfinished() > 0);
+        state.claims.retain(|claim| claim.unfinished() > 0);
+        let choices = state.claims.iter().chain([&job.claim]).map(Claim::unfinished);
         if state.is_closed {
             return Err(Refusal::shutting_down());
-        } else if state.waiting.len() + usize::from(state.running.is_wanted()) > self.max_waiting {
+        } else if left_waiting(choices, self.slots) > self.max_waiting {
             let message = format!("the queue is full (--queue {}); try again", self.max_waiting);
             return Err(Refusal::new(429, message).code("rate_limit_exceeded"));
         }
-        let ticket = Ticket(Arc::default());
-        state.waiting.push_back((job, Claim(Arc::downgrade(&ticket.0))));
+        state.claims.push(job.claim.clone());
+        state.new.push(job);
         self.arrival.notify_one();
-        Ok(ticket)
+        Ok(())
     }
 
-    /// The oldest job that is still wanted, if one comes in time. The one before it is done.
-    pub fn take(&self, patience: Duration) -> Option<(T, Claim)> {
+    /// The new jobs, once there are any or the time is up, and whether they are the last.
+    pub fn take(&self, patience: Duration) -> (Vec<Job>, bool) {
         let mut state = lock(&self.state);
-        state.running = Claim::default();
-        let waited = self.arrival.wait_timeout_while(state, patience, |state| {
-            state.waiting.retain(|(_, claim)| claim.is_wanted());
-            state.waiting.is_empty() && !state.is_closed
-        });
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let (job, claim) = state.waiting.pop_front()?;
-        state.running = claim.clone();
-        Some((job, claim))
+        if !patience.is_zero() {
+            let is_quiet = |state: &mut State| state.new.is_empty() && !state.is_closed;
+            let waited = self.arrival.wait_timeout_while(state, patience, is_quiet);
+            (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        }
+        (std::mem::take(&mut state.new), state.is_closed)
     }
 
-    pub fn waiting(&self) -> usize {
-        lock(&self.state).waiting.iter().filter(|(_, claim)| claim.is_wanted()).count()
+    /// The choices that run or wait.
+    pub fn unfinished(&self) -> usize {
+        lock(&self.state).claims.iter().map(Claim::unfinished).sum()
     }
 
     pub fn is_closed(&self) -> bool {
         lock(&self.state).is_closed
     }
 
-    /// Drops the jobs that wait, and refuses new ones.
+    /// Drops the jobs that have not been taken, and refuses new ones.
     pub fn close(&self) {
         let mut state = lock(&self.state);
         state.is_closed = true;
-        state.waiting.clear();
+        state.new.clear();
         self.arrival.notify_one();
     }
+}
+
+/// How many requests find no slot, when each in turn takes one for each of its choices.
+fn left_waiting(choices: impl Iterator<Item = usize>, slots: usize) -> usize {
+    let taken_before = choices.scan(0, |taken, own| Some(std::mem::replace(taken, *taken + own)));
+    taken_before.filter(|&taken| taken >= slots).count()
 }
 
 #[cfg(test)]
@@ -89,18 +85,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn jobs_run_in_order_and_an_abandoned_one_frees_its_place() {
-        let queue = Queue::new(2);
-        let [first, second, _third] = [1, 2, 3].map(|job| queue.submit(job).unwrap());
-        let (_, running) = queue.take(Duration::ZERO).unwrap();
-        assert_eq!(queue.submit(4).err().map(|refusal| refusal.status), Some(429));
-
-        drop(second);
-        let _fifth = queue.submit(5).unwrap();
-        assert!(running.is_wanted());
-        drop(first);
-        assert!(!running.is_wanted());
-        let rest = std::iter::from_fn(|| queue.take(Duration::ZERO)).map(|(job, _)| job);
-        assert_eq!(rest.collect::<Vec<_>>(), [3, 5]);
+    fn a_request_that_waits_counts_once_however_many_choices_it_has() {
+        let waiting = |choices: &[usize]| left_waiting(choices.iter().copied(), 4);
+        assert_eq!([waiting(&[1; 4]), waiting(&[1; 6])], [0, 2]);
+        assert_eq!([waiting(&[3, 100]), waiting(&[100, 100, 1])], [0, 2]);
     }
 }

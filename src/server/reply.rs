@@ -11,6 +11,9 @@ pub struct Reply {
     pub id: String,
     pub created: u64,
     pub model: String,
+    /// Which of the request's choices it is, and which of its prompts it answers.
+    pub index: usize,
+    pub prompt_index: usize,
     pub blocks: Vec<Block>,
     /// In a chat, only those that spell the answer.
     pub logprobs: Vec<Scored>,
@@ -18,6 +21,8 @@ pub struct Reply {
     pub sent_logprobs: usize,
     pub counts: Counts,
     pub ending: Option<Ending>,
+    /// The counts of all the choices, once this one has ended as the last of them.
+    pub totals: Option<Counts>,
 }
 
 pub struct Block {
@@ -78,11 +83,14 @@ impl Reply {
             id: fresh_id(),
             created: unix_time(),
             model: model.into(),
+            index: 0,
+            prompt_index: 0,
             blocks: Vec::new(),
             logprobs: Vec::new(),
             sent_logprobs: 0,
             counts: Counts { prompt: prompt_tokens, ..Counts::default() },
             ending: None,
+            totals: None,
         }
     }
 

@@ -5,18 +5,18 @@ use std::io;
 use super::api::{self, Field, Reader};
 use super::http::{Connection, Head};
 use super::refusal::{Outcome, Refusal};
-use super::{Service, lock, relay, stats};
+use super::{Service, lock, stats};
 use crate::json::{self, Value, object};
 
 const PAGE: &str = include_str!("page.html");
 /// The page may talk to this server, and load nothing.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
     style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
-const MAX_JSON_VALUES: usize = 500_000;
+pub const MAX_JSON_VALUES: usize = 500_000;
 const RETRY_AFTER_S: u32 = 5;
 
 #[derive(Clone, Copy)]
-enum Route {
+pub enum Route {
     Page,
     Health,
     Stats,
@@ -29,7 +29,7 @@ enum Route {
 }
 
 /// Finds the route and its method. Clients differ in whether their base address ends in `/v1`.
-fn route(path: &str) -> Option<(Route, &'static str)> {
+pub fn route(path: &str) -> Option<(Route, &'static str)> {
     Some(match path.trim_end_matches('/').trim_start_matches("/v1") {
         "" => (Route::Page, "GET"),
         "/health" => (Route::Health, "GET"),
@@ -101,18 +101,15 @@ impl Service {
             }
             Route::Generate(reader) => {
                 let body = connection.read_body()?;
-                let pending = self.with_request(body, |request| self.submit(request, reader))?;
-                return relay::respond(pending, connection);
+                let (job, response) =
+                    self.with_request(body, |request| self.intake.prepare(request, reader))?;
+                self.queue.submit(job)?;
+                return response.send(connection);
             }
-            Route::CountTokens(reader) => {
-                self.with_request(connection.read_body()?, |request| {
-                    let kind = match head.path.contains("/responses") {
-                        true => object! {"object": "response.input_tokens"},
-                        false => object! {},
-                    };
-                    Ok(kind.with("input_tokens", self.count_tokens(request, reader)?))
-                })?
-            }
+            Route::CountTokens(reader) => self
+                .with_request(connection.read_body()?, |request| {
+                    self.intake.count_tokens(request, reader, &head.path)
+                })?,
             Route::Health if self.queue.is_closed() => return Err(Refusal::shutting_down()),
             Route::Health => object! {"status": "ok"},
             Route::Stats => self.report(),
@@ -122,8 +119,8 @@ impl Service {
                 "object": "list",
                 "data": [self.model_card()],
                 "has_more": false,
-                "first_id": &self.config.name,
-                "last_id": &self.config.name,
+                "first_id": &self.intake.name,
+                "last_id": &self.intake.name,
             },
         };
         Ok(connection.respond_json(200, &answer))
@@ -146,7 +143,7 @@ impl Service {
         refusal: &Refusal,
         head: Option<&Head>,
     ) -> io::Result<()> {
-        lock(&self.stats).refused += 1;
+        lock(&self.stats).totals.refused += 1;
         if refusal.is_temporary() {
             connection.add_header("Retry-After", RETRY_AFTER_S);
         } else if refusal.status == 401 {
@@ -160,24 +157,24 @@ impl Service {
     }
 
     fn report(&self) -> Value {
-        let waiting = self.queue.waiting();
-        let report = lock(&self.stats).report(waiting, self.context_tokens, &self.usage);
-        object! {"model": &self.config.name}.merged(report)
+        let unfinished = self.queue.unfinished();
+        let report = lock(&self.stats).report(unfinished, self.intake.context_tokens, &self.usage);
+        object! {"model": &self.intake.name}.merged(report)
     }
 
     /// With the members that either API's clients look for.
     fn model_card(&self) -> Value {
         object! {
-            "id": &self.config.name,
+            "id": &self.intake.name,
             "object": "model",
             "created": 0,
             "owned_by": "pulsar",
             "type": "model",
-            "display_name": &self.config.name,
+            "display_name": &self.intake.name,
             "created_at": "1970-01-01T00:00:00Z",
             "lifecycle": "active",
-            "max_input_tokens": self.context_tokens,
-            "max_model_len": self.context_tokens,
+            "max_input_tokens": self.intake.context_tokens,
+            "max_model_len": self.intake.context_tokens,
         }
     }
 }

@@ -1,81 +1,93 @@
 //! What the server has done, for `/stats` and Prometheus.
 
 use std::fmt::Write;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::reply::{Counts, Ending};
-use crate::error::Result;
+use super::reply::Counts;
+use crate::engine::LoadReport;
 use crate::experts::{Tier, Usage};
 use crate::json::{Value, object};
 
+/// The upper bounds of the histogram of waits for a first token, in seconds.
+const WAIT_BOUNDS_S: [f64; 12] =
+    [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3];
+
 pub struct Stats {
     started: Instant,
-    is_running: bool,
-    /// The generation that is running, or else the last one.
+    pub load: LoadReport,
+    /// The generation that started last.
     pub latest: Counts,
-    /// All the generations that have ended.
-    totals: Counts,
-    completed: u64,
-    cancelled: u64,
-    failed: u64,
+    pub totals: Totals,
+    /// For each bound, the waits that were no longer.
+    waits: [u64; WAIT_BOUNDS_S.len()],
+    wait_count: u64,
+    wait_time: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    /// Generations, of which a request has one for each choice.
+    pub completed: u64,
+    pub cancelled: u64,
+    pub failed: u64,
     pub refused: u64,
+    pub prompt_tokens: usize,
+    /// The part of `prompt_tokens` that was not computed.
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// The part of `generated_tokens` that decode steps gave: a first token comes with its prompt.
+    pub decoded_tokens: usize,
+    /// The engine's time in steps of each kind, however many requests shared them.
+    pub prefill_time: Duration,
+    pub decode_time: Duration,
 }
 
 impl Stats {
-    pub fn new() -> Self {
-        let (latest, totals) = Default::default();
-        let started = Instant::now();
-        Self {
-            started,
-            is_running: false,
-            latest,
-            totals,
-            completed: 0,
-            cancelled: 0,
-            failed: 0,
-            refused: 0,
+    pub fn new(load: LoadReport) -> Self {
+        let (latest, totals, waits, wait_count, wait_time) = Default::default();
+        Self { started: Instant::now(), load, latest, totals, waits, wait_count, wait_time }
+    }
+
+    /// Notes the time from a request's arrival to its first token.
+    pub fn add_wait(&mut self, wait: Duration) {
+        for (count, bound_s) in self.waits.iter_mut().zip(WAIT_BOUNDS_S) {
+            *count += u64::from(wait.as_secs_f64() <= bound_s);
         }
+        self.wait_count += 1;
+        self.wait_time += wait;
     }
 
-    pub fn start_generation(&mut self, counts: Counts) {
-        (self.is_running, self.latest) = (true, counts);
-    }
-
-    /// A generation that was cancelled has no ending.
-    pub fn end_generation(&mut self, ending: &Result<Option<Ending>>) {
-        match ending {
-            Ok(Some(_)) => self.completed += 1,
-            Ok(None) => self.cancelled += 1,
-            Err(_) => self.failed += 1,
-        }
-        let (totals, latest) = (&mut self.totals, self.latest);
-        totals.read += latest.read;
-        totals.cached += latest.cached;
-        totals.generated += latest.generated;
-        totals.prefill_time += latest.prefill_time;
-        totals.decode_time += latest.decode_time;
-        self.is_running = false;
-    }
-
-    /// Numbers at the top are gauges. Those under `totals` and `experts` only ever rise.
-    pub fn report(&self, waiting: usize, context_tokens: usize, usage: &Usage) -> Value {
+    /// Numbers at the top are gauges. All others but `latest` only ever rise.
+    pub fn report(&self, unfinished: usize, context_tokens: usize, usage: &Usage) -> Value {
         let experts = usage.snapshot().named().map(|(name, count)| (name.into(), count.into()));
+        let waits = WAIT_BOUNDS_S.iter().zip(self.waits);
+        let waits = waits.map(|(bound_s, count)| (bound_s.to_string(), count.into()));
+        let (load, totals) = (&self.load, &self.totals);
         object! {
             "uptime_seconds": self.started.elapsed().as_secs(),
             "context_tokens": context_tokens,
-            "running": u8::from(self.is_running),
-            "waiting": waiting,
+            "parallel": load.slots,
+            "running": load.running,
+            "waiting": unfinished.saturating_sub(load.running),
+            "pool_pages": load.total_pages,
+            "pool_used_pages": load.used_pages,
+            "pool_cached_pages": load.cached_pages,
             "latest": self.latest.timings().with("prompt_tokens", self.latest.prompt),
             "totals": object! {
-                "completed": self.completed,
-                "cancelled": self.cancelled,
-                "failed": self.failed,
-                "refused": self.refused,
-                "prompt_tokens": self.totals.read,
-                "cached_tokens": self.totals.cached,
-                "generated_tokens": self.totals.generated,
-                "prefill_seconds": self.totals.prefill_time.as_secs_f64(),
-                "decode_seconds": self.totals.decode_time.as_secs_f64(),
+                "completed": totals.completed,
+                "cancelled": totals.cancelled,
+                "failed": totals.failed,
+                "refused": totals.refused,
+                "prompt_tokens": totals.prompt_tokens,
+                "cached_tokens": totals.cached_tokens,
+                "generated_tokens": totals.generated_tokens,
+                "prefill_seconds": totals.prefill_time.as_secs_f64(),
+                "decode_seconds": totals.decode_time.as_secs_f64(),
+            },
+            "time_to_first_token": object! {
+                "count": self.wait_count,
+                "seconds": self.wait_time.as_secs_f64(),
+                "within_seconds": Value::Object(waits.collect()),
             },
             "experts": Value::Object(experts.collect()),
         }
@@ -95,6 +107,13 @@ pub fn metrics(report: &Value) -> String {
             let _ = writeln!(text, "# TYPE {name} {kind}\n{name} {value}");
         }
     }
+    let (name, waits) = ("pulsar_time_to_first_token_seconds", &report["time_to_first_token"]);
+    let _ = writeln!(text, "# TYPE {name} histogram");
+    let buckets = waits["within_seconds"].members().iter().map(|(bound, count)| (&**bound, count));
+    for (bound, count) in buckets.chain([("+Inf", &waits["count"])]) {
+        let _ = writeln!(text, "{name}_bucket{{le=\"{bound}\"}} {count}");
+    }
+    let _ = writeln!(text, "{name}_sum {}\n{name}_count {}", waits["seconds"], waits["count"]);
     text
 }
 

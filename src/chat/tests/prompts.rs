@@ -2,7 +2,7 @@ use super::{asking, start, vocabulary, weather};
 use crate::chat::conversation::Role::{Assistant, System, Tool, User};
 use crate::chat::conversation::{Conversation, Effort, Message, Thinking, ToolCall};
 use crate::chat::format::Format;
-use crate::chat::recent::Recent;
+use crate::chat::recent::{Recent, Spelling};
 use crate::chat::reply::{ReplyParser, Section};
 use crate::json::object;
 use crate::tokenizer::{Controls, Tokenizer};
@@ -183,12 +183,14 @@ fn a_reply_gets_its_own_tokens_back_but_text_never_becomes_a_control_token() {
     let (_, tokenizer) = vocabulary(&CONTROLS);
     let encode = |text, controls| tokenizer.encode(text, controls);
     let generated = ["xa", "b", "<|user|>"].map(|text| encode(text, Controls::Recognised)).concat();
-    let mut recent = Recent::default();
-    recent.remember(generated.clone());
+    let recent = Recent::default();
+    recent.remember(Spelling { tokens: generated.clone(), cache_salt: "mine".into() });
     for (controls, kept) in [(Controls::Recognised, 4), (Controls::AsText, 3)] {
         let fresh = encode("xab<|user|>ab", controls);
         let mut prompt = fresh.clone();
-        recent.respell(&mut prompt, &tokenizer);
+        recent.respell(&mut prompt, "another", &tokenizer);
+        assert_eq!(prompt, fresh);
+        recent.respell(&mut prompt, "mine", &tokenizer);
         assert_eq!(prompt, [&generated[..kept], &fresh[kept - 1..]].concat());
     }
 }

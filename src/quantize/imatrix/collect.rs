@@ -44,7 +44,7 @@ impl Collected {
         for (index, chunk) in chunks.iter().enumerate() {
             engine.clear()?;
             for tokens in chunk.chunks(engine.batch()) {
-                engine.step(tokens, Wanted::None)?;
+                engine.forward(tokens, Wanted::None)?;
             }
             progress.update(index as u64 + 1);
         }

@@ -66,7 +66,7 @@ impl Envelope {
         Ok(Self { id_prefix, includes_usage })
     }
 
-    /// The last choice also has the finish reason, usage and timings.
+    /// A choice that has ended has its finish reason, and the last to end has usage and timings.
     pub fn wrap(&self, object: &str, choice: Value, reply: &Reply) -> Value {
         let reason = reply.ending.as_ref().map(|ending| match ending {
             Ending::Natural | Ending::StopString(_) => "stop",
@@ -78,12 +78,9 @@ impl Envelope {
             "object": object,
             "created": reply.created,
             "model": &reply.model,
-            "choices": [object! {"index": 0}.merged(choice).with("finish_reason", reason)],
+            "choices": [object! {"index": reply.index}.merged(choice).with("finish_reason", reason)],
         };
-        if reason.is_none() {
-            return wrapped;
-        }
-        let counts = &reply.counts;
+        let Some(counts) = &reply.totals else { return wrapped };
         let usage = object! {
             "prompt_tokens": counts.prompt,
             "completion_tokens": counts.generated,
@@ -95,8 +92,10 @@ impl Envelope {
     }
 
     /// Usage comes once: in a chunk of its own if it was asked for, and else with the last choice.
-    pub fn end_stream(&self, last: Value, events: &mut Events) {
-        if self.includes_usage {
+    pub fn end_choice(&self, last: Value, reply: &Reply, events: &mut Events) {
+        if reply.totals.is_none() {
+            return events.data(last);
+        } else if self.includes_usage {
             events.data(last.clone().with("usage", Value::Null));
             events.data(last.with("choices", Value::Array(Vec::new())));
         } else {
@@ -126,6 +125,10 @@ impl ChatWriter {
 }
 
 impl Writer for ChatWriter {
+    fn has_choices(&self) -> bool {
+        true
+    }
+
     fn whole(&self, reply: &Reply) -> Value {
         let calls: Vec<Value> = reply.blocks.iter().filter_map(call).collect();
         let content = reply.joined(&Kind::Text).or(calls.is_empty().then(String::new));
@@ -151,7 +154,7 @@ impl Writer for ChatWriter {
                 None if block.kind == Kind::Reasoning => object! {"reasoning_content": text},
                 None => object! {"content": text},
             })),
-            (Step::End, _) => self.envelope.end_stream(chunk(object! {}), events),
+            (Step::End, _) => self.envelope.end_choice(chunk(object! {}), reply, events),
             (Step::Failed(refusal), _) => Envelope::fail_stream(refusal.for_openai(), events),
             _ => {}
         }

@@ -1,5 +1,7 @@
 //! OpenAI's `/v1/completions`: a prompt with no chat template around it.
 
+use std::collections::HashMap;
+
 use super::chat::Envelope;
 use super::{Ask, Field, Input, Prompt, Step, Writer, common};
 use crate::json::{Value, object};
@@ -9,54 +11,68 @@ use crate::server::reply::{Events, Kind, Reply, Scored};
 pub fn read(request: &Field) -> Outcome<Ask> {
     request.at("suffix").refuse("write the model's fill-in-the-middle tokens in the prompt")?;
     let schema = common::schema(request, &request.at("response_format"))?;
-    let prompt = prompt(&request.at("prompt"))?;
+    let prompts = prompts(&request.at("prompt"))?;
     let logprobs = common::alternatives(&request.at("logprobs"))?;
-    let text = if let Prompt::Text(text) = &prompt { text.as_str() } else { "" };
+    let texts = prompts.iter().map(|prompt| match prompt {
+        Prompt::Text(text) => text.as_str(),
+        Prompt::Tokens(_) => "",
+    });
     let echoes = request.at("echo").flag()? == Some(true);
-    if echoes && (logprobs.is_some() || text.is_empty()) {
+    if echoes && (logprobs.is_some() || texts.clone().any(str::is_empty)) {
         return Err(request.at("echo").unsupported("it needs a text prompt, and no 'logprobs'"));
     }
     let writer = CompletionWriter {
         envelope: Envelope::new(request, "cmpl")?,
-        echo: if echoes { text.into() } else { String::new() },
-        offset_chars: text.chars().count(),
+        echoes: texts.clone().filter(|_| echoes).map(String::from).collect(),
+        prompt_chars: texts.map(|text| text.chars().count()).collect(),
+        sent_chars: HashMap::new(),
     };
-    let input = Input::Plain(prompt, schema);
+    let input = Input::Plain(prompts, schema);
     Ok(Ask { input, max_tokens_key: "max_tokens", logprobs, writer: Box::new(writer) })
+}
+
+fn prompts(field: &Field) -> Outcome<Vec<Prompt>> {
+    match field.value.items().first() {
+        Some(Value::String(_) | Value::Array(_)) => {
+            field.items()?.map(|one| prompt(&one)).collect()
+        }
+        _ => Ok(vec![prompt(field)?]),
+    }
 }
 
 fn prompt(field: &Field) -> Outcome<Prompt> {
     if !matches!(field.value, Value::Array(_)) {
         return Ok(Prompt::Text(field.required_text()?.into()));
     }
-    let mut items = field.items()?;
-    if !matches!(field.value[0], Value::String(_) | Value::Array(_)) {
-        let id = |id: Field| id.integer(0..=u32::MAX.into())?.ok_or_else(|| id.invalid("is null"));
-        return items.map(|item| Ok(id(item)? as u32)).collect::<Outcome<_>>().map(Prompt::Tokens);
-    }
-    match (items.next(), items.next()) {
-        (Some(only), None) => prompt(&only),
-        _ => Err(field.unsupported("send a request for each prompt")),
-    }
+    let id = |id: Field| id.integer(0..=u32::MAX.into())?.ok_or_else(|| id.invalid("is null"));
+    field.items()?.map(|item| Ok(id(item)? as u32)).collect::<Outcome<_>>().map(Prompt::Tokens)
 }
 
 struct CompletionWriter {
     envelope: Envelope,
-    echo: String,
-    /// Where the first of the reply's log-probabilities stands in the prompt and its completion.
-    offset_chars: usize,
+    /// By prompt, or none.
+    echoes: Vec<String>,
+    prompt_chars: Vec<usize>,
+    /// By choice: the length of the tokens whose log-probabilities a stream has sent.
+    sent_chars: HashMap<usize, usize>,
 }
 
 impl CompletionWriter {
     fn wrap(&self, text: &str, reply: &Reply) -> Value {
-        let scored = reply.unsent_logprobs();
-        let logprobs = (!scored.is_empty()).then(|| self.logprobs(scored));
+        let logprobs = (!reply.unsent_logprobs().is_empty()).then(|| self.logprobs(reply));
         self.envelope.wrap("text_completion", object! {"text": text, "logprobs": logprobs}, reply)
     }
 
-    fn logprobs(&self, scored: &[Scored]) -> Value {
+    fn echo(&self, reply: &Reply) -> &str {
+        self.echoes.get(reply.prompt_index).map_or("", String::as_str)
+    }
+
+    fn logprobs(&self, reply: &Reply) -> Value {
+        let scored = reply.unsent_logprobs();
         let column = |cell: fn(&Scored) -> Value| scored.iter().map(cell).collect::<Value>();
-        let offsets = scored.iter().scan(self.offset_chars, |next, scored| {
+        let sent = self.sent_chars.get(&reply.index).unwrap_or(&0);
+        let start = self.prompt_chars[reply.prompt_index] + sent;
+        let offsets = scored.iter().scan(start, |next, scored| {
             Some(std::mem::replace(next, *next + length_chars(scored)))
         });
         object! {
@@ -82,19 +98,26 @@ fn length_chars(scored: &Scored) -> usize {
 }
 
 impl Writer for CompletionWriter {
+    fn has_choices(&self) -> bool {
+        true
+    }
+
     fn whole(&self, reply: &Reply) -> Value {
-        self.wrap(&(self.echo.clone() + &reply.joined(&Kind::Text).unwrap_or_default()), reply)
+        let text = reply.joined(&Kind::Text).unwrap_or_default();
+        self.wrap(&format!("{}{text}", self.echo(reply)), reply)
     }
 
     fn stream(&mut self, step: Step, reply: &Reply, events: &mut Events) {
         match step {
-            Step::Started if !self.echo.is_empty() => events.data(self.wrap(&self.echo, reply)),
+            Step::Started if !self.echoes.is_empty() => {
+                events.data(self.wrap(self.echo(reply), reply))
+            }
             Step::Delta(text) => {
                 events.data(self.wrap(text, reply));
-                self.offset_chars +=
+                *self.sent_chars.entry(reply.index).or_default() +=
                     reply.unsent_logprobs().iter().map(length_chars).sum::<usize>();
             }
-            Step::End => self.envelope.end_stream(self.wrap("", reply), events),
+            Step::End => self.envelope.end_choice(self.wrap("", reply), reply, events),
             Step::Failed(refusal) => Envelope::fail_stream(refusal.for_openai(), events),
             _ => {}
         }

@@ -7,11 +7,17 @@ use crate::engine::Sampling;
 use crate::json::Value;
 use crate::server::refusal::Outcome;
 
+const MAX_CHOICES: i64 = 128;
+/// Of all the prompts of a request.
+const MAX_REPLIES: usize = 4096;
+const MAX_SALT_BYTES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 
 pub struct Decoding {
+    /// How many replies each prompt gets.
+    pub choices: usize,
     pub max_tokens: usize,
     pub min_tokens: usize,
     pub sampling: Sampling,
@@ -20,6 +26,7 @@ pub struct Decoding {
     pub logprobs: Option<usize>,
     pub ignore_end: bool,
     pub skips_cache: bool,
+    pub cache_salt: String,
     pub show_controls: bool,
     /// Whether the answer is held to a schema, and so is of use only when whole.
     pub is_json: bool,
@@ -28,11 +35,7 @@ pub struct Decoding {
 impl Decoding {
     /// `tokens` is the size of the vocabulary.
     pub fn read(request: &Field, ask: &Ask, defaults: &Sampling, tokens: usize) -> Outcome<Self> {
-        for choices in [request.at("n"), request.at("n_cmpl"), request.at("best_of")] {
-            if choices.integer(1..=i64::MAX)?.is_some_and(|count| count > 1) {
-                return Err(choices.unsupported("send a request for each choice"));
-            }
-        }
+        let choices = choices(request, ask)?;
         let (is_chat, is_json) = match &ask.input {
             Input::Chat(conversation) => (true, conversation.schema.is_some()),
             Input::Plain(_, schema) => (false, schema.is_some()),
@@ -53,6 +56,7 @@ impl Decoding {
         }
         let ignore_end = request.at("ignore_eos").or(request.at("ban_eos_token"));
         Ok(Self {
+            choices,
             max_tokens,
             min_tokens,
             sampling: sampling(request, defaults, tokens)?,
@@ -61,9 +65,34 @@ impl Decoding {
             logprobs: ask.logprobs,
             ignore_end: ignore_end.flag()?.unwrap_or(false),
             skips_cache: request.at("cache_prompt").flag()? == Some(false),
+            cache_salt: cache_salt(&request.at("cache_salt"))?,
             show_controls: request.at("skip_special_tokens").flag()? == Some(false),
             is_json,
         })
+    }
+}
+
+fn choices(request: &Field, ask: &Ask) -> Outcome<usize> {
+    let (field, best_of) = (request.at("n").or(request.at("n_cmpl")), request.at("best_of"));
+    let choices = field.integer(1..=MAX_CHOICES)?.unwrap_or(1);
+    if choices > 1 && !ask.writer.has_choices() {
+        return Err(field.unsupported("this API has one reply; send a request for each"));
+    } else if best_of.integer(1..=i64::MAX)?.is_some_and(|count| count > choices) {
+        return Err(best_of.unsupported("ask for that many with 'n', and choose among them"));
+    }
+    match &ask.input {
+        Input::Plain(prompts, _) if prompts.len() * choices as usize > MAX_REPLIES => {
+            let limit = format!("times 'n' is past the limit of {MAX_REPLIES} choices");
+            Err(request.at("prompt").invalid(limit))
+        }
+        _ => Ok(choices as usize),
+    }
+}
+
+fn cache_salt(field: &Field) -> Outcome<String> {
+    match field.text_or_empty()? {
+        salt if salt.len() <= MAX_SALT_BYTES => Ok(salt),
+        _ => Err(field.invalid(format!("may hold {MAX_SALT_BYTES} bytes"))),
     }
 }
 

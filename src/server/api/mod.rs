@@ -35,8 +35,8 @@ pub struct Ask {
 
 pub enum Input {
     Chat(Conversation),
-    /// With the schema that its continuation must satisfy, if there is one.
-    Plain(Prompt, Option<Value>),
+    /// At least one, with the schema that their continuations must satisfy, if there is one.
+    Plain(Vec<Prompt>, Option<Value>),
 }
 
 pub enum Prompt {
@@ -45,6 +45,11 @@ pub enum Prompt {
 }
 
 pub trait Writer {
+    /// Whether the API has a list of `choices`, each written from a reply of its own.
+    fn has_choices(&self) -> bool {
+        false
+    }
+
     /// The body of a response that is not streamed.
     fn whole(&self, reply: &Reply) -> Value;
 

@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use super::Connection;
 use crate::server::lock;
 use crate::server::refusal::{Outcome, Refusal};
+use crate::sys::socket;
 
-const MAX_CONNECTIONS: usize = 128;
-/// Connections beyond that live only to be refused; past these, they are closed unanswered.
+/// Connections beyond the limit live only to be refused; past these, they are closed unanswered.
 const MAX_REFUSALS: usize = 128;
+/// Each connection may hold a body of this size. What is more counts against a shared limit.
+const OWN_BODY_BYTES: usize = 256 << 10;
 const MAX_HELD_BODY_BYTES: usize = 64 << 20;
 /// A connection younger than this is about to send its request, and keeps its place.
 const NEWCOMER: Duration = Duration::from_millis(250);
@@ -45,8 +47,10 @@ impl Listener {
     /// it should only pass that on.
     pub fn spawn(
         &self,
+        max_connections: usize,
         serve: impl Fn(Connection, Option<Refusal>) + Clone + Send + 'static,
     ) -> io::Result<()> {
+        socket::make_room(&self.socket, max_connections + MAX_REFUSALS);
         let (listener, seats) = (self.socket.try_clone()?, Arc::clone(&self.seats));
         let accept = move || {
             for (socket, id) in listener.incoming().zip(0..) {
@@ -54,7 +58,7 @@ impl Listener {
                     thread::sleep(ACCEPT_RETRY);
                     continue;
                 };
-                if let Some((seat, refusal)) = Seat::take(&seats, id, socket)
+                if let Some((seat, refusal)) = Seat::take(&seats, max_connections, id, socket)
                     && let Ok(connection) = Connection::new(seat)
                 {
                     let serve = serve.clone();
@@ -85,13 +89,18 @@ pub struct Seat {
 impl Seat {
     /// When all places are taken, the connection idle for longest gives up its own, so that
     /// clients which connect and stall cannot lock the rest out.
-    fn take(seats: &Seats, id: u64, socket: TcpStream) -> Option<(Self, Option<Refusal>)> {
+    fn take(
+        seats: &Seats,
+        most: usize,
+        id: u64,
+        socket: TcpStream,
+    ) -> Option<(Self, Option<Refusal>)> {
         let mut all = lock(seats);
-        if all.len() >= MAX_CONNECTIONS + MAX_REFUSALS {
+        if all.len() >= most + MAX_REFUSALS {
             return None;
         }
         let mut refusal = None;
-        if all.values().filter(|seat| !seat.is_leaving).count() >= MAX_CONNECTIONS {
+        if all.values().filter(|seat| !seat.is_leaving).count() >= most {
             let idle = all.values_mut().filter(|seat| {
                 !seat.is_leaving && seat.idle_since.is_some_and(|since| since.elapsed() > NEWCOMER)
             });
@@ -99,7 +108,7 @@ impl Seat {
                 oldest.is_leaving = true;
                 let _ = oldest.socket.shutdown(Shutdown::Both);
             } else {
-                refusal = Some(Refusal::new(503, format!("over {MAX_CONNECTIONS} connections")));
+                refusal = Some(Refusal::new(503, format!("over {most} connections")));
             }
         }
         let (socket, is_leaving) = (Arc::new(socket), refusal.is_some());
@@ -121,11 +130,15 @@ impl Seat {
 
     /// Counts part of a body against the budget of all connections, until this one is idle again.
     pub fn reserve(&self, bytes: usize) -> Outcome<()> {
-        let held: usize = lock(&self.seats).values().map(|seat| seat.body_bytes).sum();
-        if held + bytes > MAX_HELD_BODY_BYTES {
+        let mut all = lock(&self.seats);
+        let shared = |(id, seat): (&u64, &Occupant)| {
+            let more = if *id == self.id { bytes } else { 0 };
+            (seat.body_bytes + more).saturating_sub(OWN_BODY_BYTES)
+        };
+        if all.iter().map(shared).sum::<usize>() > MAX_HELD_BODY_BYTES {
             return Err(Refusal::new(503, "too many large requests at once"));
         }
-        self.with(|seat| seat.body_bytes += bytes);
+        all.entry(self.id).and_modify(|seat| seat.body_bytes += bytes);
         Ok(())
     }
 

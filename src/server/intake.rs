@@ -1,0 +1,97 @@
+//! Turns a request's body into a job for the engine's thread, and the response that waits for it.
+
+use std::sync::Arc;
+
+use super::api::{Ask, Decoding, Field, Input, Items, Prompt, Reader};
+use super::job::{Job, Work};
+use super::oversize;
+use super::refusal::{Outcome, Refusal};
+use super::response::Response;
+use crate::chat::{Chat, JsonOnly};
+use crate::engine::{Engine, Model, Sampling};
+use crate::error::Result;
+use crate::json::{Value, object};
+
+pub struct Intake {
+    /// The model's name in responses.
+    pub(super) name: String,
+    pub(super) chat: Chat,
+    pub(super) context_tokens: usize,
+    /// Whether a prompt takes the tokens of the earlier replies in it, so that more is cached.
+    pub(super) respells: bool,
+    model: Arc<Model>,
+    /// For what a request leaves unsaid.
+    sampling: Sampling,
+    items: Arc<Items>,
+}
+
+impl Intake {
+    pub fn new(engine: &Engine, chat: Chat, name: String, sampling: Sampling) -> Self {
+        let (model, context_tokens) = (Arc::clone(&engine.model), engine.context());
+        Self { name, chat, context_tokens, respells: true, model, sampling, items: Arc::default() }
+    }
+
+    /// Finds all that can be wrong with a request before it waits, while a status can still say so.
+    pub(super) fn prepare(&self, request: &Field, read: Reader) -> Outcome<(Job, Response)> {
+        let (ask, decoding) = self.read(request, read)?;
+        let streams = request.at("stream").flag()?.unwrap_or(false);
+        if let Some(estimate) = self.oversize(&ask.input) {
+            return Err(Refusal::too_long(estimate, self.context_tokens));
+        }
+        let work = self.tokenize(ask.input, &decoding)?;
+        for prompt in work.prompts() {
+            if prompt.len() >= self.context_tokens {
+                return Err(Refusal::too_long(prompt.len(), self.context_tokens));
+            }
+            self.model.check_prompt(prompt, self.context_tokens)?;
+        }
+        let (job, ticket) = Job::new(work, decoding, streams);
+        let response = Response::new(&job, ticket, &self.name, ask.writer);
+        Ok((job, response))
+    }
+
+    pub(super) fn count_tokens(&self, request: &Field, read: Reader, path: &str) -> Outcome<Value> {
+        let (ask, decoding) = self.read(request, read)?;
+        let tokens = match self.oversize(&ask.input) {
+            Some(estimate) => estimate,
+            None => self.tokenize(ask.input, &decoding)?.prompts()[0].len(),
+        };
+        let kind = match path.contains("/responses") {
+            true => object! {"object": "response.input_tokens"},
+            false => object! {},
+        };
+        Ok(kind.with("input_tokens", tokens))
+    }
+
+    fn read(&self, request: &Field, read: Reader) -> Outcome<(Ask, Decoding)> {
+        let ask = read(request, &self.items)?;
+        let decoding = Decoding::read(request, &ask, &self.sampling, self.model.token_limit())?;
+        Ok((ask, decoding))
+    }
+
+    fn oversize(&self, input: &Input) -> Option<usize> {
+        oversize::estimate(input, self.model.tokenizer().ok()?, self.context_tokens)
+    }
+
+    fn tokenize(&self, input: Input, decoding: &Decoding) -> Result<Work> {
+        match input {
+            Input::Chat(conversation) => {
+                let mut turn = self.chat.prepare_anew(&conversation)?;
+                if self.respells && decoding.sampling.seed.is_none() && !decoding.skips_cache {
+                    self.chat.respell(&mut turn, &decoding.cache_salt)?;
+                }
+                Ok(Work::Chat(turn))
+            }
+            Input::Plain(prompts, schema) => {
+                let json =
+                    schema.map(|schema| JsonOnly::new(&schema, self.model.shared_tokenizer()?));
+                let json = json.transpose()?;
+                let encode = |prompt| match prompt {
+                    Prompt::Text(text) => Ok(self.model.tokenizer()?.encode_prompt(&text, None)),
+                    Prompt::Tokens(tokens) => Ok(tokens),
+                };
+                Ok(Work::Plain(prompts.into_iter().map(encode).collect::<Result<_>>()?, json))
+            }
+        }
+    }
+}
