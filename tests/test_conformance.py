@@ -50,6 +50,7 @@ class ConformanceCase(harness.TestCase):
         self.assertTrue(np.isfinite(logits).all(), "some logits are not finite")
         error, limit = reference.error_of(logits), reference.strict_limit
         self.assertLessEqual(error.share_of(limit), 1, f"{error} is over the limit, {limit}")
+        self.assertEqual(reference.strays(logits), [], "these positions stray")
 
 
 @harness.on_backends("emulated")

@@ -74,10 +74,11 @@ class Suite:
         error = reference.error_of(logits)
         limit = reference.strict_limit if strict else reference.limit
         agreed = (logits.argmax(axis=1) == reference.argmax).mean()
-        passed = error.share_of(limit) <= 1
+        passed = error.share_of(limit) <= 1 and not reference.strays(logits)
         print(
             f"{case.name:<18} median {error.median:.4f} (limit {limit.median:.4f})"
             f"  p90 {error.p90:.4f} (limit {limit.p90:.4f})"
+            f"  worst {reference.errors_of(logits).max():.3f}"
             f"  argmax {agreed:4.0%}  {'PASS' if passed else 'FAIL'}",
             flush=True,
         )
