@@ -68,7 +68,7 @@ fn feed_forward(m: &mut Builder, h: Value) -> Result<Value> {
     }
     let scale = factor * m.factor_or("expert_weights_scale", 1.0)?;
     let (route, weights) = m.route_beside_shared(h, scale, SwiGlu)?;
-    let (count, hidden) = (weights.width, m.rows("ffn_gate_shexp")?);
+    let (count, hidden) = (weights.width, m.rows_each("ffn_gate_shexp", weights.width)?);
     let gates = m.linears("ffn_gate_shexp", [h.width, hidden, count])?;
     let ups = m.linears("ffn_up_shexp", [h.width, hidden, count])?;
     let downs = m.linears("ffn_down_shexp", [hidden, h.width, count])?;

@@ -19,7 +19,7 @@ impl Builder<'_> {
         let [gate, up] = if self.has("ffn_gate_up_exps") {
             self.fused_halves("ffn_gate_up_exps", width, experts)?
         } else {
-            let shape = [width, self.rows("ffn_gate_exps")?, experts];
+            let shape = [width, self.rows_each("ffn_gate_exps", experts)?, experts];
             [self.bank_matrix("ffn_gate_exps", shape)?, self.bank_matrix("ffn_up_exps", shape)?]
         };
         let down = self.bank_matrix("ffn_down_exps", [gate.rows, width, experts])?;
@@ -51,7 +51,7 @@ impl Builder<'_> {
 
     /// Within each expert, the gate's rows come first and the up matrix's after them.
     fn fused_halves(&mut self, name: &str, cols: usize, experts: usize) -> Result<[BankMatrix; 2]> {
-        let rows = self.rows(name)?.div_ceil(2);
+        let rows = self.rows_each(name, 2 * experts)?;
         let gate =
             BankMatrix { rows, ..self.unbiased_bank_matrix(name, [cols, 2 * rows, experts])? };
         let mut halves = [gate, BankMatrix { offset: gate.offset + gate.stride / 2, ..gate }];

@@ -26,7 +26,7 @@ impl Builder<'_> {
         let info = self.take(name, &[self.tap_count()?, x.width])?;
         let mut end = 0;
         Ok(widths.map(|width| {
-            let taps = self.bind_rows(info, Format::F32, end, width);
+            let taps = self.bind_rows(&info, Format::F32, end, width);
             end += width;
             self.convolution(x.part(end - width..end), taps)
         }))

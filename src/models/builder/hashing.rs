@@ -9,7 +9,7 @@ impl Builder<'_> {
     pub fn picks_by_token(&mut self, bank: BankId, vocabulary: usize) -> Result<Value> {
         let (experts, top_k) = (self.bank(bank).experts, self.bank(bank).top_k);
         let info = self.take_any("ffn_gate_tid2eid", &[top_k, vocabulary])?;
-        let ids = self.values_of(info, 0.0)?;
+        let ids = self.values_of(&info, 0.0)?;
         let valid = |id: f32| id.fract() == 0.0 && (0.0..experts as f32).contains(&id);
         if let Some(id) = ids.iter().find(|&&id| !valid(id)) {
             fail!("tensor {} names expert {id}, but there are {experts}", info.name);

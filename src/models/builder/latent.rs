@@ -156,7 +156,7 @@ impl Builder<'_> {
         if self.has(name) || !self.has(JOINED_MAPS) {
             self.ignore(JOINED_MAPS);
             let info = self.take(name, &[cols, rows, heads])?;
-            let weight = self.bind_rows(info, info.format, 0, info.rows());
+            let weight = self.bind_rows(&info, info.format, 0, info.rows());
             return self.scaled(weight, name);
         }
         let head_rows = plain_width + value_width;

@@ -31,6 +31,8 @@ use crate::gguf::Gguf;
 use crate::plan::{Plan, Value, Weight};
 
 const MAX_BLOCKS: usize = 1024;
+/// Scales for another engine's 8-bit activations and caches. Ours find their own.
+const CALIBRATIONS: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
 
 /// How much of the file may be read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -203,7 +205,8 @@ impl<'a> Builder<'a> {
             } else {
                 declared
             };
-            !(elsewhere || name.ends_with(".input_scale") || self.consumed.contains(name))
+            let calibrates = CALIBRATIONS.iter().any(|end| name.ends_with(end));
+            !(elsewhere || calibrates || self.consumed.contains(name))
         };
         match self.gguf.tensors().iter().map(|tensor| tensor.name.as_str()).find(needed) {
             Some(name) => {

@@ -35,7 +35,7 @@ impl Builder<'_> {
         let shared = self.count_up_to("expert_shared_count", MAX_PICKS - top_k)?;
         let router = self.take("ffn_gate_inp", &[h.width, experts + shared])?;
         let logits = [(0, experts), (experts, shared)].map(|(first, rows)| {
-            let part = self.bind_rows(router, Format::F32, first, rows);
+            let part = self.bind_rows(&router, Format::F32, first, rows);
             self.matmul(h, part)
         });
         let bias = Some(self.selection_bias()?);

@@ -9,6 +9,18 @@ use crate::plan::{Linear, Rms, Source, Tensor, Weight};
 /// The endings of names that files spell without `.weight`.
 const WHOLE_NAMES: [&str; 3] = [".bias", ".scale", "ssm_a"];
 
+/// Whether one shape is the other with dimensions split, or 1s added. The same bytes then mean the
+/// same in both, which a mere equal count of weights does not show: a transpose has that too.
+fn is_reshape(a: &[usize], b: &[usize]) -> bool {
+    let strides = |shape: &[usize]| -> Vec<usize> {
+        let products = (0..=shape.len()).map(|rank| &shape[..rank]);
+        products.map(|dims| dims.iter().fold(1usize, |all, &dim| all.saturating_mul(dim))).collect()
+    };
+    let (a, b) = (strides(a), strides(b));
+    let within = |few: &[usize], many: &[usize]| few.iter().all(|stride| many.contains(stride));
+    a.last() == b.last() && (within(&a, &b) || within(&b, &a))
+}
+
 /// The `N` of a name that starts with `blk.N.`.
 pub(super) fn block_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
@@ -67,26 +79,32 @@ impl<'a> Builder<'a> {
         expected.try_for_each(|name| self.info(name).map(drop))
     }
 
-    /// The rows of a matrix, or of each matrix in a bank, for sizes that the file itself decides.
+    /// The rows of a matrix, for sizes that the file itself decides.
     pub fn rows(&self, name: &str) -> Result<usize> {
-        Ok(self.info(name)?.dims[1])
+        Ok(self.info(name)?.rows())
+    }
+
+    /// The rows of each of the `count` matrices in a bank.
+    pub fn rows_each(&self, name: &str, count: usize) -> Result<usize> {
+        Ok(self.rows(name)?.div_ceil(count))
     }
 
     /// Like [`Self::take_any`], for weights.
-    pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<&'a TensorInfo> {
+    pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<TensorInfo> {
         let info = self.take_any(name, shape)?;
         ensure!(info.format != Format::I32, "tensor {} holds integers, not weights", info.name);
         Ok(info)
     }
 
-    /// Checks a tensor's shape and counts it as used. Dimensions of 1 at the end do not matter.
-    pub(super) fn take_any(&mut self, name: &str, shape: &[usize]) -> Result<&'a TensorInfo> {
+    /// A tensor in the shape that the model needs, which now counts as used.
+    pub(super) fn take_any(&mut self, name: &str, shape: &[usize]) -> Result<TensorInfo> {
         let info = self.info(name)?;
         let (name, found) = (&info.name, info.shape());
-        let fits = info.dims.iter().enumerate().all(|(i, dim)| dim == shape.get(i).unwrap_or(&1));
+        let fits = is_reshape(found, shape);
         ensure!(fits, "tensor {name} has the shape {found:?}, but the model needs {shape:?}");
         self.consumed.insert(name);
-        Ok(info)
+        let reshaped = TensorInfo::new(name, info.format, shape)?;
+        Ok(TensorInfo { shard: info.shard, offset: info.offset, ..reshaped })
     }
 
     /// Adds `rows` rows of a tensor, from `first_row` on, for ops to see in `format`.
@@ -108,7 +126,7 @@ impl<'a> Builder<'a> {
         let info = self.take(name, &[cols, rows])?;
         let key = self.full_name(name);
         let bound = self.matrices.get(&key).copied();
-        let weight = bound.unwrap_or_else(|| self.bind_rows(info, info.format, 0, rows));
+        let weight = bound.unwrap_or_else(|| self.bind_rows(&info, info.format, 0, rows));
         self.matrices.insert(key, weight);
         Ok(weight)
     }
@@ -116,7 +134,7 @@ impl<'a> Builder<'a> {
     /// A small tensor of any shape, widened to f32.
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Weight> {
         let info = self.take(name, shape)?;
-        Ok(self.bind_rows(info, Format::F32, 0, info.rows()))
+        Ok(self.bind_rows(&info, Format::F32, 0, info.rows()))
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Weight> {
@@ -138,7 +156,7 @@ impl<'a> Builder<'a> {
     /// Reads a small tensor now, to compute constants from it.
     pub fn read(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let info = self.take(name, shape)?;
-        self.values_of(info, 1.0)
+        self.values_of(&info, 1.0)
     }
 
     /// They are all `stand_in` if only the header may be read.
@@ -172,7 +190,7 @@ impl<'a> Builder<'a> {
         let name = format!("{name}.scale");
         let scales = if self.has(&name) { self.read(&name, &[count])? } else { vec![1.0; count] };
         let linear = |(index, scale)| {
-            let weight = self.bind_rows(info, info.format, index * rows, rows);
+            let weight = self.bind_rows(&info, info.format, index * rows, rows);
             Linear { weight, scale, bias: None }
         };
         Ok(scales.into_iter().enumerate().map(linear).collect())
@@ -193,7 +211,7 @@ impl<'a> Builder<'a> {
             self.has(&bias_name).then(|| self.read(&bias_name, &[all_rows])).transpose()?;
         let mut first_row = 0;
         Ok(part_rows.map(|rows| {
-            let weight = self.bind_rows(info, info.format, first_row, rows);
+            let weight = self.bind_rows(&info, info.format, first_row, rows);
             let bias = biases.as_ref().map(|all| self.constant(name, &all[first_row..][..rows]));
             first_row += rows;
             Linear { weight, scale, bias }
