@@ -1,8 +1,9 @@
 //! Reads a plan's weights from the model's files, for any back end.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::formats::{Format, decode, encode};
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Source, Tensor, Weight};
@@ -69,6 +70,9 @@ fn read_rows(gguf: &Gguf, tensor: &Tensor, first: usize, out: &mut [u8]) -> Resu
                 if row == first || row.is_multiple_of(rows) {
                     gguf.read_at(shard, offset + (row / rows) as u64 * stride, &mut bytes)?;
                     decode(stored, &bytes, &mut block);
+                    if would_hide_damage(tensor, &block) {
+                        return Err(not_finite(tensor));
+                    }
                 }
                 let (start, step) = if transposed { (1, rows) } else { (cols, 1) };
                 let own = block[row % rows * start..].iter().step_by(step);
@@ -85,15 +89,29 @@ fn convert(stored: Format, bytes: &[u8], tensor: &Tensor, out: &mut [u8]) -> Res
     const TASK_ROWS: usize = 16;
     let threads = if tensor.format.is_quantized() { Workers::default_count() } else { 1 };
     let (stored_row, row_bytes) = (stored.bytes(tensor.cols), tensor.row_bytes());
+    let is_damaged = AtomicBool::new(false);
     Workers::new(threads, Duration::ZERO)?.run_chunks(out, TASK_ROWS * row_bytes, |task, out| {
         let mut values = vec![0.0; tensor.cols];
         let rows = bytes[task * TASK_ROWS * stored_row..].chunks_exact(stored_row);
         for (from, to) in rows.zip(out.chunks_exact_mut(row_bytes)) {
             decode(stored, from, &mut values);
+            if would_hide_damage(tensor, &values) {
+                is_damaged.store(true, Relaxed);
+            }
             encode(tensor.format, &values, None, to);
         }
     });
-    Ok(())
+    if is_damaged.into_inner() { Err(not_finite(tensor)) } else { Ok(()) }
+}
+
+/// Quantizing turns NaN into a number, which no later check could tell from a weight.
+fn would_hide_damage(tensor: &Tensor, values: &[f32]) -> bool {
+    tensor.format.is_quantized() && values.iter().fold(false, |any, x| any | !x.is_finite())
+}
+
+fn not_finite(tensor: &Tensor) -> Error {
+    Error::new(format!("tensor {} holds values that are not finite", tensor.name))
+        .cure("the file is damaged; download it again")
 }
 
 /// The tables of a plan's [`Op::Embed`]s. A token needs one row, so they stay on the host.

@@ -8,14 +8,16 @@ use super::blocks::{GROUP, Group, Quant};
 use super::{Activations, Format, Output, Rows, WeightRows, decode};
 
 /// For a group of activations with this largest magnitude. One that is all but zero becomes zeros.
+/// One that is not finite gets zero codes and that scale, so every product with it is NaN.
 #[inline(always)]
 pub fn scale_and_inverse(largest: f32) -> (f32, f32) {
     if largest < 1e-30 { (0.0, 0.0) } else { (largest / 127.0, 127.0 / largest) }
 }
 
 pub fn quantize(values: &[f32; GROUP]) -> Quantized {
-    let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-    let (scale, inverse) = scale_and_inverse(largest);
+    // As integers, magnitudes keep their order and NaN is the greatest.
+    let largest = values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
+    let (scale, inverse) = scale_and_inverse(f32::from_bits(largest));
     let code = |i: usize| (values[i] * inverse).round_ties_even() as i8;
     let codes: [[i8; 16]; 2] = from_fn(|half| from_fn(|i| code(16 * half + i)));
     let half_sums = codes.map(|half| half.into_iter().map(i32::from).sum());

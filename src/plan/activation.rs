@@ -29,12 +29,12 @@ impl Activation {
                 gate * sigmoid(inner) * up
             }
             Self::ClampGlu => {
-                let gate = gate.min(7.0);
+                let gate = capped(gate, 7.0);
                 gate * sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1.0)
             }
             Self::LimitedSwiGlu { limit } => {
-                let gate = gate.min(limit);
-                gate * sigmoid(gate) * up.min(limit).max(-limit)
+                let gate = capped(gate, limit);
+                gate * sigmoid(gate) * -capped(-capped(up, limit), limit)
             }
             Self::Situ { gate_bound, up_bound } => {
                 let up = if up_bound > 0.0 { soft_bound(up, up_bound) } else { up };
@@ -42,6 +42,12 @@ impl Activation {
             }
         }
     }
+}
+
+/// Unlike `min`, it keeps a NaN.
+#[inline(always)]
+fn capped(x: f32, limit: f32) -> f32 {
+    if x > limit { limit } else { x }
 }
 
 /// `bound * tanh(x / bound)`.

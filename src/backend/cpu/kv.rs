@@ -47,7 +47,9 @@ vectorized! {
 /// Writes the codes of a scaled format and returns their scale.
 #[inline(always)]
 fn encode_group(format: KvFormat, values: &[f32], codes: &mut [u8]) -> f16 {
-    let peak = values.iter().fold(0.0f32, |peak, &x| if x.abs() > peak.abs() { x } else { peak });
+    // As integers, magnitudes keep their order and NaN is the greatest, so it becomes the scale.
+    let size = |x: f32| x.abs().to_bits();
+    let peak = values.iter().fold(0.0f32, |peak, &x| if size(x) > size(peak) { x } else { peak });
     let scale = saturated_f16(match format {
         KvFormat::Q4 => peak / -8.0,
         KvFormat::Fp8 => peak.abs() / FP8_MAX,

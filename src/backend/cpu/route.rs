@@ -91,6 +91,10 @@ vectorized! {
             ranks[best] = f32::NEG_INFINITY;
             (*index, *weight) = (best as f32, scores[best]);
         }
+        // A NaN loses every comparison, so it would pass for an expert that is never picked.
+        if logits.iter().chain(bias.unwrap_or_default()).fold(false, |any, x| any | x.is_nan()) {
+            weights.fill(f32::NAN);
+        }
         rescale(routing, weights);
     }
 }

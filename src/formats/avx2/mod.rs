@@ -38,11 +38,11 @@ pub fn product<Q: Unpack>(weights: WeightRows, x: &Activations, rows: &Rows, out
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn quantize(values: &[f32; GROUP]) -> Quantized {
     let eights = values.as_chunks().0;
-    let mut largest = Floats::splat(0.0);
+    let mut largest = Ints::splat(0);
     for eight in eights {
-        largest = (Floats::load(eight).as_ints() & Ints::splat(i32::MAX)).as_floats().max(largest);
+        largest = (Floats::load(eight).as_ints() & Ints::splat(i32::MAX)).max(largest);
     }
-    let (scale, inverse) = scalar::scale_and_inverse(largest.largest());
+    let (scale, inverse) = scalar::scale_and_inverse(f32::from_bits(largest.largest() as u32));
     let code = |i: usize| (Floats::load(&eights[i]) * Floats::splat(inverse)).round().field(0, 8);
     let codes = Ints::narrow([code(0), code(1), code(2), code(3)]);
     let fours = Ints::splat_byte(1).dot_bytes(codes).widen_sums().to_lanes();

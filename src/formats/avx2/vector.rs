@@ -125,6 +125,12 @@ impl Ints {
         pub fn from_eights(eights: [i64; 4]) -> Self {
             Self(_mm256_setr_epi64x(eights[0], eights[1], eights[2], eights[3]))
         }
+        pub fn max(self, other: Self) -> Self { Self(_mm256_max_epi32(self.0, other.0)) }
+        pub fn largest(self) -> i32 {
+            let four = _mm_max_epi32(_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
+            let two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two)))
+        }
         pub fn to_halves(self) -> [[u8; 16]; 2] { transmute::<__m256i, [[u8; 16]; 2]>(self.0) }
         pub fn to_lanes(self) -> [i32; 8] { transmute::<__m256i, [i32; 8]>(self.0) }
         pub fn to_floats(self) -> Floats { Floats(_mm256_cvtepi32_ps(self.0)) }
@@ -263,9 +269,6 @@ impl Floats {
         /// To the nearest, ties to even.
         pub fn round(self) -> Ints { Ints(_mm256_cvtps_epi32(self.0)) }
 
-        /// Ours is ignored where it is NaN.
-        pub fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
-
         /// `self + a * b`, rounded once.
         pub fn plus_product(self, a: Self, b: Self) -> Self { Self(_mm256_fmadd_ps(a.0, b.0, self.0)) }
         pub fn minus_product(self, a: Self, b: Self) -> Self { Self(_mm256_fnmadd_ps(a.0, b.0, self.0)) }
@@ -278,12 +281,6 @@ impl Floats {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-        }
-
-        pub fn largest(self) -> f32 {
-            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
-            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
     }
 }
