@@ -11,6 +11,8 @@ pub enum Kind {
     Usage,
     /// Whoever read our output has gone, which ends the run quietly.
     ClosedPipe,
+    /// A failure that downloading a file again would cure.
+    Damaged,
     /// A failure that deleting files would cure.
     DiskFull,
     /// The process can do no more work, so even a server ends.
@@ -34,6 +36,10 @@ impl Error {
 
     pub fn fatal(self) -> Self {
         Self { kind: Kind::Fatal, ..self }
+    }
+
+    pub fn damaged(self) -> Self {
+        Self { kind: Kind::Damaged, ..self }
     }
 
     /// Adds what to do about it, on a line of its own.

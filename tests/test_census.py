@@ -66,21 +66,33 @@ class Census(Runs):
         self.assertNotIn(".warm", self.run_prompt(model, "--no-warm").stderr)
         self.assertEqual(census_of(model).read_text(), "damaged")
 
-    def test_a_damaged_or_foreign_one_is_noted_and_replaced(self):
+    def test_a_damaged_one_is_noted_and_replaced(self):
         model, once = self.warm_model()
         good = census_of(model).read_bytes()
-        foreign = census_of(self.warm_model("granitemoe")[0]).read_bytes()
         for contents, cause in [
             (b"", "damaged"),
             (good[: len(good) // 2], "damaged"),
             (good.replace(b": ", b": 1", 1), "checksum"),
-            (good.replace(b"census 1", b"census 2"), "version 2"),
-            (foreign, "another model"),
-            (bytes(range(240)), "another model"),
         ]:
             census_of(model).write_bytes(contents)
             self.assertRegex(self.run_prompt(model).stderr, f"note: ignoring .*warm: .*{cause}")
             np.testing.assert_array_equal(counts(census_of(model).read_text()), once)
+
+    def test_a_foreign_one_is_kept_and_the_model_gets_its_own(self):
+        other, once = self.warm_model()
+        foreign = census_of(self.warm_model("granitemoe")[0])
+        for contents, cause in [
+            (census_of(other).read_bytes().replace(b"census 1", b"census 2"), "version 2"),
+            (foreign.read_bytes(), "another model"),
+            (bytes(range(240)), "another model"),
+        ]:
+            model = self.model("qwen3moe")
+            census_of(model).write_bytes(contents)
+            self.assertRegex(self.run_prompt(model).stderr, f"note: ignoring .*warm: .*{cause}")
+            self.assertNotIn("ignoring", self.run_prompt(model).stderr)
+            self.assertEqual(census_of(model).read_bytes(), contents)
+            np.testing.assert_array_equal(counts(self.pulsar("hotlist", model).stdout), 2 * once)
+        self.assertIn("another model's census", self.refusal("hotlist", model, "-o", foreign))
 
     def test_one_that_cannot_be_written_does_not_fail_the_run(self):
         model = self.model("qwen3moe")

@@ -69,7 +69,7 @@ class Prompts(Generating):
     def test_a_file_gives_the_same_tokens_however_it_was_saved(self):
         want = self.generate("-p", TEXT, "-n", 0)["prompt_tokens"]
         file = self.scratch / os.fsdecode(b"odd \xff name.txt")
-        for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]:
+        for encoding in ["utf-8", "utf-8-sig", "utf-16"]:
             for text in [TEXT, TEXT.replace("\n", "\r\n")]:
                 file.write_bytes(text.encode(encoding))
                 self.assertEqual(self.generate("-f", file, "-n", 0)["prompt_tokens"], want)

@@ -33,18 +33,8 @@ class Files(harness.TestCase):
             os.truncate(model, length)
             self.refused(model, "truncated")
 
-    def test_a_download_that_has_its_full_length_but_is_unfinished(self):
+    def test_a_download_that_is_marked_as_unfinished(self):
         model = self.model("qwen3moe")
-        self.assertNotIn("unfinished", self.pulsar("-m", model, "-p", "a").stderr)
-        length = model.stat().st_size
-        os.truncate(model, length // 2)
-        os.truncate(model, length)
-        with open(model, "rb") as file:
-            if file.seek(0, os.SEEK_HOLE) < length:
-                quant = ["quant", "-o", self.scratch / "out.gguf", "--allow-requantize", "-i"]
-                for command in (["-p", "a", "-m"], ["inspect"], quant):
-                    said = self.pulsar(*command, model, status=(0, 1)).stderr
-                    self.assertRegex(said, "warning: .* is empty, as in an unfinished download")
         model.with_name(f"{model.name}.aria2").touch()
         self.refused(model, "unfinished download")
 

@@ -5,8 +5,8 @@ use std::io::{Read, stdin};
 use std::path::{Path, PathBuf};
 
 use super::{Args, Setting};
-use crate::error::{Context, Error, Result, ensure};
-use crate::util::Size;
+use crate::error::{Context, Result, ensure};
+use crate::util::{Size, decode_text, exact_text};
 
 pub const MODEL: Setting =
     Setting::value("--model", "FILE", "The GGUF model, or any shard of a split one").short("-m");
@@ -62,11 +62,9 @@ pub fn read_text(path: &Path) -> Result<String> {
     read_decoded(path, decode_text)
 }
 
-/// [`read_text`], but valid UTF-8 is taken byte for byte.
+/// Reads UTF-8 byte for byte.
 pub fn read_exact_text(path: &Path) -> Result<String> {
-    read_decoded(path, |bytes| {
-        String::from_utf8(bytes).or_else(|error| decode_text(error.into_bytes()))
-    })
+    read_decoded(path, exact_text)
 }
 
 fn read_decoded(path: &Path, decode: fn(Vec<u8>) -> Result<String>) -> Result<String> {
@@ -79,56 +77,4 @@ fn read_decoded(path: &Path, decode: fn(Vec<u8>) -> Result<String>) -> Result<St
         decode(bytes)
     };
     read().context(|| format!("cannot read {}", path.display()))
-}
-
-fn decode_text(mut bytes: Vec<u8>) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().copied().map(unit))
-            .collect::<Result<String, _>>()
-            .map_err(|_| "it is damaged UTF-16".to_owned()),
-        _ => Err("it is UTF-16 that ends in half a character".to_owned()),
-    };
-    let utf8 = |bytes| {
-        String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            format!("line {} is not UTF-8", 1 + memchr::memchr_iter(b'\n', valid).count())
-        })
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Err("it is UTF-32".to_owned()),
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=255, 0, 1..=255, 0, ..] => utf16(&bytes, u16::from_le_bytes),
-        [0, 1..=255, 0, 1..=255, ..] => utf16(&bytes, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, ..] => {
-            bytes.drain(..3);
-            utf8(bytes)
-        }
-        _ => utf8(bytes),
-    };
-    let cure = "save it as UTF-8, or convert it: iconv -f ENCODING -t UTF-8";
-    text.map_err(|cause| Error::new(cause).cure(cure))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn text_reads_the_same_in_every_unicode_encoding() {
-        let text = "Grüße 🌍\r\nbye";
-        for marked in [text.to_owned(), format!("\u{feff}{text}")] {
-            let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
-            for bytes in [marked.as_bytes(), &little, &big] {
-                assert_eq!(decode_text(bytes.to_vec()).unwrap(), text);
-            }
-        }
-    }
-
-    #[test]
-    fn another_encoding_is_refused_with_its_line() {
-        let error = decode_text(b"fine\ncaf\xe9\n".to_vec()).unwrap_err();
-        assert!(error.to_string().starts_with("line 2 is not UTF-8"), "{error}");
-    }
 }

@@ -106,7 +106,7 @@ fn run(args: &Args) -> Result<()> {
     let (add_bos, prompt) = (common::add_bos(args)?, Prompt::read(args)?);
 
     let model = loading::open_model(args)?;
-    logits::refuse_overwriting_model(args, &model)?;
+    logits::refuse_overwriting_inputs(args, &model)?;
     if let Prompt::Text(text) = &prompt {
         model.check_text(text, options.context)?;
     }

@@ -44,6 +44,7 @@ fn run(args: &Args) -> Result<()> {
     let is_model = gguf.shards().iter().any(|shard| is_same_file(&shard.path, &path));
     ensure!(!is_model, "{} is the model itself; give -o another name", path.display());
     refuse_overwriting(&path, [lists.census_path()])?;
+    lists.refuse_foreign_census(&path)?;
     write_atomically(&path, |out| out.write_all(text.as_bytes()))
         .context(|| format!("cannot write {}", path.display()))
 }

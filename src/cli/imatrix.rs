@@ -4,11 +4,10 @@ use std::path::PathBuf;
 
 use super::common::{self, MODEL, THREADS};
 use super::loading::{self, EXPERTS};
-use super::{Args, Command, Group, Setting};
+use super::{Args, Command, Group, Setting, outputs};
 use crate::engine::{ContextSize, Engine, Gpu, MAX_CONTEXT, Options};
 use crate::error::{Context, Result, ensure, note};
 use crate::quantize::imatrix::Collected;
-use crate::quantize::refuse_overwriting;
 use crate::sys::files::write_atomically;
 use crate::tokenizer::Tokenizer;
 use crate::util::Size;
@@ -43,8 +42,7 @@ fn run(args: &Args) -> Result<()> {
     let most_chunks = args.within(CHUNKS, 1..=u32::MAX as usize)?.unwrap_or(usize::MAX);
     let options = loading::options(args, ContextSize::Exactly(chunk_tokens))?;
     let model = loading::open_model(args)?;
-    let shards = model.gguf.shards().iter().map(|shard| shard.path.as_path());
-    refuse_overwriting(&output, shards.chain([text_path.as_path()]))?;
+    outputs::refuse_overwriting_inputs(&output, args, &model.gguf)?;
 
     let mut chunks = cut(model.tokenizer()?, &common::read_text(&text_path)?, chunk_tokens);
     ensure!(!chunks.is_empty(), "{} holds no text", text_path.display());

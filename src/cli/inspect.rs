@@ -8,7 +8,7 @@ use super::tensor_table::{write_tensors, write_totals};
 use super::{Args, Command, Group};
 use crate::console::stdout;
 use crate::error::Result;
-use crate::gguf::{self, Gguf, Number, download};
+use crate::gguf::{self, Gguf, Number};
 use crate::json::{self, object};
 use crate::util::Size;
 
@@ -31,9 +31,7 @@ fn run(args: &Args) -> Result<()> {
         write_text(&model, &mut out)?;
     }
     out.flush()?;
-    model.check_complete()?;
-    model.shards().iter().for_each(|shard| download::warn_of_holes(&shard.path));
-    Ok(())
+    model.check_complete()
 }
 
 fn write_text(model: &Gguf, out: &mut impl Write) -> io::Result<()> {

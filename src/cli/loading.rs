@@ -111,7 +111,7 @@ const NO_LOOK_AHEAD: Setting =
 const NO_WARM: Setting =
     Setting::switch("--no-warm", "Neither read nor write the census, MODEL.warm")
         .variable("PULSAR_NO_WARM");
-const HOTLIST: Setting =
+pub const HOTLIST: Setting =
     Setting::value("--hotlist", "FILE", "Experts to start with when there is no census")
         .variable("PULSAR_HOTLIST");
 const NO_HOTLIST: Setting =

@@ -1,10 +1,10 @@
 //! The runs that show logits instead of text, for checking one engine against another.
 
-use std::io::{BufWriter, Write, stdout};
+use std::io::{BufWriter, Write, sink, stdout};
 use std::path::{Path, PathBuf};
 
 use super::report::{PromptProgress, unless_stopped};
-use super::{Args, Group, Setting};
+use super::{Args, Group, Setting, outputs};
 use crate::backend::Wanted;
 use crate::engine::{Engine, Model, Prefill};
 use crate::error::{Context, Result, ensure};
@@ -36,11 +36,11 @@ pub const LOGITS: Group =
 
 const TOP: usize = 5;
 
-pub fn refuse_overwriting_model(args: &Args, model: &Model) -> Result<()> {
-    for setting @ Setting { flag, .. } in [DUMP, DUMP_DRAFTS] {
-        let Some(path) = args.get::<PathBuf>(setting)? else { continue };
-        let is_model = model.gguf.shards().iter().any(|shard| is_same_file(&shard.path, &path));
-        ensure!(!is_model, "{} is the model itself; give {flag} another name", path.display());
+pub fn refuse_overwriting_inputs(args: &Args, model: &Model) -> Result<()> {
+    for setting in [DUMP, DUMP_DRAFTS] {
+        if let Some(path) = args.get::<PathBuf>(setting)? {
+            outputs::refuse_overwriting_inputs(&path, args, &model.gguf)?;
+        }
     }
     Ok(())
 }
@@ -89,19 +89,23 @@ pub fn dump_drafts(engine: &mut Engine, prompt: &[u32], path: &Path) -> Result<(
 }
 
 pub fn teacher_force(engine: &mut Engine, prompt: &[u32], dump: Option<PathBuf>) -> Result<()> {
-    let Some(path) = dump else { return each_position(engine, prompt, None) };
+    let Some(path) = dump else { return each_position(engine, prompt, &mut stdout(), None) };
+    // Lines of JSON would land in the middle of the rows.
+    let is_stdout = path == Path::new("-") || is_same_file(&path, Path::new("/dev/stdout"));
+    let lines: &mut dyn Write = if is_stdout { &mut sink() } else { &mut stdout() };
     write_dump(&path, |out| {
         out.write_all(&(engine.model.vocabulary as u32).to_le_bytes())?;
-        each_position(engine, prompt, Some(out))
+        each_position(engine, prompt, lines, Some(out))
     })
 }
 
 fn each_position(
     engine: &mut Engine,
     prompt: &[u32],
+    lines: &mut dyn Write,
     mut dump: Option<&mut dyn Write>,
 ) -> Result<()> {
-    let (mut out, mut progress) = (BufWriter::new(stdout().lock()), PromptProgress::default());
+    let (mut out, mut progress) = (BufWriter::new(lines), PromptProgress::default());
     let (vocabulary, mut done) = (engine.model.vocabulary, 0);
     let mut top = vec![(0, 0.0); TOP.min(vocabulary)];
     for chunk in prompt.chunks(engine.batch()) {

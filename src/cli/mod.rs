@@ -12,6 +12,7 @@ mod inspect;
 mod lines;
 mod loading;
 mod logits;
+mod outputs;
 mod plan;
 mod quant;
 mod report;

@@ -17,7 +17,7 @@ const MTP: Setting =
 const MTP_DEPTH: Setting =
     Setting::value("--mtp-depth", "N", "The most tokens that --mtp drafts, up to 15 (default: 3)")
         .variable("PULSAR_MTP_DEPTH");
-const DFLASH: Setting =
+pub const DFLASH: Setting =
     Setting::value("--dflash", "FILE", "Draft blocks of tokens with this DFlash model")
         .variable("PULSAR_DFLASH");
 const SCRIPT: Setting =

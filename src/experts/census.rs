@@ -33,14 +33,22 @@ impl Census {
         Self { identity, layers: BTreeMap::new() }
     }
 
-    /// Whether these bytes claim to be in our format.
-    pub fn is_marked(bytes: &[u8]) -> bool {
-        bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).starts_with(MAGIC.as_bytes())
+    /// Whether a text claims to be in our format.
+    pub fn is_marked(text: &str) -> bool {
+        text.starts_with(MAGIC)
+    }
+
+    /// Whether these bytes are what a crash or a bad disk leaves of a census of this version.
+    pub fn is_damaged(bytes: &[u8]) -> bool {
+        let first_line = format!("{MAGIC} {VERSION}\n");
+        let starts_so = bytes.iter().zip(first_line.as_bytes()).all(|(a, b)| a == b);
+        let is_intact = str::from_utf8(bytes).is_ok_and(|text| Self::parse(text, true).is_ok());
+        starts_so && !is_intact || bytes.iter().all(|&byte| byte == 0)
     }
 
     /// A list written by hand may leave out the checksum, unless `sealed` asks for one.
     pub fn parse(text: &str, sealed: bool) -> Result<Self> {
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let lines = text.lines().map(str::trim).zip(1..);
         let mut lines = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
         let version = lines.next().and_then(|(line, _)| line.strip_prefix(MAGIC));
         let version = version.and_then(|version| version.trim().parse::<u32>().ok());
@@ -178,9 +186,7 @@ mod tests {
     #[test]
     fn a_census_reads_back_with_either_line_ending() {
         let (catalog, census) = sample();
-        for text in
-            [census.to_text(), format!("\u{feff}{}", census.to_text().replace('\n', "\r\n"))]
-        {
+        for text in [census.to_text(), census.to_text().replace('\n', "\r\n")] {
             assert_eq!(Census::parse(&text, true).unwrap(), census);
         }
         assert_eq!(census.counts(&catalog), [5, 0, 70, 9, 0, 1]);

@@ -11,10 +11,11 @@ use super::{Catalog, Usage};
 use crate::error::{Context, Error, Result, ensure, note};
 use crate::gguf::Gguf;
 use crate::sys::files::{with_suffix, write_atomically};
-use crate::util::Size;
+use crate::util::{Size, decode_text, hash_bytes};
 
 /// A census of 100,000 experts is under 1 MiB, or 7 MiB in the original Pulsar's format.
 const MAX_FILE_BYTES: u64 = 16 << 20;
+const HOTLIST: &str = ".hotlist";
 const LOCK_TRIES: usize = 200;
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
@@ -43,49 +44,68 @@ pub struct Lists {
 
 impl Lists {
     pub fn new(gguf: &Gguf, catalog: &Catalog) -> Self {
-        let text = |key: &str| gguf.metadata.get::<&str>(key).ok().flatten().unwrap_or_default();
-        let architecture = text("general.architecture");
-        let size =
-            |key| gguf.metadata.get_or(&format!("{architecture}.{key}"), 0_usize).unwrap_or(0);
-        let (blocks, width) = (size("block_count"), size("embedding_length"));
-        let one_line = |text: &str| Vec::from_iter(text.split_whitespace().take(32)).join(" ");
-        let shape = |blocks: usize| {
-            one_line(&format!("{} blocks={blocks} width={width}", architecture.replace('_', "-")))
-        };
-        // One model is published both with and without its nextn block.
-        let nextn = format!("blk.{}.nextn.eh_proj.weight", blocks.saturating_sub(1));
-        let has_nextn = blocks > 0 && gguf.tensor(&nextn).is_some();
-        let identity = Identity {
-            shape: shape(blocks - usize::from(has_nextn)),
-            name: one_line(&format!("{:.200}", text("general.name"))),
-        };
+        let (identity, whole_shape) = identify(gguf);
         let shard_bytes = gguf.shards().iter().map(|shard| shard.len_bytes).collect();
-        let (model, whole_shape) = (gguf.path().to_owned(), shape(blocks));
+        let model = gguf.path().to_owned();
         Self { model, identity, whole_shape, catalog: catalog.clone(), shard_bytes }
     }
 
-    fn parse(&self, bytes: &[u8], sealed: bool) -> Result<Census> {
-        let mut list = Census::parse(&String::from_utf8_lossy(bytes), sealed)?;
+    /// Every list that a run of the model may read unasked.
+    pub fn paths_beside(gguf: &Gguf) -> Vec<PathBuf> {
+        let censuses = census_paths(gguf.path(), &identify(gguf).0);
+        censuses.into_iter().chain([with_suffix(gguf.path(), HOTLIST)]).collect()
+    }
+
+    fn parse(&self, text: &str, sealed: bool) -> Result<Census> {
+        let mut list = Census::parse(text, sealed)?;
         if list.identity.shape == self.whole_shape {
             list.identity.shape.clone_from(&self.identity.shape);
         }
         Ok(list)
     }
 
+    /// `MODEL.warm`, unless that holds something that is not ours to replace.
     pub fn census_path(&self) -> PathBuf {
-        with_suffix(&self.model, ".warm")
+        let [usual, own] = census_paths(&self.model, &self.identity);
+        if own.exists() || self.is_foreign(&usual) { own } else { usual }
     }
 
-    /// The contents of `MODEL.warm`, if there is one.
+    /// Whether a file is neither this model's census nor a damaged one, which is of use to nobody.
+    fn is_foreign(&self, path: &Path) -> bool {
+        let is_damaged =
+            || matches!(read_if_present(path), Ok(Some(bytes)) if Census::is_damaged(&bytes));
+        path.is_file() && self.census_at(path).is_err() && !is_damaged()
+    }
+
+    /// Fails if `path` is where another model keeps its census.
+    pub fn refuse_foreign_census(&self, path: &Path) -> Result<()> {
+        if path.extension() == Some("warm".as_ref()) && self.is_foreign(path) {
+            let error = Error::new(format!("{} is another model's census", path.display()));
+            return Err(error.cure("name another output, such as MODEL.hotlist"));
+        }
+        Ok(())
+    }
+
+    /// The contents of [`Self::census_path`], if there is such a file.
     pub fn census(&self) -> Result<Option<Census>> {
-        let Some(bytes) = read_if_present(&self.census_path())? else { return Ok(None) };
-        let census = if Census::is_marked(&bytes) {
-            self.parse(&bytes, true)?
-        } else {
-            Census::import(&bytes, self.identity.clone(), &self.catalog, &self.shard_bytes)?
+        self.census_at(&self.census_path())
+    }
+
+    fn census_at(&self, path: &Path) -> Result<Option<Census>> {
+        let Some(bytes) = read_if_present(path)? else { return Ok(None) };
+        let census = match decode_text(bytes.clone()) {
+            Ok(text) if Census::is_marked(&text) => self.parse(&text, true)?,
+            _ => Census::import(&bytes, self.identity.clone(), &self.catalog, &self.shard_bytes)?,
         };
         ensure!(self.fits(&census) && census.identity == self.identity, "it is from another model");
         Ok(Some(census))
+    }
+
+    /// For a run that starts: says why a file is passed over.
+    fn census_or_note(&self) -> Option<Census> {
+        let [usual, own] = census_paths(&self.model, &self.identity);
+        let path = if own.exists() { own } else { usual };
+        or_ignore(self.census_at(&path), &path)
     }
 
     fn fits(&self, census: &Census) -> bool {
@@ -94,7 +114,8 @@ impl Lists {
 
     fn hotlist_at(&self, path: &Path) -> Result<Option<Census>> {
         let Some(bytes) = read_if_present(path)? else { return Ok(None) };
-        let list = self.parse(&bytes, false)?;
+        let text = decode_text(bytes).context(|| "it is not a census or a hotlist")?;
+        let list = self.parse(&text, false)?;
         let (theirs, ours) = (list.identity.shape.escape_debug(), &self.identity.shape);
         ensure!(
             self.fits(&list),
@@ -115,7 +136,7 @@ impl Lists {
     /// The list, and what to call it.
     fn hotlist(&self, choice: &Hotlist) -> Result<Option<(Census, String)>> {
         let from = |path: &Path, list| (list, path.display().to_string());
-        let beside = with_suffix(&self.model, ".hotlist");
+        let beside = with_suffix(&self.model, HOTLIST);
         let mut built_in = BUILT_IN.iter().filter_map(|text| Census::parse(text, true).ok());
         Ok(match choice {
             Hotlist::File(path) => Some(from(path, self.named_hotlist(path)?)),
@@ -132,13 +153,36 @@ impl Lists {
     /// Adds to the census as it is now, since another process may have saved since we read it.
     fn add_to_census(&self, counts: &[u64]) -> Result<()> {
         let _turn = take_turn(&self.model);
-        let found = self.census().ok().flatten();
+        let path = self.census_path();
+        let found = self.census_at(&path).ok().flatten();
         let mut census = found.unwrap_or_else(|| Census::new(self.identity.clone()));
         census.add(&self.catalog, counts);
-        let path = self.census_path();
         ensure!(fs::metadata(&path).ok().is_none_or(|old| old.is_file()), "it is not a file");
         Ok(write_atomically(&path, |out| out.write_all(census.to_text().as_bytes()))?)
     }
+}
+
+/// A model's identity, and its shape with a nextn block counted in.
+fn identify(gguf: &Gguf) -> (Identity, String) {
+    let text = |key: &str| gguf.metadata.get::<&str>(key).ok().flatten().unwrap_or_default();
+    let architecture = text("general.architecture");
+    let size = |key| gguf.metadata.get_or(&format!("{architecture}.{key}"), 0_usize).unwrap_or(0);
+    let (blocks, width) = (size("block_count"), size("embedding_length"));
+    let one_line = |text: &str| Vec::from_iter(text.split_whitespace().take(32)).join(" ");
+    let shape = |blocks: usize| {
+        one_line(&format!("{} blocks={blocks} width={width}", architecture.replace('_', "-")))
+    };
+    // One model is published both with and without its nextn block.
+    let nextn = format!("blk.{}.nextn.eh_proj.weight", blocks.saturating_sub(1));
+    let has_nextn = blocks > 0 && gguf.tensor(&nextn).is_some();
+    let name = one_line(&format!("{:.200}", text("general.name")));
+    (Identity { shape: shape(blocks - usize::from(has_nextn)), name }, shape(blocks))
+}
+
+/// The usual place of a census, and the one for when another model's is there.
+fn census_paths(model: &Path, Identity { shape, name }: &Identity) -> [PathBuf; 2] {
+    let mark = hash_bytes(format!("{shape}\n{name}").as_bytes()) as u32;
+    [with_suffix(model, ".warm"), with_suffix(model, &format!(".{mark:08x}.warm"))]
 }
 
 fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>> {
@@ -188,7 +232,7 @@ impl WarmStart {
     ) -> Result<Self> {
         let lists = Lists::new(gguf, usage.catalog());
         let keep_census = keep_census && !lists.catalog.is_empty();
-        let census = keep_census.then(|| or_ignore(lists.census(), &lists.census_path())).flatten();
+        let census = keep_census.then(|| lists.census_or_note()).flatten();
         let hotlist = lists.hotlist(hotlist)?;
         let seed = census.or_else(|| {
             let (list, source) = hotlist?;

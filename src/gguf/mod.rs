@@ -11,6 +11,7 @@ mod tests;
 mod value;
 mod watch;
 mod write;
+mod zeros;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,9 @@ pub use value::{Number, Strings, Value};
 pub use write::Layout;
 
 use crate::error::{Context, Error, Result, ensure};
+
+/// Ends the name of a benchmark model, which may have been written without any weights.
+pub const SYNTHETIC: &str = "(random weights)";
 
 /// A model in one file or in several shards.
 #[derive(Debug, Default)]
@@ -58,6 +62,10 @@ impl Gguf {
                 None if index == 0 => return Err(missing_shard(&path, 1, split.count)),
                 None => model.missing.push(path),
             }
+        }
+        let name = model.metadata.get_or("general.name", "").unwrap_or_default();
+        if name.ends_with(SYNTHETIC) {
+            model.shards.iter().try_for_each(Shard::allow_blank)?;
         }
         Ok(model)
     }
@@ -95,15 +103,13 @@ impl Gguf {
         self.shards.extend(lender.shards);
     }
 
-    /// Fails unless every shard is there with all its data.
+    /// Fails unless every shard is there with all its data, as far as that shows without reading it.
     pub fn check_complete(&self) -> Result<()> {
         if let Some(path) = self.missing.first() {
             let missing = self.missing.len();
             return Err(missing_shard(path, missing, missing + self.shards.len()));
         }
-        for tensors in self.tensors.chunk_by(|a, b| a.shard == b.shard) {
-            self.shards[tensors[0].shard].check_complete(tensors)?;
-        }
+        self.shards.iter().try_for_each(Shard::check_complete)?;
         let found = self.tensors.len();
         let promised = self.metadata.get_or("split.tensors.count", found)?;
         if self.shards.len() > 1 && promised != found {
@@ -144,7 +150,7 @@ impl Gguf {
 
     /// A tensor's bytes, as they are stored.
     pub fn read_tensor(&self, tensor: &TensorInfo) -> Result<Vec<u8>> {
-        self.shards[tensor.shard].check_complete(std::slice::from_ref(tensor))?;
+        self.shards[tensor.shard].check_reaches(tensor.end())?;
         let mut bytes = vec![0; tensor.bytes()];
         self.read_at(tensor.shard, tensor.offset, &mut bytes)?;
         Ok(bytes)

@@ -12,18 +12,21 @@ use std::sync::Arc;
 use super::download::{self, DOWNLOAD_AGAIN};
 use super::header::Header;
 use super::watch::{self, Watch};
+use super::zeros::Zeros;
 use super::{Metadata, TensorInfo};
 use crate::error::{Context, Error, Result, ensure};
 
 const MAX_SHARDS: usize = 9999;
 
-/// Clones share one open file.
+/// A file of tensors. All that is read through it is checked, and damage is an error of
+/// [`Kind::Damaged`](crate::error::Kind::Damaged). Clones share one open file.
 #[derive(Clone, Debug)]
 pub struct Shard {
     pub path: PathBuf,
     pub len_bytes: u64,
     file: Arc<File>,
     watch: Arc<Watch>,
+    zeros: Arc<Zeros>,
     header_bytes: u64,
 }
 
@@ -31,23 +34,24 @@ impl Shard {
     /// Opens one file whatever model it belongs to, and reads its header.
     pub fn open(path: &Path) -> Result<(Self, Header)> {
         let open = || -> Result<_> {
-            let shard = Self::without_header(path)?;
+            let shard = Self::holding(path, Vec::new())?;
             let mut reader = BufReader::with_capacity(1 << 16, &*shard.file);
             let header = Header::parse(&mut reader)
                 .map_err(|error| download::unjoined(path).unwrap_or(error))?;
             let header_bytes = reader.stream_position()?;
-            Ok((Self { header_bytes, ..shard }, header))
+            let zeros = Arc::new(Zeros::new(header.tensors.clone()));
+            Ok((Self { zeros, header_bytes, ..shard }, header))
         };
         open().context(|| path.display())
     }
 
-    /// Opens any file, as one that holds no tensors.
-    pub fn without_header(path: &Path) -> Result<Self> {
+    /// Opens a file of another kind, such as safetensors, given all the tensors in it.
+    pub fn holding(path: &Path, tensors: Vec<TensorInfo>) -> Result<Self> {
         require_regular_file(path)?;
         let file = Arc::new(File::open(path)?);
         let about = file.metadata()?;
-        let watch = Arc::new(Watch::new(&about));
-        Ok(Self { path: path.into(), len_bytes: about.len(), file, watch, header_bytes: 0 })
+        let (watch, zeros) = (Arc::new(Watch::new(&about)), Arc::new(Zeros::new(tensors)));
+        Ok(Self { path: path.into(), len_bytes: about.len(), file, watch, zeros, header_bytes: 0 })
     }
 
     pub fn header_bytes(&self) -> u64 {
@@ -65,7 +69,7 @@ impl Shard {
     }
 
     /// For a reader that has opened the path again, to use it for long. It must call
-    /// [`Self::check_unchanged`] after each read.
+    /// [`Self::check_read`] after each read.
     pub fn share_with(&self, reopened: &fs::Metadata) -> Result<()> {
         let own = self.file.metadata()?;
         if (own.dev(), own.ino()) != (reopened.dev(), reopened.ino()) {
@@ -75,25 +79,47 @@ impl Shard {
         Ok(())
     }
 
-    /// Fails unless the file holds all the data of `tensors`.
-    pub fn check_complete(&self, tensors: &[TensorInfo]) -> Result<()> {
-        let needed = tensors.iter().map(TensorInfo::end).max().unwrap_or(0);
+    /// Fails for a download that is cut short, has holes or started over. It reads next to nothing,
+    /// so zeros that were written show only when they are read.
+    pub fn check_complete(&self) -> Result<()> {
+        let needed = self.zeros.tensors().last().map_or(self.header_bytes, TensorInfo::end);
+        self.check_reaches(needed)?;
+        download::refuse_marked(&self.path)
+            .and_then(|()| download::refuse_restarted(&self.file, self.len_bytes, needed))
+            .and_then(|()| self.zeros.check_holes(&self.file, self.len_bytes))
+            .context(|| self.path.display())
+    }
+
+    pub(super) fn check_reaches(&self, needed: u64) -> Result<()> {
         let Self { path, len_bytes, .. } = self;
         if *len_bytes < needed {
-            let message = format!("the file is truncated, at {len_bytes} of {needed} bytes");
-            let truncated = Error::new(message).cure(DOWNLOAD_AGAIN);
-            return Err(download::unjoined(path).unwrap_or(truncated)).context(|| path.display());
+            let cause = format!("the file is truncated, at {len_bytes} of {needed} bytes");
+            let error = download::unjoined(path).unwrap_or(download::damaged(cause));
+            return Err(error).context(|| path.display());
         }
-        download::refuse_marked(path).context(|| path.display())
+        Ok(())
+    }
+
+    pub(super) fn allow_blank(&self) -> Result<()> {
+        self.zeros.allow_blank(&self.file, self.len_bytes).context(|| self.path.display())
+    }
+
+    /// Fails unless `bytes`, just read from `offset`, are sound and of the file that was opened.
+    pub fn check_read(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let checked = self.zeros.check_read(&self.file, self.len_bytes, offset, bytes);
+        self.check_unchanged().and(checked.context(|| self.path.display()))
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let read = self.file.read_exact_at(out, offset).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Error::new("the file is truncated").cure(DOWNLOAD_AGAIN),
-            _ => error.into(),
-        });
+        let Err(error) = self.file.read_exact_at(out, offset) else {
+            return self.check_read(offset, out);
+        };
         self.check_unchanged()?;
-        read.context(|| format!("reading {} at byte {offset}", self.path.display()))
+        let error = match error.kind() {
+            ErrorKind::UnexpectedEof => download::damaged("the file is truncated"),
+            _ => error.into(),
+        };
+        Err(error).context(|| format!("reading {} at byte {offset}", self.path.display()))
     }
 
     /// Reads bytes that will not be read again, so that they need not stay in the page cache.

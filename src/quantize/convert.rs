@@ -13,7 +13,7 @@ use super::transcode::MAX_ROW_WEIGHTS;
 use super::{Fetcher, Recipe};
 use crate::error::{Error, Result, ensure, note};
 use crate::formats::Format;
-use crate::gguf::{TensorInfo, download};
+use crate::gguf::TensorInfo;
 
 pub struct Conversion {
     pub input: PathBuf,
@@ -72,7 +72,6 @@ impl Conversion {
         let mut tensors = Vec::new();
         for index in (first..source.files.len()).take_while(|&index| !is_awaited(index)) {
             tensors.extend(source.part(index)?.pieces.into_iter().map(|piece| piece.tensor));
-            download::warn_of_holes(&source.files[index]);
         }
         self.place(&tensors, draft)
     }

@@ -15,5 +15,4 @@ mod transcode;
 
 pub use convert::Conversion;
 pub use fetch::Fetcher;
-pub use output::refuse_overwriting;
 pub use recipe::{Recipe, Rule};

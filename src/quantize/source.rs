@@ -103,7 +103,7 @@ impl Source {
 
 fn gguf_pieces(path: &Path, place: Split) -> Result<Vec<Piece>> {
     let (shard, header) = Shard::open(path)?;
-    shard.check_complete(&header.tensors)?;
+    shard.check_complete()?;
     let found = Split::from_metadata(&header.metadata).context(|| path.display())?;
     ensure!(found == place, "{} is not the shard that its name says", path.display());
     let mut names = std::collections::HashSet::new();

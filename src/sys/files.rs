@@ -118,20 +118,23 @@ pub fn sequential_read_rate(path: &Path, time: Duration) -> io::Result<f64> {
     Ok(total_bytes as f64 / started.elapsed().as_secs_f64())
 }
 
-/// How much of a file has never been written, where the file system can tell, and its length.
-pub fn hole_bytes(path: &Path) -> io::Result<(u64, u64)> {
-    let file = File::open(path)?;
-    let next = |from, kind| {
-        // SAFETY: the call takes no pointer, and the descriptor is open.
-        let found = unsafe { libc::lseek(file.as_raw_fd(), from, kind) };
-        (found >= from).then_some(found)
-    };
-    let (mut total, mut at, end) = (0, 0, next(0, libc::SEEK_END).unwrap_or(0));
-    while let Some(hole) = next(at, libc::SEEK_HOLE).filter(|&hole| hole < end) {
-        at = next(hole + 1, libc::SEEK_DATA).unwrap_or(end);
-        total += at - hole;
+/// Where the first hole from `offset` on begins. The end of the file counts as one.
+pub fn next_hole(file: &File, offset: u64) -> Option<u64> {
+    seek(file, offset, libc::SEEK_HOLE).ok()
+}
+
+/// The first place from `offset` on that is not known to be a hole.
+pub fn next_data(file: &File, offset: u64) -> Option<u64> {
+    match seek(file, offset, libc::SEEK_DATA) {
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) => None,
+        found => Some(found.unwrap_or(offset)),
     }
-    Ok((total as u64, end as u64))
+}
+
+fn seek(file: &File, offset: u64, whence: i32) -> io::Result<u64> {
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    let found = unsafe { libc::lseek(file.as_raw_fd(), offset as i64, whence) };
+    u64::try_from(found).map(|found| found.max(offset)).map_err(|_| io::Error::last_os_error())
 }
 
 /// Whether two paths lead to one existing file, by whatever links.

@@ -11,6 +11,7 @@ mod size;
 mod spelling;
 #[cfg(test)]
 mod test_folder;
+mod text;
 
 #[cfg(test)]
 pub use allocations::allocations_during;
@@ -23,3 +24,4 @@ pub use size::{GIB, Size};
 pub use spelling::nearest;
 #[cfg(test)]
 pub use test_folder::TestFolder;
+pub use text::{decode_text, exact_text};

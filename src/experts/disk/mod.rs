@@ -286,7 +286,7 @@ impl Shared {
             self.usage.disk_reads.add(1);
             self.usage.disk_read_bytes.add(bytes);
         }
-        let outcome = match self.shards[piece.shard].advance(&mut piece, returned) {
+        let outcome = match self.shards[piece.shard].advance(&mut piece, &self.arena, returned) {
             Ok(false) => return Some(piece),
             outcome => outcome.map(drop),
         };

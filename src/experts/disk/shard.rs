@@ -7,8 +7,9 @@ use super::Io;
 use super::queue::Piece;
 use crate::error::{Context, Error, Result, note};
 use crate::experts::Options;
-use crate::gguf::{self, download};
+use crate::gguf;
 use crate::sys::files::{SECTOR_BYTES, UncachedFile};
+use crate::sys::memory::Arena;
 
 /// A read that brings nothing this many times in a row has failed.
 const MAX_FRUITLESS_CALLS: u32 = 64;
@@ -35,7 +36,6 @@ pub fn open_all(sources: &[gguf::Shard], options: &Options) -> Result<(Vec<Shard
                 UncachedFile::buffered(path).context(opening)?
             }
         };
-        download::warn_of_holes(path);
         let metadata = file.metadata().context(opening)?;
         source.share_with(&metadata)?;
         let device = metadata.dev();
@@ -53,7 +53,12 @@ pub fn open_all(sources: &[gguf::Shard], options: &Options) -> Result<(Vec<Shard
 
 impl Shard {
     /// Moves the piece past what a read call returned, and says whether it is complete.
-    pub fn advance(&self, piece: &mut Piece, returned: io::Result<usize>) -> Result<bool> {
+    pub fn advance(
+        &self,
+        piece: &mut Piece,
+        arena: &Arena,
+        returned: io::Result<usize>,
+    ) -> Result<bool> {
         use io::ErrorKind::{Interrupted, WouldBlock};
         let bytes = match returned {
             Ok(bytes) => bytes,
@@ -61,7 +66,12 @@ impl Shard {
             Err(error) => return Err(self.failure(piece, error)),
         };
         self.file.forget(piece.file_offset, bytes);
-        self.source.check_unchanged()?;
+        let landed = bytes.min(piece.needed_bytes);
+        // SAFETY: `at` checked the range. The read has returned, and until the queue hears of that
+        // nothing else is read into the piece's place.
+        let landed =
+            unsafe { std::slice::from_raw_parts(arena.at(piece.arena_offset, landed), landed) };
+        self.source.check_read(piece.file_offset, landed)?;
         if bytes >= piece.needed_bytes {
             return Ok(true);
         }

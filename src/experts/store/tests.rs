@@ -34,7 +34,8 @@ impl Model {
         let options =
             Options { cache_bytes, io, faults: faults.parse().unwrap(), ..Options::default() };
         let usage = Arc::new(Usage::new(&self.catalog));
-        let shards = Vec::from_iter(self.paths.iter().flat_map(|path| Shard::without_header(path)));
+        let shards =
+            Vec::from_iter(self.paths.iter().flat_map(|path| Shard::holding(path, Vec::new())));
         Store::new(self.catalog.clone(), &shards, options, usage).unwrap()
     }
 

@@ -60,7 +60,8 @@ impl Builder {
             rng: Rng::new(seed),
         };
         m.metadata.set("general.architecture", architecture);
-        m.metadata.set("general.name", format!("{} (random weights)", shape.name).as_str());
+        m.metadata
+            .set("general.name", format!("{} {}", shape.name, crate::gguf::SYNTHETIC).as_str());
         m.count("block_count", layers);
         m.count("embedding_length", width);
         m.count("expert_count", experts);
