@@ -46,13 +46,13 @@ template <int WIDTH> DEVICE bool attend(const AttentionArgs& a, const Work& w) {
     Softmax<WIDTH, WARP_KEYS> softmax(a, w, 0);
     for (int first = start; first < w.keys.end; first += TILE_KEYS) {
         const bool more = first + TILE_KEYS < w.keys.end;
-        float scores[WARP_KEYS / 8][4] = {};
+        float scores[1][WARP_KEYS / 8][4] = {};
         wait_for_copies<1>();
         __syncwarp();
 #pragma unroll
         for (int at = 0; at < 2 * WIDTH; at += 32) {
-            uint32_t left[4];
-            load_tiles(left, queries + lane % 16 * STRIDE + lane / 16 * 16 + at);
+            uint32_t left[1][4];
+            load_tiles(left[0], queries + lane % 16 * STRIDE + lane / 16 * 16 + at);
             score_step(scores, left, keys + at, STRIDE);
         }
         __syncwarp();
@@ -74,7 +74,7 @@ template <int WIDTH> DEVICE bool attend(const AttentionArgs& a, const Work& w) {
     for (int r = 0; r < 2; r++) {
         float2* own = reinterpret_cast<float2*>(keys) + (lane / 4 + 8 * r) * FLOATS / 2;
 #pragma unroll
-        for (int n = 0; n < WIDTH / 8; n++) own[4 * n + lane % 4] = make_float2(softmax.sums[n][2 * r], softmax.sums[n][2 * r + 1]);
+        for (int n = 0; n < WIDTH / 8; n++) own[4 * n + lane % 4] = softmax.sum_of(r, n);
         own[WIDTH / 2] = make_float2(softmax.top[r], lanes_sum(softmax.weight[r], 4));
     }
     __syncthreads();

@@ -1,4 +1,4 @@
-// Attention on tensor cores. A warp has 16 queries. Those of a block share one key head, so each
+// Attention on tensor cores. The queries of a block share one key head, so each
 // cached row is read once for its whole group, in decode as in prefill.
 
 #include "attention.cuh"
@@ -24,9 +24,10 @@ DEVICE void stage_tile(const AttentionArgs& a, const Work& w, uint8_t* tile, int
 }
 
 // SLICE is how many value channels a block sums, and KEYS how many positions it takes at a time.
-template <int SLICE, int KEYS> DEVICE void attend(const AttentionArgs& a, const Work& w) {
+// A warp has M tiles of 16 queries. With two, shared memory no longer holds the tensor cores back.
+template <int SLICE, int KEYS, int M> DEVICE void attend(const AttentionArgs& a, const Work& w) {
     constexpr int VALUE_STRIDE = 2 * SLICE + TILE_ROW_PADDING;
-    const int lane = threadIdx.x % WARP, first_query = threadIdx.x / WARP * 16;
+    const int lane = threadIdx.x % WARP, first_query = threadIdx.x / WARP * 16 * M;
     const int key_stride = 2 * a.key_width + TILE_ROW_PADDING;
     uint8_t* const values = shared_memory();
     uint8_t* const keys = values + KEYS * VALUE_STRIDE;
@@ -37,7 +38,7 @@ template <int SLICE, int KEYS> DEVICE void attend(const AttentionArgs& a, const 
     // Keys and values take turns: each loads while the other is in use.
     stage_tile<KEYS>(a, w, keys, key_stride, a.keys, w.keys.first, key_start, a.key_width);
     stage_tile<KEYS>(a, w, values, VALUE_STRIDE, a.values, w.keys.first, value_start, SLICE);
-    for (int i = threadIdx.x / 8; i < ceil_div(w.queries, 16) * 16; i += 16) {
+    for (int i = threadIdx.x / 8; i < ceil_div(w.queries, 16 * M) * 16 * M; i += 16) {
         const uint8_t* q = reinterpret_cast<const uint8_t*>(query_values(a, w.query(i)));
 #pragma unroll 2
         for (int c = threadIdx.x % 8 * 8; c < a.key_width; c += 64) {
@@ -46,18 +47,19 @@ template <int SLICE, int KEYS> DEVICE void attend(const AttentionArgs& a, const 
     }
 
     const bool active = first_query < w.queries;
-    Softmax<SLICE, KEYS> softmax(a, w, first_query);
+    Softmax<SLICE, KEYS, M> softmax(a, w, first_query);
     for (int first = w.keys.first; first < w.keys.end; first += KEYS) {
         const bool more = first + KEYS < w.keys.end;
-        float scores[KEYS / 8][4] = {};
+        float scores[M][KEYS / 8][4] = {};
         wait_for_copies<1>();
         __syncthreads();
         if (active) {
             const uint8_t* q = queries + (first_query + lane % 16) * key_stride + lane / 16 * 16;
 #pragma unroll 4
             for (int at = 0; at < 2 * a.key_width; at += 32) {
-                uint32_t left[4];
-                load_tiles(left, q + at);
+                uint32_t left[M][4];
+#pragma unroll
+                for (int m = 0; m < M; m++) load_tiles(left[m], q + 16 * m * key_stride + at);
                 score_step(scores, left, keys + at, key_stride);
             }
         }
@@ -79,11 +81,19 @@ template <int SLICE, int KEYS> DEVICE void attend(const AttentionArgs& a, const 
 }
 
 template <int SLICE, int KEYS> DEVICE void flash_attention(const AttentionArgs& a) {
-    if (begin(a.control)) each_split(a, [&](const Work& w) { return attend<SLICE, KEYS>(a, w), true; });
+    if (begin(a.control)) each_split(a, [&](const Work& w) { return attend<SLICE, KEYS, 1>(a, w), true; });
 }
 
 KERNEL(flash_attention_64, AttentionArgs, 128, 3) { flash_attention<64, 64>(a); }
 KERNEL(flash_attention_128, AttentionArgs, 128, 3) { flash_attention<128, 64>(a); }
 KERNEL(flash_attention_256, AttentionArgs, 128, 2) { flash_attention<256, 32>(a); }
+
+// For long prefill spans, whose keys are never split.
+template <int SLICE> DEVICE void wide_attention(const AttentionArgs& a) {
+    if (begin(a.control)) attend<SLICE, 64, 2>(a, find_work(a, 0));
+}
+
+KERNEL(wide_attention_64, AttentionArgs, 128, 2) { wide_attention<64>(a); }
+KERNEL(wide_attention_128, AttentionArgs, 128, 2) { wide_attention<128>(a); }
 
 #endif

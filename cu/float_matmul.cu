@@ -68,54 +68,56 @@ template <class F, int MAX_INPUTS> DEVICE void float_matvec(const MatmulArgs& a)
     }
 }
 
-// Bulk products in f32, for routers and for cards without tensor cores.
-template <class F> DEVICE void float_gemm(const MatmulArgs& a) {
-    constexpr int STEP = 32, STRIDE = STEP + 4, LOADERS = 256 / STEP;
-    __shared__ __align__(16) float weights[PLAIN_TILE_ROWS][STRIDE];
-    __shared__ __align__(16) float x[TILE_INPUTS][STRIDE];
-    __shared__ int sources[TILE_INPUTS];
+// Prefill products in f32, for routers and for cards without tensor cores. The 256 threads form a
+// square, and each has ROWS weight rows by INPUTS inputs. Any tile sums its columns in rising order.
+template <class F, int ROWS, int INPUTS, int STEP> DEVICE void float_gemm(const MatmulArgs& a) {
+    constexpr int SIDE = 16, TILE_ROWS = SIDE * ROWS, TILE = SIDE * INPUTS, STRIDE = STEP + 4, LOADERS = 256 / STEP;
+    __shared__ __align__(16) float weights[TILE_ROWS][STRIDE];
+    __shared__ __align__(16) float x[TILE][STRIDE];
+    __shared__ int sources[TILE];
     if (!begin(a.control)) return;
     const Inputs inputs = block_inputs(a);
-    const Tile tile = find_tile(a, blockIdx.x, PLAIN_TILE_ROWS);
+    if (inputs.count == 0) return;
+    const Tile tile = find_tile(a, blockIdx.x, TILE_ROWS);
     const int own_col = threadIdx.x % STEP, own_row = threadIdx.x / STEP;
-    if (threadIdx.x < TILE_INPUTS) sources[threadIdx.x] = inputs.source(min(int(threadIdx.x), inputs.count - 1));
+    if (threadIdx.x < TILE) sources[threadIdx.x] = inputs.source(min(int(threadIdx.x), inputs.count - 1));
     __syncthreads();
 
     // The next step waits in registers while this one is summed.
-    float next_weights[PLAIN_TILE_ROWS / LOADERS], next_x[TILE_INPUTS / LOADERS];
+    float next_weights[TILE_ROWS / LOADERS], next_x[TILE / LOADERS];
     const auto fetch = [&](int c) {
 #pragma unroll
-        for (int r = 0; r < PLAIN_TILE_ROWS / LOADERS; r++) {
+        for (int r = 0; r < TILE_ROWS / LOADERS; r++) {
             const uint8_t* row = tile.row(own_row + LOADERS * r, size_t(a.cols) * F::BYTES);
             next_weights[r] = c < a.cols ? F::one(row, c) : 0.0f;
         }
 #pragma unroll
-        for (int i = 0; i < TILE_INPUTS / LOADERS; i++) {
+        for (int i = 0; i < TILE / LOADERS; i++) {
             const size_t start = size_t(sources[own_row + LOADERS * i]) * a.x.width + tile.first_col;
             next_x[i] = c < a.cols ? a.x.floats[start + c] : 0.0f;
         }
     };
 
-    float sums[8][4] = {};
+    float sums[INPUTS][ROWS] = {};
     fetch(own_col);
     for (int first = 0; first < a.cols; first += STEP) {
         __syncthreads();
 #pragma unroll
-        for (int r = 0; r < PLAIN_TILE_ROWS / LOADERS; r++) weights[own_row + LOADERS * r][own_col] = next_weights[r];
+        for (int r = 0; r < TILE_ROWS / LOADERS; r++) weights[own_row + LOADERS * r][own_col] = next_weights[r];
 #pragma unroll
-        for (int i = 0; i < TILE_INPUTS / LOADERS; i++) x[own_row + LOADERS * i][own_col] = next_x[i];
+        for (int i = 0; i < TILE / LOADERS; i++) x[own_row + LOADERS * i][own_col] = next_x[i];
         __syncthreads();
         fetch(first + STEP + own_col);
-#pragma unroll 2
+#pragma unroll(INPUTS > 1 ? 2 : 8)
         for (int c = 0; c < STEP; c += 4) {
-            float4 w[4];
+            float4 w[ROWS];
 #pragma unroll
-            for (int r = 0; r < 4; r++) w[r] = load4(&weights[threadIdx.x % 16 + 16 * r][c]);
+            for (int r = 0; r < ROWS; r++) w[r] = load4(&weights[threadIdx.x % SIDE + SIDE * r][c]);
 #pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const float4 v = load4(&x[threadIdx.x / 16 + 16 * i][c]);
+            for (int i = 0; i < INPUTS; i++) {
+                const float4 v = load4(&x[threadIdx.x / SIDE + SIDE * i][c]);
 #pragma unroll
-                for (int r = 0; r < 4; r++) {
+                for (int r = 0; r < ROWS; r++) {
                     sums[i][r] = fmaf(w[r].w, v.w, fmaf(w[r].z, v.z, fmaf(w[r].y, v.y, fmaf(w[r].x, v.x, sums[i][r]))));
                 }
             }
@@ -129,11 +131,16 @@ template <class F> DEVICE void float_gemm(const MatmulArgs& a) {
     KERNEL(matvec_rows_##name, MatmulArgs, MATVEC_WARPS * WARP, 4) {                                 \
         float_matvec<format_##name, DECODE_TILE_INPUTS>(a);                                             \
     }                                                                                                \
-    KERNEL(plain_gemm_##name, MatmulArgs, 256, 1) { float_gemm<format_##name>(a); }
+    KERNEL(plain_gemm_##name, MatmulArgs, 256, 1) {                                                  \
+        float_gemm<format_##name, PLAIN_TILE_ROWS / 16, TILE_INPUTS / 16, 32>(a);                    \
+    }
 
 FLOAT_KERNELS(f32)
 FLOAT_KERNELS(f16)
 FLOAT_KERNELS(bf16)
+
+// A router has too few rows to fill the card with large tiles.
+KERNEL(small_gemm_f32, MatmulArgs, 256, 2) { float_gemm<format_f32, SMALL_TILE_ROWS / 16, SMALL_TILE_INPUTS / 16, 128>(a); }
 
 #if HAS_TENSOR_CORES
 template <class F> struct Halves {

@@ -31,14 +31,14 @@ template <int WIDTH> DEVICE void attend(const AttentionArgs& a, const Work& w) {
     stage(w.keys.first);
 
     Softmax<SLICE, KEYS> softmax(a, w, warp / QUARTERS * 16);
-    uint32_t queries[STEPS][4];
+    uint32_t queries[STEPS][1][4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const float* q = query_values(a, w.query(softmax.first_query + i % 2 * 8)) + first_channel;
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const float2 pair = reinterpret_cast<const float2*>(q)[8 * step + i / 2 * 4 + lane % 4];
-            queries[step][i] = pack_halves(saturate_half(pair.x), saturate_half(pair.y));
+            queries[step][0][i] = pack_halves(saturate_half(pair.x), saturate_half(pair.y));
         }
     }
 
@@ -46,14 +46,14 @@ template <int WIDTH> DEVICE void attend(const AttentionArgs& a, const Work& w) {
         wait_for_copies<0>();
         __syncthreads();
         if (first + KEYS < w.keys.end) stage(first + KEYS);
-        float scores[KEYS / 8][4] = {};
+        float scores[1][KEYS / 8][4] = {};
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             score_step(scores, queries[step], tile(first) + 2 * first_channel + 32 * step, STRIDE);
         }
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n++) {
-            store4(part(warp, n), make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]));
+            store4(part(warp, n), make_float4(scores[0][n][0], scores[0][n][1], scores[0][n][2], scores[0][n][3]));
         }
         __syncthreads();
         // In one order for all four warps, which must agree on every weight.
@@ -62,7 +62,7 @@ template <int WIDTH> DEVICE void attend(const AttentionArgs& a, const Work& w) {
             float4 sum = load4(part(warp - quarter, n));
 #pragma unroll
             for (int other = 1; other < QUARTERS; other++) sum = fma4(load4(part(warp - quarter + other, n)), splat(1.0f), sum);
-            scores[n][0] = sum.x, scores[n][1] = sum.y, scores[n][2] = sum.z, scores[n][3] = sum.w;
+            scores[0][n][0] = sum.x, scores[0][n][1] = sum.y, scores[0][n][2] = sum.z, scores[0][n][3] = sum.w;
         }
         softmax.weigh(scores, first, a.scale * LOG2_E);
         softmax.add_values(scores, tile(first) + 2 * quarter * SLICE, STRIDE);

@@ -104,13 +104,13 @@ template <class F> DEVICE int groups_bytes(int groups) {
 }
 
 // The sums of a tile without tensor cores, whose threads form a 16 x 16 square.
-DEVICE void store_plain_tile(const Tile& tile, const Inputs& inputs, const float (&sums)[8][4]) {
+template <int INPUTS, int ROWS> DEVICE void store_plain_tile(const Tile& tile, const Inputs& inputs, const float (&sums)[INPUTS][ROWS]) {
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < INPUTS; i++) {
         const int input = threadIdx.x / 16 + 16 * i;
         if (input >= inputs.count) break;
         const size_t target = inputs.target(input);
 #pragma unroll
-        for (int r = 0; r < 4; r++) tile.store(threadIdx.x % 16 + 16 * r, target, sums[i][r]);
+        for (int r = 0; r < ROWS; r++) tile.store(threadIdx.x % 16 + 16 * r, target, sums[i][r]);
     }
 }

@@ -172,6 +172,7 @@ template <class F> DEVICE void plain_gemm(const MatmulArgs& a) {
     const uint8_t* table = share_table<F>();
     if (!begin(a.control)) return;
     const Inputs inputs = block_inputs(a);
+    if (inputs.count == 0) return;
     const Tile tile = find_tile(a, blockIdx.x, PLAIN_TILE_ROWS);
     const int groups = a.cols / 32, own_group = threadIdx.x % STEP, own_row = threadIdx.x / STEP;
     const int across = threadIdx.x % SIDE, down = threadIdx.x / SIDE;

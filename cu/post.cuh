@@ -1,4 +1,4 @@
-// What one block does with a decode step's picks: it makes jobs of them, and tells the host.
+// What one block does with a step's picks: it makes jobs of them, and tells the host.
 #pragma once
 
 #include "mailbox.cuh"
@@ -21,26 +21,28 @@ template <int PAIRS, int EXPERTS> struct Grouping {
 
     // A counting sort, which gives an expert a job for each tile of its pairs.
     DEVICE void make_jobs(const RouteArgs& a, int pairs) {
+        const int shift = __ffs(a.job_pairs) - 1;
+        const auto jobs_for = [&](int count) { return (count + a.job_pairs - 1) >> shift; };
         // Asked for now, so that it arrives while the pairs are counted.
         const uint64_t first_slot = threadIdx.x < pairs ? a.directory[chosen[threadIdx.x]] : 0;
         for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) ranks[pair] = atomicAdd(&counts[chosen[pair]], 1);
         __syncthreads();
         for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
             const int count = counts[chosen[pair]];
-            if (ranks[pair] == 0) starts[chosen[pair]] = atomicAdd(&end, ceil_div(count, DECODE_TILE_INPUTS) << 16 | count);
+            if (ranks[pair] == 0) starts[chosen[pair]] = atomicAdd(&end, jobs_for(count) << 16 | count);
         }
         __syncthreads();
         for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
             const int expert = chosen[pair], rank = ranks[pair], count = counts[expert];
             const int first_job = starts[expert] >> 16, entry = (starts[expert] & 0xffff) + rank;
             a.pairs[entry] = pair;
-            if (rank % DECODE_TILE_INPUTS != 0) continue;
+            if ((rank & (a.job_pairs - 1)) != 0) continue;
             const uint64_t slot = pair == threadIdx.x ? first_slot : a.directory[expert];
-            Job job{{}, entry, min(count - rank, int(DECODE_TILE_INPUTS))};
+            Job job{{}, entry, min(count - rank, a.job_pairs)};
             point_at_slot(job, a.layout, expert, reinterpret_cast<const uint8_t*>(slot));
-            a.jobs[first_job + rank / DECODE_TILE_INPUTS] = job;
+            a.jobs[first_job + (rank >> shift)] = job;
             if (slot || rank > 0) continue;
-            a.relay->jobs[expert] = {first_job, ceil_div(count, DECODE_TILE_INPUTS)};
+            a.relay->jobs[expert] = {first_job, jobs_for(count)};
             atomicAdd(&misses, 1);
         }
         // The gated unit runs on the entries of idle rows too.

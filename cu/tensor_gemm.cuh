@@ -22,6 +22,7 @@ template <class W> DEVICE void tensor_gemm(const MatmulArgs& a) {
     constexpr int STAGE_GROUPS = W::BLOCK_WEIGHTS > HALVES_STEP ? 8 : 4;
     if (!begin(a.control)) return;
     const Inputs inputs = block_inputs(a);
+    if (inputs.count == 0) return;
     const Tile tile = find_tile(a, blockIdx.x, TENSOR_TILE_ROWS);
     const int lane = threadIdx.x % WARP, quad = lane % 4, line = lane / 4;
     const int first_row = threadIdx.x / WARP * 32 + line;  // This thread has every eighth of 32.

@@ -4,7 +4,7 @@
 
 enum { MAX_TOP_K = 32, MAX_EXPERTS = 1024, MAX_GROUPS = 32 };
 // The most pairs that the card groups by itself, and the most rows that one block picks for.
-enum { MAX_PAIRS = 4096, ROUTER_ROWS = 16 };
+enum { MAX_PAIRS = 8192, ROUTER_ROWS = 16 };
 enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_SQRT_SOFTPLUS };
 
 // How the host answers one miss.
@@ -85,9 +85,10 @@ typedef struct {
     int groups;  // 0 for none.
     int used_groups;
 
-    // For a decode graph. If one block has all rows it goes on to this, and else `post_picks` does.
+    // Where the host does not drive the step. If one block has all rows it goes on to this, and else `post_picks` does.
     PTR(const Header) header;
     PTR(Job) jobs;
+    int job_pairs;  // The most that a job has: a power of two.
     int job_count;  // Those that are left over get no pairs.
     PTR(int) pairs;
     PTR(const unsigned long long) directory;  // This bank's slot addresses, 0 for a miss.

@@ -12,6 +12,8 @@ enum {
     TILE_INPUTS = 128,
     TENSOR_TILE_ROWS = 128,
     PLAIN_TILE_ROWS = 64,
+    SMALL_TILE_ROWS = 32,
+    SMALL_TILE_INPUTS = 16,
 };
 
 // One matrix of a launch: `out = add + factor * (scale * W x + bias)`.

@@ -77,6 +77,10 @@ impl Card {
         })
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.layouts.iter().map(|layout| &layout.path)
+    }
+
     pub fn scratch(&self, phase: Phase) -> &Scratch {
         &self.layouts[phase as usize]
     }

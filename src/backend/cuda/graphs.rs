@@ -1,4 +1,5 @@
-//! Decode as one graph a step. Routers find their experts themselves, and ask the host for misses.
+//! Steps in which routers find their experts themselves: decode, as one graph that asks the host for
+//! its misses, and a short prefill where nothing can be missing.
 
 use std::collections::HashMap;
 use std::mem::offset_of;
@@ -6,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::args::{HALT_DECLINED, Halt, Job, MAX_PAIRS, Relay};
-use super::encode::{ChannelKind, MissChannel, log_entries};
+use super::encode::{ChannelKind, MissChannel, log_entries, max_entries};
 use super::segments::Segment;
 use super::tiers::{Lane, Mailboxes, Responder, Tiers};
 use super::{Machine, Options, StepSize};
@@ -14,7 +15,7 @@ use crate::backend::Phase;
 use crate::error::Result;
 use crate::experts::{Catalog, PicksByExpert, Tier, Usage};
 use crate::gguf::Gguf;
-use crate::plan::{Plan, StateShape};
+use crate::plan::{Bank, Op};
 use crate::sys::cuda::{Address, DeviceBuf, Event, Graph, HostBuf};
 
 /// How often a sleeping step looks whether the GPU has stopped without the responder's knowing.
@@ -23,15 +24,24 @@ const WATCH: Duration = Duration::from_millis(20);
 /// More rows than this miss most of a layer's experts, which the host then streams past them.
 const MAILBOX_ROWS: usize = 64;
 
-/// The most rows of a step that runs as a graph.
-pub fn most_rows(plan: &Plan, shape: &StateShape, resident: bool) -> usize {
-    let top_k = plan.banks.iter().map(|bank| bank.top_k).max().unwrap_or(1);
-    let most = shape.decode_rows.min(MAX_PAIRS as usize / top_k);
-    if resident { most } else { most.min(MAILBOX_ROWS) }
+/// By phase, the most rows whose picks the card groups.
+fn most_rows(machine: &Machine, resident: bool) -> [usize; 2] {
+    let mut most = [0; 2];
+    for path in machine.main().paths() {
+        let rows = |bank: &Bank| max_entries(bank, path).min(MAX_PAIRS as usize) / bank.top_k;
+        let grouped = machine.plan.banks.iter().map(rows).min().unwrap_or(path.max_rows());
+        most[path.phase as usize] = match path.phase {
+            _ if resident => grouped,
+            Phase::Decode => grouped.min(MAILBOX_ROWS),
+            Phase::Prefill => 0,
+        };
+    }
+    most
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct GraphKey {
+    pub phase: Phase,
     /// Idle ones included.
     pub rows: usize,
     /// The first so many go through the head.
@@ -40,7 +50,7 @@ pub struct GraphKey {
 
 pub struct Graphs {
     graphs: HashMap<GraphKey, Vec<Segment<Graph>>>,
-    most_rows: usize,
+    most_rows: [usize; 2],
     channel: MissChannel,
     memory: ChannelMemory,
     directory: DeviceBuf,
@@ -78,17 +88,18 @@ impl Graphs {
         options: &Options,
     ) -> Result<Self> {
         let (context, catalog) = (&machine.main().gpu.context, Catalog::new(&machine.plan.banks));
-        let most_rows = most_rows(&machine.plan, &options.shape, arena.is_none());
+        let most_rows = most_rows(machine, arena.is_none());
+        let rows = most_rows[0].max(most_rows[1]);
         let (memory, kind) = match arena {
-            Some(arena) => MailboxMemory::start(machine, gguf, tiers, arena, most_rows, options)?,
+            Some(arena) => MailboxMemory::start(machine, gguf, tiers, arena, rows, options)?,
             None => {
-                let bytes = 2 * log_entries(&machine.plan, machine.plan.banks.len(), most_rows);
+                let bytes = 2 * log_entries(&machine.plan, machine.plan.banks.len(), rows);
                 let bytes = bytes.next_multiple_of(16);
                 let (device, host) =
                     (DeviceBuf::new(context, bytes)?, HostBuf::new(context, bytes)?);
                 machine.main().gpu.stream.zero(&device, 0..bytes)?;
                 let kind = ChannelKind::Log { device: device.address(), host: host.address() };
-                let picks = PicksByExpert::new(&machine.plan.banks, most_rows);
+                let picks = PicksByExpert::new(&machine.plan.banks, rows);
                 (ChannelMemory::Log { _device: device, host, picks }, kind)
             }
         };
@@ -112,17 +123,18 @@ impl Graphs {
         })
     }
 
-    /// The size of the graph that serves a step, if one does. A graph takes time and memory to
-    /// make, so there are only a few sizes.
+    /// The rows that a step is padded to, if it can run here. A graph takes time and memory to make,
+    /// so there are only a few sizes.
     pub fn rows_for(&self, StepSize { phase, rows }: StepSize) -> Option<usize> {
         let grain = match rows {
+            _ if phase == Phase::Prefill => 1,
             ..=8 => 1,
             9..=32 => 4,
             33..=128 => 16,
             _ => 64,
         };
-        let fits = phase == Phase::Decode && rows <= self.most_rows;
-        fits.then(|| rows.next_multiple_of(grain).min(self.most_rows))
+        let most = self.most_rows[phase as usize];
+        (rows <= most).then(|| rows.next_multiple_of(grain).min(most))
     }
 
     /// Runs a step to its end, or to the layer that the host declines.
@@ -140,12 +152,17 @@ impl Graphs {
         }
         let channel = &self.channel;
         let from = |machine: &mut Machine, first: usize| encode(machine, channel, first, key);
-        if machine.profile.is_none() && !self.graphs.contains_key(&key) {
+        // The launches of a prefill follow its spans, so they are never captured.
+        if key.phase == Phase::Decode
+            && machine.profile.is_none()
+            && !self.graphs.contains_key(&key)
+        {
             let segments = from(machine, 0)?;
             self.graphs.insert(key, machine.capture(segments)?);
         }
         let start = |machine: &mut Machine, first: usize| match self.graphs.get(&key) {
             Some(segments) if first == 0 => machine.replay(segments),
+            _ if key.phase == Phase::Prefill => queue_prefill(machine, channel, live_rows),
             _ => from(machine, first)
                 .and_then(|segments| machine.submit_segments(Phase::Decode, &segments)),
         };
@@ -164,7 +181,7 @@ impl Graphs {
                     for expert in picks.experts() {
                         let (id, rows) =
                             (channel.catalog.id(id, expert), picks.pairs(expert).len());
-                        tiers.store.count(id, Tier::Vram, rows, false);
+                        tiers.store.count(id, Tier::Vram, rows, key.phase == Phase::Prefill);
                     }
                 }
                 Ok(None)
@@ -178,6 +195,24 @@ impl Graphs {
             }
         }
     }
+}
+
+/// A layer at a time, so that the card works while the host encodes.
+fn queue_prefill(machine: &mut Machine, channel: &MissChannel, rows: usize) -> Result<()> {
+    let (size, plan) = (StepSize { phase: Phase::Prefill, rows }, Arc::clone(&machine.plan));
+    machine.queue(size, |encoder| encoder.begin_step())?;
+    let ends = (1..plan.head_start).filter(|&end| matches!(plan.ops[end - 1], Op::Experts(_)));
+    let mut first = 0;
+    for end in ends.chain([plan.head_start]) {
+        let segments = machine.encode_segments(
+            size,
+            Some(channel),
+            std::mem::replace(&mut first, end)..end,
+        )?;
+        machine.submit_segments(size.phase, &segments)?;
+    }
+    let launches = machine.encode_on(0, size, Some(channel), |encoder| encoder.send_log())?;
+    machine.submit(0, size.phase, &launches)
 }
 
 fn encode(

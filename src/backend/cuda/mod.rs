@@ -217,10 +217,11 @@ impl Cuda {
 
         let mut first = 0;
         if let Some((graphs, rows)) = self.graphs.as_mut().zip(graph_rows) {
-            let wants_logits = step.spans.iter().any(|span| span.wanted != Wanted::None);
+            let wants_logits = step.phase == Phase::Decode
+                && step.spans.iter().any(|span| span.wanted != Wanted::None);
             let head_rows =
                 if wants_logits { rows.min(head_rows(&machine.main().states.shape)) } else { 0 };
-            let key = GraphKey { rows, head_rows };
+            let key = GraphKey { phase: step.phase, rows, head_rows };
             match graphs.run(machine, &self.tiers, self.serial, key, size.rows)? {
                 Some(Declined { op }) => first = op,
                 None => {

@@ -67,6 +67,21 @@ impl Tiling {
         tiling
     }
 
+    /// The same sums with twice the queries to a block, if so many rows still fill the card.
+    fn widened(&self, op: &Attention, path: &Path, rows: usize) -> Option<Self> {
+        let name = match self.kernel.1 {
+            "flash_attention_64" => "wide_attention_64",
+            "flash_attention_128" => "wide_attention_128",
+            _ => return None,
+        };
+        let (kernel, queries) = (Kernel("flash_attention", name, None), 2 * self.queries);
+        let shared_bytes = self.shared_bytes + self.queries * row_bytes(op.q.width / op.spec.heads);
+        let fills = rows * op.spec.heads * self.slices / queries >= 2 * path.traits.multiprocessors;
+        let fits =
+            self.per_row == 0 && self.queries == 64 && shared_bytes <= path.traits.shared_bytes();
+        (fills && fits).then_some(Self { kernel, queries, shared_bytes, ..*self })
+    }
+
     /// [`Self::per_row`] for tiles of so many queries. Rows can share one only if they share keys.
     fn per_row(op: &Attention, path: &Path, queries: usize) -> usize {
         let group = op.spec.heads / op.spec.kv_heads;
@@ -183,6 +198,8 @@ impl Encoder<'_> {
 
     fn attention_pass(&mut self, index: usize, op: &Attention, tiling: &Tiling) -> Result<()> {
         let (spec, prefill) = (op.spec, self.path().is_prefill());
+        let widened = tiling.widened(op, self.path(), self.rows);
+        let tiling = widened.as_ref().unwrap_or(tiling);
         let [partial_sums, partial_weights] =
             if prefill { [0, 0] } else { self.scratch.temporaries(index) };
         let argument = AttentionArgs {

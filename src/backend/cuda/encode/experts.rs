@@ -19,7 +19,7 @@ const PATIENCE_NS: u32 = 250_000_000;
 /// The kernel that takes in the outputs of experts which were computed elsewhere.
 pub const COLLECT_LANE: &str = "collect_lane";
 
-/// The addresses through which decode finds its experts without the host's driving it.
+/// The addresses through which a step finds its experts without the host's driving it.
 pub struct MissChannel {
     pub catalog: Catalog,
     pub jobs: Address,
@@ -158,7 +158,7 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    /// The jobs that a decode graph's router makes.
+    /// The jobs that a router makes.
     fn posted_jobs(&self, channel: &MissChannel, bank: &Bank) -> JobList {
         let entries = self.rows * bank.top_k;
         let count = most_jobs(bank, entries, self.path().tile_inputs());
@@ -166,7 +166,8 @@ impl Encoder<'_> {
     }
 
     fn post(&self, channel: &MissChannel, op: &Route, argument: &mut RouteArgs) {
-        argument.header = self.inputs.header();
+        (argument.header, argument.job_pairs) =
+            (self.inputs.header(), self.path().tile_inputs() as i32);
         if op.x.is_some() {
             let JobList { jobs, count, pairs, .. } =
                 self.posted_jobs(channel, self.plan.bank(op.bank));

@@ -65,12 +65,8 @@ impl Encoder<'_> {
             };
             let parts: Vec<Part> = products.iter().map(part).collect();
             let (format, cols) = (tensor(&products[0]).format, tensor(&products[0]).cols);
-            // A small float matrix, as a router's is, has too few rows to fill the card.
-            let small = parts.iter().map(|part| part.rows).sum::<i32>() <= MAX_EXPERTS as i32;
-            let tile_inputs = match prefill || format.is_quantized() || !small {
-                true => self.path().tile_inputs(),
-                false => FEW_INPUTS as usize,
-            };
+            let tile_inputs =
+                self.tile_inputs(format, cols, parts.iter().map(|part| part.rows as usize).sum());
             let (x, cols, tiles) = (self.input(op.x), cols as i32, self.rows.div_ceil(tile_inputs));
             let argument =
                 MatmulArgs { x, cols, tile_inputs: tile_inputs as i32, ..MatmulArgs::default() };
@@ -79,6 +75,32 @@ impl Encoder<'_> {
             self.label(name, products.iter().map(|product| tensor(product).bytes()).sum());
         }
         Ok(())
+    }
+
+    /// The inputs that a block of a dense product takes: fewer where it would leave the card idle.
+    fn tile_inputs(&self, format: Format, cols: usize, rows: usize) -> usize {
+        let (path, most) = (self.path(), self.path().tile_inputs());
+        let fills = |tile_rows: u32, inputs: usize| {
+            rows.div_ceil(tile_rows as usize) * self.rows.div_ceil(inputs)
+                >= path.traits.multiprocessors
+        };
+        match path.form(format, cols) {
+            Form::Halves => [most, most / 2]
+                .into_iter()
+                .find(|&inputs| fills(TENSOR_TILE_ROWS, inputs))
+                .unwrap_or(most / 4),
+            Form::Floats if !path.is_prefill() && rows <= MAX_EXPERTS as usize => {
+                FEW_INPUTS as usize
+            }
+            Form::Floats
+                if path.is_prefill()
+                    && format == Format::F32
+                    && !fills(PLAIN_TILE_ROWS / 2, most) =>
+            {
+                SMALL_TILE_INPUTS as usize
+            }
+            _ => most,
+        }
     }
 
     /// Launches `parts` on the input and the jobs that `argument` names. `tiles` counts the jobs or,
@@ -96,6 +118,14 @@ impl Encoder<'_> {
         let rows = parts.iter().map(|part| part.rows as usize).sum();
         let tiling = match self.path().form(format, argument.cols as usize) {
             Form::Halves => tensor_tiling(format, &mut argument),
+            _ if self.path().is_prefill() && argument.tile_inputs == SMALL_TILE_INPUTS as i32 => {
+                Tiling {
+                    name: "small_gemm",
+                    rows: SMALL_TILE_ROWS as usize,
+                    threads: 256,
+                    shared_bytes: 0,
+                }
+            }
             _ if self.path().is_prefill() => Tiling {
                 name: "plain_gemm",
                 rows: PLAIN_TILE_ROWS as usize,

@@ -137,7 +137,9 @@ impl Encoder<'_> {
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
                 Op::Experts(op) => {
-                    let norm = take_norm(plan, &mut ops, &[op.out]);
+                    // In prefill, the norm's output may take the place of the experts' outputs.
+                    let joins = !self.path().is_prefill();
+                    let norm = joins.then(|| take_norm(plan, &mut ops, &[op.out])).flatten();
                     self.posted_experts(index, op, norm)?;
                 }
             }
