@@ -1,6 +1,6 @@
 // The products of one quantized format. This file is compiled once for each, with FORMAT its name.
 
-#include "matvec.cuh"
+#include "matvec_mma.cuh"
 #include "tensor_gemm.cuh"
 
 using Format = PASTE(format_, FORMAT);
@@ -18,6 +18,8 @@ KERNEL(PASTE(plain_gemm_, FORMAT), MatmulArgs, 256, 1) { plain_gemm<Format>(a); 
 #endif
 
 #if HAS_TENSOR_CORES
+KERNEL(PASTE(matvec_mma_, FORMAT), MatmulArgs, 256, 2) { matvec_mma<Format>(a); }
+
 namespace {
 
 struct Unpacked {

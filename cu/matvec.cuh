@@ -2,7 +2,8 @@
 //
 // Blocks are barely aligned, so each warp first copies its weight rows to shared memory in wide
 // loads. That needs no input, and so overlaps the kernel before. A row is summed in `lanes` strands,
-// each of every `lanes`-th group in ascending order, whatever the number of inputs.
+// each of every `lanes`-th group in ascending order, whatever the number of inputs. Each eight
+// strands are added as by `lanes_sum`, and then neighbouring eights.
 #pragma once
 
 #include "formats/formats.cuh"
@@ -144,10 +145,11 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
 #pragma unroll
         for (int i = 0; i < MAX_INPUTS; i++) {
             if (i > 0 && i >= inputs.count) break;
-            // The order of `lanes_sum`.
 #pragma unroll
-            for (int step = WARP / 2; step > 0; step /= 2) {
-                if (step >= warp_rows) sums[i] += shuffle_xor(sums[i], step);
+            for (int step = 4; step > 0; step /= 2) sums[i] += shuffle_xor(sums[i], step * warp_rows);
+#pragma unroll
+            for (int step = 8; step < WARP; step *= 2) {
+                if (step < a.lanes) sums[i] += shuffle_xor(sums[i], step * warp_rows);
             }
             if (strand == i % STORERS) products[i / STORERS] = sums[i];
         }

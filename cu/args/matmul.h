@@ -8,6 +8,13 @@ enum {
     MATVEC_WARPS = 4,
     SHARING_WARPS = 8,  // A block's, where several inputs make its activations worth sharing more widely.
     WINDOW_GAP = 64,  // Bytes that put the two halves of a group of activations on different banks.
+    // Decode on tensor cores: a tile's weight rows, and the chunks of 256 columns in shared memory.
+    MMA_TILE_ROWS = 64,
+    MMA_STAGES = 3,
+    // Of a chunk: one input's codes, and one group's scales. Both are padded to spread the banks.
+    MMA_CODE_BYTES = 256 + 16,
+    MMA_SCALE_BYTES = 8 * DECODE_TILE_INPUTS + 16,
+    MMA_INPUT_BYTES = DECODE_TILE_INPUTS * MMA_CODE_BYTES + 8 * MMA_SCALE_BYTES,
     // A tile of a bulk product: this many input rows by one of these counts of weight rows.
     TILE_INPUTS = 128,
     TENSOR_TILE_ROWS = 128,

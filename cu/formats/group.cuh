@@ -110,8 +110,19 @@ template <int WEIGHTS, int BYTES, bool HALVES_DIFFER = false, bool HAS_MINS = fa
 
 constexpr bool WHOLE = false, HALVED = true, WITH_MINS = true;
 
-// A group's product with 32 activation codes, whose halves sum to `s0` and `s1`. The order of the
-// float operations is that of `src/formats/scalar.rs`, so that the CPU gives the same bits.
+// A group's product with 32 activation codes, given the integer products of its halves (unless
+// `SPLIT`, their sum as `high`) and the sums of the codes' halves. The order of the float operations
+// is that of `src/formats/scalar.rs`, so that the CPU gives the same bits.
+template <class F> DEVICE float scale_dot(const Group& w, float low, float high, int s0, int s1) {
+    if constexpr (F::SPLIT) {
+        const float dot = fmaf(w.scale[1], high, w.scale[0] * low);
+        return F::MINS ? fmaf(-w.min[1], float(s1), fmaf(-w.min[0], float(s0), dot)) : dot;
+    } else {
+        const float dot = w.scale[0] * high;
+        return F::MINS ? fmaf(-w.min[0], float(s0 + s1), dot) : dot;
+    }
+}
+
 template <class F> DEVICE float group_dot(const Group& w, const int x[8], int s0, int s1) {
     int low = 0;
 #pragma unroll
@@ -119,12 +130,5 @@ template <class F> DEVICE float group_dot(const Group& w, const int x[8], int s0
     int high = F::SPLIT ? 0 : low;
 #pragma unroll
     for (int i = 4; i < 8; i++) high = dp4a(w.codes[i], x[i], high);
-
-    if constexpr (F::SPLIT) {
-        const float dot = fmaf(w.scale[1], float(high), w.scale[0] * float(low));
-        return F::MINS ? fmaf(-w.min[1], float(s1), fmaf(-w.min[0], float(s0), dot)) : dot;
-    } else {
-        const float dot = w.scale[0] * float(high);
-        return F::MINS ? fmaf(-w.min[0], float(s0 + s1), dot) : dot;
-    }
+    return scale_dot<F>(w, low, high, s0, s1);
 }

@@ -40,6 +40,7 @@ uint32_t votes(bool vote, Site site = {});
 void load_tiles(uint32_t (&tiles)[4], const void* shared, Site site = {});
 void load_tiles_transposed(uint32_t (&tiles)[4], const void* shared, Site site = {});
 void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site = {});
+void mma(int (&sums)[4], const int (&a)[4], int b0, int b1, Site site = {});
 
 void copy_async(void* shared, const void* global, Site site = {});
 void commit_copies();

@@ -109,6 +109,29 @@ void mma_all(Operands& operands) {
     }
 }
 
+struct IntegerMma {
+    int* sums;
+    int8_t a[4][4], b[2][4];
+};
+
+// The same layout, with four bytes in the place of two halves.
+void integer_mma_all(Operands& operands) {
+    int8_t a[16][32], b[8][32];
+    for (int i = 0; i < LANES; i++) {
+        const IntegerMma& own = of_lane<IntegerMma>(operands, i);
+        for (int tile = 0; tile < 4; tile++)
+            memcpy(&a[i / 4 + tile % 2 * 8][i % 4 * 4 + tile / 2 * 16], own.a[tile], 4);
+        for (int tile = 0; tile < 2; tile++) memcpy(&b[i / 4][i % 4 * 4 + tile * 16], own.b[tile], 4);
+    }
+    for (int row = 0; row < 16; row++) {
+        for (int column = 0; column < 8; column++) {
+            int sum = 0;
+            for (int k = 0; k < 32; k++) sum += a[row][k] * b[column][k];
+            of_lane<IntegerMma>(operands, row % 8 * 4 + column / 2).sums[row / 8 * 2 + column % 2] += sum;
+        }
+    }
+}
+
 }  // namespace
 
 uint64_t shuffle(uint64_t value, int source_lane, Site site) {
@@ -135,6 +158,15 @@ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Sit
     require_tensor_cores(site);
     Mma operand = {sums, {a[0], a[1], a[2], a[3]}, {b0, b1}};
     meet_warp(mma_all, &operand, site);
+}
+
+void mma(int (&sums)[4], const int (&a)[4], int b0, int b1, Site site) {
+    require_tensor_cores(site);
+    IntegerMma operand = {sums, {}, {}};
+    memcpy(operand.a, a, sizeof a);
+    memcpy(operand.b[0], &b0, sizeof b0);
+    memcpy(operand.b[1], &b1, sizeof b1);
+    meet_warp(integer_mma_all, &operand, site);
 }
 
 }  // namespace emulator

@@ -21,6 +21,11 @@ const USUAL_JOBS: usize = 64;
 /// An expert's row is summed in this many strands, as on the CPU lane.
 const EXPERT_LANES: usize = 8;
 
+/// From so many rows on, a dense product is faster on tensor cores, and from so many, experts are.
+const MMA_ROWS: [usize; 2] = [5, 4];
+/// A block on tensor cores takes tiles until it has about this many chunks to overlap.
+const MMA_TURNS: usize = 8;
+
 /// How a launch divides its work.
 struct Tiling {
     name: &'static str,
@@ -141,7 +146,11 @@ impl Encoder<'_> {
         }
 
         let mut count = argument.tiles as usize;
-        if format.is_quantized() && !self.path().is_prefill() {
+        if tiling.name == "matvec_mma" {
+            let by_turns = MMA_TURNS.div_ceil((argument.cols as usize).div_ceil(256));
+            let spare = count * tiles.min(USUAL_JOBS) / (4 * self.path().traits.multiprocessors);
+            count = count.div_ceil(by_turns.min(spare).max(1));
+        } else if format.is_quantized() && !self.path().is_prefill() {
             // A block takes several tiles of a large matrix, and loads its format's table once.
             let most = (BLOCKS_PER_MULTIPROCESSOR * self.path().traits.multiprocessors)
                 .div_ceil(tiles.min(USUAL_JOBS));
@@ -174,6 +183,11 @@ impl Encoder<'_> {
             }
             lanes *= 2;
         }
+        argument.lanes = lanes as i32;
+        if self.path().traits.tensor_cores && self.rows >= MMA_ROWS[usize::from(argument.jobs != 0)]
+        {
+            return mma_tiling(format, argument);
+        }
         let several = self.rows > 1 && argument.jobs == 0;
         let name = if several && self.rows <= FEW_INPUTS as usize { "matvec_few" } else { name };
         // Older cards lack the shared memory for a larger block.
@@ -182,7 +196,6 @@ impl Encoder<'_> {
         let turns = (budget(lanes) / format.bytes(32 * lanes)).max(1);
         let stage_weights = cols.min(turns * lanes * 32);
         let stage_bytes = staged_bytes(format, format.bytes(stage_weights));
-        argument.lanes = lanes as i32;
         argument.stage_groups = (stage_weights / 32) as i32;
         argument.stage_bytes = stage_bytes as i32;
         let all_groups =
@@ -200,6 +213,13 @@ impl Encoder<'_> {
         let shared_bytes = threads / lanes * stage_bytes + window_bytes;
         Tiling { name, rows: threads / lanes, threads, shared_bytes }
     }
+}
+
+fn mma_tiling(format: Format, argument: &mut MatmulArgs) -> Tiling {
+    let (rows, stage_bytes) = (MMA_TILE_ROWS as usize, staged_bytes(format, format.bytes(256)));
+    argument.stage_bytes = stage_bytes as i32;
+    let shared_bytes = MMA_STAGES as usize * (rows * stage_bytes + MMA_INPUT_BYTES as usize);
+    Tiling { name: "matvec_mma", rows, threads: 256, shared_bytes }
 }
 
 fn tensor_tiling(format: Format, argument: &mut MatmulArgs) -> Tiling {
