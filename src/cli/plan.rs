@@ -11,6 +11,7 @@ use crate::console::stdout;
 use crate::engine::{Arrangement, Cards, Forecast, Model, Placement};
 use crate::error::{Result, note};
 use crate::json::object;
+use crate::plan::{Capacity, PAGE_POSITIONS};
 use crate::util::Size;
 
 pub const COMMAND: Command = Command {
@@ -32,7 +33,7 @@ fn run(args: &Args) -> Result<()> {
     }
     let mut cards = Cards::open(&options)?;
     let Arrangement { plan, placement, drafter } =
-        Arrangement::new(&model, &cards.offers, &options)?;
+        Arrangement::new(&model, &cards.devices, &options)?;
     let drafter = drafter.map(|drafter| drafter.placement);
     placement.note_overflow(&options);
     let forecast =
@@ -43,12 +44,18 @@ fn run(args: &Args) -> Result<()> {
     if !args.has(JSON) {
         return Ok(write_text(out, &placement, drafter.as_ref(), &forecast, expert_bytes)?);
     }
+    let shape = placement.budget.shape;
     let result = object! {
         "backend": placement.backend_name(),
         "devices": report::devices(&placement),
         "threads": placement.threads,
-        "context": placement.budget.shape.context,
-        "batch": placement.budget.shape.batch,
+        "context": shape.context,
+        "batch": shape.batch,
+        "parallel": shape.capacity.slots,
+        "pages": shape.capacity.pages,
+        "reserved_slots": shape.reserved.slots,
+        "reserved_pages": shape.reserved.pages,
+        "borrowed_bytes": placement.borrowed_bytes(),
         "memory": report::memory_plan(&placement.budget),
         "drafter": drafter.map(|drafter| object! {
             "devices": report::devices(&drafter),
@@ -59,6 +66,7 @@ fn run(args: &Args) -> Result<()> {
         "bytes_per_token": report::traffic_json(&forecast.traffic),
         "disk_bytes_per_s": forecast.disk.map(|(rate, _)| rate),
         "decode_tokens_per_s": forecast.tokens_per_s,
+        "total_decode_tokens_per_s": forecast.total_tokens_per_s.unwrap_or(forecast.tokens_per_s),
     };
     Ok(writeln!(out, "{result}")?)
 }
@@ -87,6 +95,21 @@ fn write_text(
         }
         writeln!(out, "  {kind}: {}", drafter.budget)?;
     }
+    let Capacity { slots, pages } = budget.shape.capacity;
+    if slots > 1 {
+        writeln!(
+            out,
+            "\nThe KV cache has {slots} slots, and {pages} pages of {PAGE_POSITIONS} tokens."
+        )?;
+    }
+    if placement.borrowed_bytes() > 0 {
+        let Capacity { slots, pages } = budget.shape.reserved;
+        writeln!(
+            out,
+            "Beyond {slots} and {pages}, they borrow up to {} from the expert cache while in use.",
+            Size::from(placement.borrowed_bytes())
+        )?;
+    }
     if expert_bytes > 0 {
         let place = if placement.streams() { "stream from disk" } else { "all fit in memory" };
         writeln!(out, "\nRouted experts take {} and {place}.", Size::from(expert_bytes))?;
@@ -97,7 +120,11 @@ fn write_text(
         let known = if measured { "measured" } else { "assumed" };
         writeln!(out, "That is by {routing}. The disk gives {:.2} GB/s ({known}).", rate / 1e9)?;
     }
-    writeln!(out, "\nExpect about {:.1} tok/s when decoding.", forecast.tokens_per_s)
+    writeln!(out, "\nExpect about {:.1} tok/s when decoding.", forecast.tokens_per_s)?;
+    if let Some(total) = forecast.total_tokens_per_s {
+        writeln!(out, "With {slots} requests at once, expect about {total:.1} tok/s in all.")?;
+    }
+    Ok(())
 }
 
 fn write_memory(

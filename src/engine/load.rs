@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::drafter::Placed;
 use super::layout::Layout;
+use super::memory::Roles;
 use super::reuse::{Archive, Owner, StateDir};
-use super::roles::Roles;
 use super::sequence::Sequence;
 use super::speculation::{Member, Speculator};
 use super::{Arrangement, Cards, Engine, Model, Options, Placement};
@@ -62,7 +62,7 @@ impl Engine {
     /// For a caller that has the cards open already.
     pub fn load_on(cards: Cards, model: Arc<Model>, options: &Options) -> Result<Self> {
         let Arrangement { mut plan, placement, drafter } =
-            Arrangement::new(&model, &cards.offers, options)?;
+            Arrangement::new(&model, &cards.devices, options)?;
         if let Some(roles) = placement.roles.as_ref().filter(|roles| roles.are_news()) {
             note!("{roles}");
         }

@@ -3,21 +3,15 @@
 //! [`Model::open`] checks the file, [`Engine::load`] places it, [`Engine::add`] takes requests,
 //! and each [`Engine::step`] advances them, computing only what earlier prompts have not.
 
-mod arrangement;
-mod budget;
-mod cards;
 mod drafter;
-mod forecast;
 mod generation;
 mod layout;
-mod limits;
 mod load;
+mod memory;
 mod model;
 mod options;
-mod placement;
 mod request;
 mod reuse;
-mod roles;
 mod sampler;
 mod scheduler;
 mod sequence;
@@ -25,20 +19,16 @@ mod speculation;
 mod stop;
 #[cfg(test)]
 mod toy;
-mod vram;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-pub use arrangement::Arrangement;
-pub use budget::Budget;
-pub use cards::{Cards, open_gpu};
-pub use forecast::{Forecast, share_of_hottest};
-pub use limits::{Channel, Limits, Traffic, speed_limit};
+pub use memory::{
+    Arrangement, Budget, Cards, Channel, Forecast, Limits, Placement, Traffic, open_gpu,
+    share_of_hottest, speed_limit,
+};
 pub use model::Model;
-#[allow(unused_imports, reason = "no command runs many sequences yet")]
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options, Parallel};
-pub use placement::Placement;
 pub use request::{Event, Events, Finish, LoadReport, Outcome, Request, RequestId, Token};
 pub use reuse::Prefill;
 pub use sampler::{Constraint, Sampling};

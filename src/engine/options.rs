@@ -24,8 +24,8 @@ pub enum Parallel {
     AtMost(usize),
     /// What suits a server, by where the experts are.
     Server,
-    /// What suits a batch job, in which no request is urgent.
-    Batch,
+    /// What suits a batch job, in which no request is urgent, up to the user's cap.
+    Batch(Option<usize>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,6 @@ pub struct Device {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub context: ContextSize,
-    #[allow(dead_code, reason = "no command runs many sequences yet")]
     pub parallel: Parallel,
     /// The prefill chunk.
     pub batch: Option<usize>,
@@ -84,8 +83,6 @@ pub struct Options {
     pub hotlist: Hotlist,
 
     pub speculation: Speculation,
-    /// RAM that a drafter will take.
-    pub set_aside_bytes: usize,
 
     /// RAM for checkpoints and parked conversations. `None` is a share of what is free.
     pub reuse: Option<Size>,
@@ -124,7 +121,6 @@ impl Options {
             census: true,
             hotlist: Hotlist::default(),
             speculation: Speculation::default(),
-            set_aside_bytes: 0,
             reuse: None,
             state_dir: None,
             state_dir_cap: Size(16 * GIB),

@@ -106,7 +106,7 @@ fn run(args: &Args) -> Result<()> {
     let model = loading::open_model(args)?;
     let plan = model.plan(&options)?;
     let mut cards = Cards::open(&options)?;
-    let placement = Placement::new(&model, &plan, &cards.offers, &options)?;
+    let placement = Placement::new(&model, &plan, &cards.devices, &options)?;
     let limits = Limits::measure(&model, &placement, placement.main_gpu(&mut cards))?;
     let mut engine = Engine::load_on(cards, Arc::clone(&model), &options)?;
     engine.leave_census_alone();

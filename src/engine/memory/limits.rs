@@ -4,11 +4,12 @@ use std::hint::black_box;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use super::{Model, Placement};
+use super::Placement;
 use crate::backend::cuda::{Gpu, Rates};
+use crate::engine::Model;
 use crate::error::Result;
 use crate::formats::{Activations, Format, Input, Output, Rows, WeightRows, product};
-use crate::plan::{Op, Plan, State, StateShape};
+use crate::plan::{BankMatrix, Op, Plan, State, StateShape};
 use crate::sys::buffer::Buffer;
 use crate::sys::files::sequential_read_rate;
 use crate::sys::memory;
@@ -19,6 +20,8 @@ const PROBE_BYTES: usize = 512 << 20;
 /// Enough for an estimate, where memory can be evicted from those caches.
 const SMALL_PROBE_BYTES: usize = if cfg!(target_arch = "x86_64") { 32 << 20 } else { PROBE_BYTES };
 const TASK_BYTES: usize = 256 << 10;
+/// With more rows than this, a product's time grows in step with them.
+const PROBE_ROWS: usize = 16;
 const PROBE_TIME: Duration = Duration::from_millis(150);
 const DISK_PROBE_TIME: Duration = Duration::from_millis(500);
 
@@ -163,37 +166,46 @@ impl Probe {
         done_bytes as f64 / busy.as_secs_f64()
     }
 
-    /// The time that the CPU takes to multiply one row by all the weights that a token meets.
-    pub fn product_time_s(&mut self, plan: &Plan) -> f64 {
+    /// The time that the CPU takes for the products of a step of `rows` rows, in which each expert
+    /// that is read serves `expert_rows` of them.
+    pub fn product_time_s(&mut self, plan: &Plan, rows: usize, expert_rows: f64) -> f64 {
         let products = plan.ops.iter().flat_map(|op| match op {
             Op::Matmul(matmul) => &matmul.products[..],
             _ => &[],
         });
         let dense = products.map(|product| plan.tensor(product.linear.weight));
-        let mut loads: Vec<_> = dense.map(|tensor| (tensor.format, tensor.bytes())).collect();
+        let mut parts: Vec<_> =
+            dense.map(|tensor| (tensor.format, rows, tensor.bytes() as f64)).collect();
         for bank in &plan.banks {
-            loads.extend(bank.matrices.map(|matrix| (matrix.format, bank.top_k * matrix.bytes())));
+            let (experts, each) = ((rows * bank.top_k) as f64 / expert_rows, expert_rows.round());
+            let part = |matrix: BankMatrix| {
+                (matrix.format, each as usize, experts * matrix.bytes() as f64)
+            };
+            parts.extend(bank.matrices.map(part));
         }
-        loads.sort_unstable_by_key(|(format, _)| format.id());
-        let time_s = |same: &[(Format, usize)]| {
-            same.iter().map(|load| load.1).sum::<usize>() as f64 / self.product_rate(same[0].0)
+        parts.sort_unstable_by_key(|&(format, rows, _)| (format.id(), rows));
+        let time_s = |same: &[(Format, usize, f64)]| {
+            same.iter().map(|part| part.2).sum::<f64>() / self.product_rate(same[0].0, same[0].1)
         };
-        loads.chunk_by(|a, b| a.0 == b.0).map(time_s).sum()
+        parts.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(time_s).sum()
     }
 
-    pub fn product_rate(&mut self, format: Format) -> f64 {
+    /// The bytes of weights a second, in a product with so many rows.
+    pub fn product_rate(&mut self, format: Format, rows: usize) -> f64 {
         const WIDTH: usize = 2048;
-        const ROWS: usize = 64;
-        let (values, mut rounded) = ([0.5; WIDTH], Activations::new(1, WIDTH));
-        rounded.set_row(0, &values);
+        const COLUMNS: usize = 64;
+        let (rows, passes) = (rows.min(PROBE_ROWS), (rows as f64 / PROBE_ROWS as f64).max(1.0));
+        let (values, mut rounded) = (vec![0.5; rows * WIDTH], Activations::new(rows, WIDTH));
+        (0..rows).for_each(|row| rounded.set_row(row, &values[..WIDTH]));
         let input = match format.is_quantized() {
             true => Input::Quantized(&rounded),
             false => Input::Float { values: &values, stride: WIDTH },
         };
-        self.rate(ROWS * format.bytes(WIDTH), |bytes| {
-            let (weights, mut out) = (WeightRows { format, bytes, width: WIDTH }, [0.0; ROWS]);
-            product(weights, input, Rows::Range(0..1), Output::new(&mut out, ROWS));
-            black_box(out);
-        })
+        self.rate(COLUMNS * format.bytes(WIDTH), |bytes| {
+            let (weights, mut out) =
+                (WeightRows { format, bytes, width: WIDTH }, [0.0; PROBE_ROWS * COLUMNS]);
+            product(weights, input, Rows::Range(0..rows), Output::new(&mut out, COLUMNS));
+            black_box(&out);
+        }) / passes
     }
 }

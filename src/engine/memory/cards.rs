@@ -1,16 +1,16 @@
-//! Opens the GPUs that may be used, and finds what each has to offer.
+//! Opens the GPUs that may be used, and measures each.
 
-use super::roles::Offer;
+use super::DeviceInfo;
 use super::vram::MARGIN_BYTES;
-use super::{Device, Gpu, Options};
 use crate::backend::cuda;
+use crate::engine::{Device, Gpu, Options};
 use crate::error::{Context, Error, Result, note};
 
 /// No card at all means the CPU.
 #[derive(Default)]
 pub struct Cards {
     pub(super) gpus: Vec<cuda::Gpu>,
-    pub offers: Vec<Offer>,
+    pub devices: Vec<DeviceInfo>,
 }
 
 /// The card that was asked for, or else the one with the most free memory, if there is any.
@@ -56,7 +56,7 @@ impl Cards {
         if devices.is_empty() {
             devices.extend(gpus.iter().map(|gpu| Device { index: gpu.index, cap: None }));
         }
-        let offer = |(gpu, device): (&cuda::Gpu, &Device)| {
+        let measure = |(gpu, device): (&cuda::Gpu, &Device)| {
             let integrated = gpu.is_integrated()?;
             let unified = options.unified.unwrap_or(integrated);
             // The driver takes the page cache for used memory, so the host's count is the true one.
@@ -65,14 +65,22 @@ impl Cards {
             let link_bytes_per_s =
                 (gpus.len() > 1).then(|| gpu.upload_bytes_per_s()).transpose()?;
             let (index, name, traits) = (gpu.index, gpu.name.clone(), gpu.traits);
-            Ok(Offer { index, name, traits, free_bytes, margin_bytes, link_bytes_per_s, unified })
+            Ok(DeviceInfo {
+                index,
+                name,
+                traits,
+                free_bytes,
+                margin_bytes,
+                link_bytes_per_s,
+                unified,
+            })
         };
-        let offers = gpus.iter().zip(&devices).map(offer).collect::<Result<_>>()?;
-        Ok(Self { gpus, offers })
+        let devices = gpus.iter().zip(&devices).map(measure).collect::<Result<_>>()?;
+        Ok(Self { gpus, devices })
     }
 
     /// These devices, in this order. The others are closed.
-    pub(super) fn take(self, devices: &[usize]) -> Vec<cuda::Gpu> {
+    pub fn take(self, devices: &[usize]) -> Vec<cuda::Gpu> {
         let mut gpus: Vec<_> = self.gpus.into_iter().map(Some).collect();
         devices.iter().filter_map(|&device| gpus[device].take()).collect()
     }

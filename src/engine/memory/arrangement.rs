@@ -1,0 +1,84 @@
+//! What is to be run and where, as both `pulsar plan` and the loader see it.
+
+use super::needs::{ModelNeeds, PlanNeeds};
+use super::{DeviceInfo, Machine, MemoryPlan, Placement};
+use crate::backend::cuda::Cuda;
+use crate::engine::drafter::Placed;
+use crate::engine::{Model, Options};
+use crate::error::{Context, Error, Result, note};
+use crate::plan::Plan;
+use crate::sys::memory;
+use crate::sys::workers::Workers;
+use crate::util::Size;
+
+pub struct Arrangement {
+    pub plan: Plan,
+    /// What the drafter, if there is one, leaves to the model.
+    pub placement: Placement,
+    pub drafter: Option<Placed>,
+}
+
+impl Arrangement {
+    /// Reads no weights. With no device, the CPU runs everything.
+    pub fn new(model: &Model, devices: &[DeviceInfo], options: &Options) -> Result<Self> {
+        let mut plan = model.plan(options)?;
+        let mut drafter = options.speculation.drafter(model, &mut plan)?;
+        if let Some((drafter, format)) = drafter.as_mut().zip(options.dense_format) {
+            drafter.plan.requantize(format);
+        }
+        let drafter_plan = drafter.as_ref().map(|drafter| &drafter.plan);
+        let placed = plan_here(model, &plan, drafter_plan, devices, options)?;
+        if let Some(own) = placed.drafter.as_ref().filter(|_| placed.target.streams()) {
+            let vram = own.vram().filter(|_| !own.is_unified());
+            let bytes = own.budget.total_bytes() + vram.map_or(0, |vram| vram.total_bytes());
+            note!(
+                "note: the drafter takes {} from a model that streams, even while it drafts nothing",
+                Size::from(bytes)
+            );
+        }
+        let drafter = drafter.zip(placed.drafter).map(|(it, own)| Placed::new(it, own, options));
+        Ok(Self { plan, placement: placed.target, drafter })
+    }
+}
+
+impl Placement {
+    /// That of the model alone.
+    pub fn new(
+        model: &Model,
+        plan: &Plan,
+        devices: &[DeviceInfo],
+        options: &Options,
+    ) -> Result<Self> {
+        Ok(plan_here(model, plan, None, devices, options)?.target)
+    }
+}
+
+/// Plans for the machine that we are on.
+fn plan_here(
+    model: &Model,
+    target: &Plan,
+    drafter: Option<&Plan>,
+    devices: &[DeviceInfo],
+    options: &Options,
+) -> Result<MemoryPlan> {
+    let unknown = || Error::new("cannot tell how much memory is free").cure("mount /proc");
+    let machine = Machine {
+        ram_bytes: memory::available_bytes().ok_or_else(unknown)?,
+        threads: options.threads.unwrap_or_else(Workers::default_count),
+        devices: devices.to_vec(),
+    };
+    let needs = |plan| PlanNeeds::new(plan, model.sound_context());
+    let (target, drafter) = (needs(target), drafter.map(needs));
+    let drafter_needs = drafter.as_ref().map(|needs| needs as &dyn ModelNeeds);
+    let placed = super::plan(&machine, &target, drafter_needs, options)?;
+    check_kernels(&target.plan, &placed.target)?;
+    if let Some((drafter, placement)) = drafter.as_ref().zip(placed.drafter.as_ref()) {
+        check_kernels(&drafter.plan, placement).context(|| "placing the drafter")?;
+    }
+    Ok(placed)
+}
+
+fn check_kernels(plan: &Plan, placement: &Placement) -> Result<()> {
+    let mut devices = placement.roles.iter().flat_map(|roles| roles.used_devices());
+    devices.try_for_each(|device| Cuda::check(device.traits, plan, placement.budget.shape))
+}
