@@ -95,7 +95,7 @@ pub fn check_kernels() -> Result<()> {
 
 fn compare(weights: WeightRows, x: &Operand) -> Result<()> {
     let want = x.times(Simd::Scalar, weights, 9);
-    for (simd, rows) in Simd::available().skip(1).flat_map(|simd| [1, 2, 9].map(|n| (simd, n))) {
+    for (simd, rows) in Simd::available().skip(1).flat_map(|simd| [1, 2, 5, 9].map(|n| (simd, n))) {
         for (i, (got, want)) in x.times(simd, weights, rows).iter().zip(&want).enumerate() {
             ensure!(
                 got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),

@@ -111,6 +111,20 @@ fn every_instruction_set_gives_the_scalar_bits() {
 }
 
 #[test]
+fn rows_that_take_turns_get_the_scalar_bits() {
+    let mut rng = Rng::new(2);
+    for format in [Format::Q8_0, Format::Q4K] {
+        for (rows, width) in [(35, 256), (9, 8192), (5, 16_384)] {
+            let bytes = random_weights(format, 3 * width, &mut rng);
+            let weights = WeightRows { format, bytes: &bytes, width };
+            let x = Operand::random(format, rows, width, &mut rng);
+            let [got, want] = [Simd::best(), Simd::Scalar].map(|simd| x.times(simd, weights, rows));
+            assert_eq!(got, want, "{format}, {rows} rows of {width}");
+        }
+    }
+}
+
+#[test]
 fn every_instruction_set_gives_the_scalar_bits_at_extreme_scales() {
     for (format, bytes, values) in reference_vectors() {
         let width = format.block_weights();

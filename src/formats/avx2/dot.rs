@@ -1,75 +1,112 @@
 //! Products with a few activation rows: weights are multiplied as they are unpacked.
 
 use super::vector::{Bytes, Floats, Ints, prefetch};
-use super::{Codes, Indices, MAX_CHUNK_BYTES, PREFETCH_BYTES, Sink, Unpack, chunk, code_sums};
+use super::{
+    Codes, MAX_CHUNK_BYTES, PANEL_FROM_ROWS, PREFETCH_BYTES, Scales, Sink, Unpack, chunk,
+    code_sums, put_each,
+};
 use crate::formats::activations::{CHUNK, Chunk};
 use crate::formats::blocks::GROUP;
 use crate::formats::{Activations, Output, Rows, WeightRows};
 
-/// Weight rows that stay in the cache while each activation row takes its turn.
-const TILE_ROWS: usize = 16;
-
+/// For fewer rows than panels take.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn product<Q: Unpack>(weights: WeightRows, x: &Activations, rows: &Rows, output: &mut Output) {
-    let (count, row_bytes) = (weights.count(), weights.row_bytes());
-    let mut padded = [0; MAX_CHUNK_BYTES];
-    for first in (0..count).step_by(TILE_ROWS) {
-        for i in 0..rows.count() {
-            let (from, to) = rows.get(i);
-            let x = x.row(from);
-            for row in first..count.min(first + TILE_ROWS) {
-                let rest = &weights.bytes[row * row_bytes..];
-                output.write(to, row, &[row_dot::<Q>(rest, weights.width, x, &mut padded)]);
-            }
+    match rows.count() {
+        0 => {}
+        1 => multiply::<Q, 1>(weights, x, rows, output),
+        _ => multiply::<Q, { PANEL_FROM_ROWS - 1 }>(weights, x, rows, output),
+    }
+}
+
+/// Takes from one to `MOST` rows. Each chunk of weights is unpacked once and meets them all, so that
+/// the work keeps pace with the memory that it reads.
+#[target_feature(enable = "avx2,fma,f16c")]
+#[inline(never)]
+fn multiply<Q: Unpack, const MOST: usize>(
+    weights: WeightRows,
+    x: &Activations,
+    rows: &Rows,
+    output: &mut Output,
+) {
+    assert!(rows.count() <= MOST);
+    let (taken, mut padded) = (rows.count().clamp(1, MOST), [0; MAX_CHUNK_BYTES]);
+    let rows: [_; MOST] = std::array::from_fn(|t| rows.get(t.min(taken - 1)));
+    let (x, row_bytes) = (rows.map(|(from, _)| x.row(from)), weights.row_bytes());
+    for row in 0..weights.count() {
+        let (rest, mut sums) = (&weights.bytes[row * row_bytes..], [Floats::splat(0.0); MOST]);
+        row_dots::<Q, MOST>(rest, weights.width, &x[..taken], &mut padded, &mut sums[..taken]);
+        for t in 0..taken {
+            output.write(rows[t].1, row, &[sums[t].sum()]);
         }
     }
 }
 
 #[inline(always)]
-fn row_dot<Q: Unpack>(
+fn row_dots<Q: Unpack, const MOST: usize>(
     bytes: &[u8],
     width: usize,
-    x: &[Chunk],
+    x: &[&[Chunk]],
     padded: &mut [u8; MAX_CHUNK_BYTES],
-) -> f32 {
-    let (mut sums, chunk_bytes) = (Floats::splat(0.0), Q::FORMAT.bytes(CHUNK));
-    let mut indices = [Q::indices(Bytes(bytes)); 2];
-    for (c, x) in x.iter().enumerate() {
+    sums: &mut [Floats],
+) {
+    let (mut indices, chunk_bytes) = ([Q::indices(Bytes(bytes)); 2], Q::FORMAT.bytes(CHUNK));
+    for c in 0..x[0].len() {
         let rest = &bytes[c * chunk_bytes..];
         if let Some(next) = rest.get(chunk_bytes..2 * chunk_bytes) {
             indices[(c + 1) % 2] = Q::indices(Bytes(next));
         }
         let b = chunk::<Q>(rest, padded);
         prefetch(rest.as_ptr().wrapping_add(PREFETCH_BYTES), b.0.len());
-        let next =
-            sums.plus_product(chunk_dot::<Q>(b, &indices[c % 2], x), Floats::load(&x.scales));
-        let groups = (width - c * CHUNK) / GROUP;
-        if Q::FORMAT.block_weights() < CHUNK && groups < CHUNK / GROUP {
-            let inside =
-                Ints::splat(groups as i32).exceeds(Ints::from_lanes([0, 1, 2, 3, 4, 5, 6, 7]));
-            return sums.replace(inside, next).sum();
+        let mut codes = [[Codes::from(Ints::splat(0)); 2]; 4];
+        if MOST > 1 {
+            Q::codes(b, &indices[c % 2], &mut codes);
         }
-        sums = next;
+        let (scales, groups) = (Q::scales(b), (width - c * CHUNK) / GROUP);
+        for (sums, x) in sums.iter_mut().zip(x) {
+            let x = &x[c];
+            let products = &mut Products { x, sums: [[Sums::<Q>::new(Ints::splat(0), 0); 4]; 2] };
+            if MOST > 1 {
+                put_each!(products, |k, h| codes[k][h]);
+            } else {
+                // For a lone row, codes are used as they come, and never leave the registers.
+                Q::codes(b, &indices[c % 2], products);
+            }
+            let next = sums.plus_product(products.by_group(&scales), Floats::load(&x.scales));
+            *sums = if Q::FORMAT.block_weights() < CHUNK && groups < CHUNK / GROUP {
+                let lanes = Ints::from_lanes([0, 1, 2, 3, 4, 5, 6, 7]);
+                sums.replace(Ints::splat(groups as i32).exceeds(lanes), next)
+            } else {
+                next
+            };
+        }
     }
-    sums.sum()
 }
 
-/// Each group's product with the activation codes, in its own lane.
-#[inline(always)]
-fn chunk_dot<Q: Unpack>(b: Bytes, indices: &Indices, x: &Chunk) -> Floats {
-    let zero = Sums::<Q>::new(Ints::splat(0), 0);
-    let mut products = Products { x, sums: [[zero; 4]; 2] };
-    Q::codes(b, indices, &mut products);
-    let [low, high] = products.sums;
-    let dots = [Sums::by_group(low), Sums::by_group(high)];
-    let x_sums = code_sums::<Q>(x);
-    Q::scales(b).apply::<Q>(dots, [Floats::load(x_sums[0]), Floats::load(x_sums[1])])
+/// By pair of groups and half.
+type ChunkCodes = [[Codes; 2]; 4];
+
+impl Sink for ChunkCodes {
+    #[inline(always)]
+    fn put(&mut self, k: usize, h: usize, codes: Codes) {
+        self[k][h] = codes;
+    }
 }
 
 struct Products<'a, Q> {
     x: &'a Chunk,
     /// By half, if the format is `SPLIT`, and pair of groups.
     sums: [[Sums<Q>; 4]; 2],
+}
+
+impl<Q: Unpack> Products<'_, Q> {
+    /// Each group's product with the activation codes, in its own lane.
+    #[inline(always)]
+    fn by_group(&self, scales: &Scales) -> Floats {
+        let dots = [Sums::by_group(self.sums[0]), Sums::by_group(self.sums[1])];
+        let x_sums = code_sums::<Q>(self.x);
+        scales.apply::<Q>(dots, [Floats::load(x_sums[0]), Floats::load(x_sums[1])])
+    }
 }
 
 impl<Q: Unpack> Sink for Products<'_, Q> {

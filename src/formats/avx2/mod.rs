@@ -21,7 +21,7 @@ use vector::{Bytes, Floats, Ints};
 pub const PREFETCH_BYTES: usize = 2048;
 
 /// From this many activation rows on, unpacking into panels repays its cost.
-pub const PANEL_FROM_ROWS: usize = 4;
+const PANEL_FROM_ROWS: usize = 6;
 
 /// The bytes of a chunk of the widest format, q8_0.
 const MAX_CHUNK_BYTES: usize = 272;

@@ -1,9 +1,12 @@
-//! Unpackers that give each group of two blocks a lane: lane `i` is group `i % 8` of block `i / 8`.
+//! Unpackers that give each group of two chunks a lane: lane `i` is group `i % 8` of chunk `i / 8`.
+
+// A function that names its features cannot be forced inline, and a call costs as much as it does.
+#![allow(unsafe_op_in_unsafe_fn, reason = "all that an unpacker needs is its caller's features")]
 
 use std::arch::x86_64::*;
 
 use super::{Unpack, Unpacked, look_up, vector};
-use crate::formats::blocks::{Iq2Xxs, Q2K, Q4K};
+use crate::formats::blocks::{Iq2Xxs, Q2K, Q4K, Q8_0};
 use crate::formats::codebooks::{IQ2_LEVELS, IQ2_XXS_PACKED};
 
 #[target_feature(enable = "avx512bw,avx512vbmi,avx512vnni,gfni")]
@@ -55,8 +58,7 @@ fn pick([a, b]: [__m512i; 2], firsts: __m512i, step: usize, masks: __m512i) -> _
 }
 
 impl Unpack for Q2K {
-    #[target_feature(enable = "avx512bw,avx512vbmi,avx512vnni,gfni")]
-    #[inline]
+    #[inline(always)]
     unsafe fn unpack_pair(blocks: [&[u8]; 2]) -> Unpacked {
         let bytes = [load(blocks[0], 16), load(blocks[1], 16)];
         let masks = vector!(u8, |i| 3 << (2 * (i / 4 % 4)));
@@ -79,8 +81,7 @@ impl Unpack for Q2K {
 }
 
 impl Unpack for Q4K {
-    #[target_feature(enable = "avx512bw,avx512vbmi,avx512vnni,gfni")]
-    #[inline]
+    #[inline(always)]
     unsafe fn unpack_pair(blocks: [&[u8]; 2]) -> Unpacked {
         let [a, b] = [
             [load(blocks[0], 16), load(blocks[0], 80)],
@@ -123,6 +124,57 @@ impl Unpack for Q4K {
     }
 }
 
+/// A group is a block of 34 bytes, whose eight words of codes are transposed into its lane.
+impl Unpack for Q8_0 {
+    const BIAS: u8 = 128;
+
+    #[inline(always)]
+    unsafe fn unpack_pair(chunks: [&[u8]; 2]) -> Unpacked {
+        let mut groups = [_mm512_set1_epi8(Self::BIAS as i8); 8];
+        for (g, group) in groups.iter_mut().enumerate() {
+            let [a, b] = [&chunks[0][34 * g + 2..][..32], &chunks[1][34 * g + 2..][..32]];
+            // SAFETY: both slices have 32 bytes.
+            let (a, b) = unsafe {
+                (_mm256_loadu_si256(a.as_ptr().cast()), _mm256_loadu_si256(b.as_ptr().cast()))
+            };
+            *group =
+                _mm512_xor_si512(*group, _mm512_inserti64x4::<1>(_mm512_castsi256_si512(a), b));
+        }
+        let mut codes = groups;
+        for four in [0, 4] {
+            let [a, b, c, d] = [groups[four], groups[four + 1], groups[four + 2], groups[four + 3]];
+            let low = [_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d)];
+            let high = [_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d)];
+            for (i, [ab, cd]) in [(four, low), (four + 2, high)] {
+                (groups[i], groups[i + 1]) =
+                    (_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
+            }
+        }
+        // Each 16 bytes now hold one word of four groups.
+        let firsts = vector!(i64, |i| i % 2 + 8 * (i / 2 % 2) + 4 * (i / 4));
+        let seconds = _mm512_add_epi64(firsts, _mm512_set1_epi64(2));
+        for i in 0..4 {
+            codes[i] = _mm512_permutex2var_epi64(groups[i], firsts, groups[i + 4]);
+            codes[i + 4] = _mm512_permutex2var_epi64(groups[i], seconds, groups[i + 4]);
+        }
+
+        let mut halves = _mm512_setzero_si512();
+        for quarter in 0..4 {
+            let (chunk, at) = (chunks[quarter / 2], 4 * 34 * (quarter % 2));
+            let (lanes, words) = (0xf << (4 * quarter), vector!(i16, |i| 17 * (i % 4)));
+            let found = _mm512_maskz_permutex2var_epi16(
+                lanes,
+                load(chunk, at),
+                words,
+                load(chunk, at + 64),
+            );
+            halves = _mm512_or_si512(halves, found);
+        }
+        let scale = [_mm512_cvtph_ps(_mm512_castsi512_si256(halves)); 2];
+        Unpacked { codes, shifts: _mm512_setzero_si512(), scale, min: [_mm512_setzero_ps(); 2] }
+    }
+}
+
 /// One byte of each packed codebook row: the levels of four weights.
 macro_rules! iq2_xxs_plane {
     ($shift:literal) => {
@@ -146,8 +198,7 @@ impl Unpack for Iq2Xxs {
     const STRIDED: bool = true;
     const BIAS: u8 = 43;
 
-    #[target_feature(enable = "avx512bw,avx512vbmi,avx512vnni,gfni")]
-    #[inline]
+    #[inline(always)]
     unsafe fn unpack_pair(blocks: [&[u8]; 2]) -> Unpacked {
         let (a, b) = (load(blocks[0], 2), load(blocks[1], 2));
         let rows = _mm512_permutex2var_epi32(a, vector!(i32, |i| 2 * i), b);
