@@ -19,7 +19,7 @@ const FIT_HALF_LIFE_TOKENS: f32 = 16.0;
 const MAX_RECENCY_WEIGHT: f32 = 32.0;
 /// A census or a prompt, however long, weighs no more than this many decoded tokens.
 const PRIOR_TOKENS: f32 = 64.0;
-/// What a pick of a bulk prefill adds at once: only enough to order experts that have no heat.
+/// What a pick of a prefill adds at once: only enough to order experts that have no heat.
 const TIE_BREAK: f32 = 1e-9;
 /// Counts below this become zero, as arithmetic on subnormal floats is slow.
 const NEGLIGIBLE: f32 = 1e-12;
@@ -42,8 +42,8 @@ pub struct Heat {
     catalog: Catalog,
     experts: Vec<Counts>,
     banks: Vec<BankState>,
-    /// Picks of the bulk prefill under way.
-    bulk: Vec<u64>,
+    /// Picks of the prefill under way.
+    prefill: Vec<u64>,
     fit: Fit,
     recency_weight: f32,
     /// The sequences in the step under way. Between them they count as one, so that a crowd neither
@@ -57,7 +57,7 @@ impl Heat {
             catalog: catalog.clone(),
             experts: vec![Counts::default(); catalog.len()],
             banks: catalog.banks().map(|_| BankState::default()).collect(),
-            bulk: vec![0; catalog.len()],
+            prefill: vec![0; catalog.len()],
             fit: Fit::default(),
             recency_weight: 0.0,
             sequences: 1,
@@ -134,21 +134,21 @@ impl Heat {
         self.change_every_version();
     }
 
-    /// Rows of a bulk prefill picked this expert. It warms only at
-    /// [`credit_bulk`](Self::credit_bulk), so a prompt does not evict what its later layers need.
+    /// Rows of a prefill picked this expert. It warms only at
+    /// [`credit_prefill`](Self::credit_prefill), so a prompt does not evict what its later layers need.
     /// A cold cache, though, is left holding the prompt's favourites.
-    pub fn count_bulk(&mut self, id: ExpertId, rows: usize) {
-        self.bulk[id.index()] += rows as u64;
+    pub fn count_prefill(&mut self, id: ExpertId, rows: usize) {
+        self.prefill[id.index()] += rows as u64;
         self.experts[id.index()].frequency += rows as f32 * TIE_BREAK;
         self.banks[self.catalog.locate(id).0.0].version += 1;
     }
 
-    /// A bulk prefill has ended.
-    pub fn credit_bulk(&mut self) {
-        let mut counts = std::mem::take(&mut self.bulk);
+    /// A prefill has ended.
+    pub fn credit_prefill(&mut self) {
+        let mut counts = std::mem::take(&mut self.prefill);
         self.seed(&counts);
         counts.fill(0);
-        self.bulk = counts;
+        self.prefill = counts;
     }
 
     fn pay_decay(&mut self, bank: BankId) {
@@ -273,13 +273,13 @@ mod tests {
     #[test]
     fn a_prompt_of_any_length_adds_bounded_heat_and_only_at_its_end() {
         let mut heat = Heat::new(&Catalog::uniform(1, 2, 1));
-        heat.count_bulk(ExpertId(0), 1_000_000);
+        heat.count_prefill(ExpertId(0), 1_000_000);
         assert!(heat.score(ExpertId(0)) < 0.01);
-        heat.credit_bulk();
+        heat.credit_prefill();
         assert_eq!(heat.score(ExpertId(0)).round(), PRIOR_TOKENS);
         for _ in 0..100 {
-            heat.count_bulk(ExpertId(0), 4096);
-            heat.credit_bulk();
+            heat.count_prefill(ExpertId(0), 4096);
+            heat.credit_prefill();
         }
         assert!(heat.score(ExpertId(0)) < 2.0 * FREQUENCY_HALF_LIFE_TOKENS);
     }

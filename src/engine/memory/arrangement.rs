@@ -71,14 +71,14 @@ fn plan_here(
     let (target, drafter) = (needs(target), drafter.map(needs));
     let drafter_needs = drafter.as_ref().map(|needs| needs as &dyn ModelNeeds);
     let placed = super::plan(&machine, &target, drafter_needs, options)?;
-    check_kernels(&target.plan, &placed.target)?;
+    check_gpus(&target.plan, &placed.target)?;
     if let Some((drafter, placement)) = drafter.as_ref().zip(placed.drafter.as_ref()) {
-        check_kernels(&drafter.plan, placement).context(|| "placing the drafter")?;
+        check_gpus(&drafter.plan, placement).context(|| "placing the drafter")?;
     }
     Ok(placed)
 }
 
-fn check_kernels(plan: &Plan, placement: &Placement) -> Result<()> {
+fn check_gpus(plan: &Plan, placement: &Placement) -> Result<()> {
     let mut devices = placement.roles.iter().flat_map(|roles| roles.used_devices());
     devices.try_for_each(|device| Cuda::check(device.traits, plan, placement.budget.shape))
 }

@@ -128,18 +128,18 @@ impl Store {
         ids
     }
 
-    /// Counts one lookup by `rows` rows of a decode step or of a `bulk` prefill.
-    pub fn count(&mut self, id: ExpertId, tier: Tier, rows: usize, bulk: bool) {
+    /// Counts one lookup by `rows` rows of a decode step or of a `prefill`.
+    pub fn count(&mut self, id: ExpertId, tier: Tier, rows: usize, prefill: bool) {
         self.usage.record(id, tier, rows);
-        if bulk {
-            self.heat.count_bulk(id, rows);
+        if prefill {
+            self.heat.count_prefill(id, rows);
         } else {
             (0..rows).for_each(|_| self.heat.touch(id));
         }
     }
 
-    pub fn end_step(&mut self, rows: usize, bulk: bool) {
-        if bulk { self.heat.credit_bulk() } else { self.heat.end_decode(rows) }
+    pub fn end_step(&mut self, rows: usize, prefill: bool) {
+        if prefill { self.heat.credit_prefill() } else { self.heat.end_decode(rows) }
     }
 
     /// Whether the expert is cached and ready.

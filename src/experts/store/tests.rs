@@ -204,10 +204,10 @@ fn a_prompt_leaves_its_favourites_in_a_cold_cache_and_a_warm_one_as_it_was() {
         for id in 0..12 {
             store
                 .heat_mut()
-                .count_bulk(ExpertId(id), if favourites.contains(&id) { 99 } else { 1 });
+                .count_prefill(ExpertId(id), if favourites.contains(&id) { 99 } else { 1 });
             model.fetch_and_check(&mut store, id);
         }
-        store.heat_mut().credit_bulk();
+        store.heat_mut().credit_prefill();
         assert_eq!([1, 4, 8].map(|id| store.holds(ExpertId(id))), [true; 3]);
     }
 }
