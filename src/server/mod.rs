@@ -12,6 +12,7 @@ mod http;
 mod intake;
 mod job;
 mod oversize;
+mod page;
 mod queue;
 mod refusal;
 mod reply;

@@ -5,13 +5,9 @@ use std::io;
 use super::api::{self, Field, Reader};
 use super::http::{Connection, Head};
 use super::refusal::{Outcome, Refusal};
-use super::{Service, lock, stats};
+use super::{Service, lock, page, stats};
 use crate::json::{self, Value, object};
 
-const PAGE: &str = include_str!("page.html");
-/// The page may talk to this server, and load nothing.
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; \
-    style-src 'unsafe-inline'; img-src data:; connect-src 'self'; frame-ancestors 'none'";
 pub const MAX_JSON_VALUES: usize = 500_000;
 const RETRY_AFTER_S: u32 = 5;
 
@@ -92,8 +88,8 @@ impl Service {
 
         let answer = match route {
             Route::Page => {
-                connection.add_header("Content-Security-Policy", PAGE_POLICY);
-                return Ok(connection.respond(200, "text/html; charset=utf-8", PAGE));
+                connection.add_header("Content-Security-Policy", page::POLICY);
+                return Ok(connection.respond(200, "text/html; charset=utf-8", page::HTML));
             }
             Route::Metrics => {
                 let metrics = stats::metrics(&self.report());
