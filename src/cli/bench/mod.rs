@@ -4,13 +4,14 @@ mod formats;
 mod measure;
 mod summary;
 
-use std::io::{Write, stdout};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::common::{self, JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS};
 use super::{Args, Command, Group, Setting, report};
+use crate::console::stdout;
 use crate::engine::{Cards, ContextSize, Engine, Limits, MAX_CONTEXT, Placement, open_gpu};
 use crate::error::{Context, Error, Result};
 use crate::experts::Trace;
