@@ -28,7 +28,7 @@ ALIASES := pulsar-cli pulsar-serve pulsar-quant
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pulsar
 TOOLCHAIN := $(CACHE)/toolchain
 
-.PHONY: build run check check-full check-gpu fuzz lint install static dist clean libclang nvcc granite
+.PHONY: build run check check-full check-gpu fuzz lint install static dist clean libclang nvcc granite node-clients
 .NOTPARALLEL:
 
 build: libclang nvcc
@@ -89,6 +89,14 @@ python-%:
 python-openai: PINNED := ==3.76.1
 python-anthropic: PINNED := ==2.25.0
 
+NODE_CLIENTS := openai@7.79.0 ai@7.1.5 @ai-sdk/openai@4.0.133 zod@4.6.7
+node-clients:
+	@test "$$(cat "$(CACHE)/node/versions" 2>/dev/null)" = "$(NODE_CLIENTS)" || { \
+	    command -v npm >/dev/null || { echo "install Node.js 20 or later, with npm" >&2; exit 1; }; \
+	    echo "fetching $(NODE_CLIENTS) into $(CACHE)/node" >&2; mkdir -p "$(CACHE)/node" && \
+	    npm install --loglevel=error --ignore-scripts --no-audit --no-fund --prefix "$(CACHE)/node" \
+	        $(NODE_CLIENTS) && echo "$(NODE_CLIENTS)" >"$(CACHE)/node/versions"; }
+
 # ---- Granite
 
 GRANITE := $(CACHE)/granite-3.1-1b-a400m
@@ -136,7 +144,7 @@ check: lint build python-numpy
 	$(CARGO) test --locked --quiet
 	@PULSAR_TEST_MODEL="$$MODEL" $(WITH_PACKAGES) tests/run.py
 
-check-full: granite python-numpy python-openai python-anthropic python-playwright
+check-full: granite node-clients python-numpy python-openai python-anthropic python-playwright
 	@$(download_granite)
 	@$(WITH_PACKAGES) tests/run.py --full
 

@@ -73,6 +73,8 @@ def scripted_model(path, script, controls=()):
     output = np.zeros((size, width), np.float32)
     following = [*range(plain, size), metadata["tokenizer.ggml.eos_token_id"]]
     output[following, range(len(following))] = 8
+    if len(script) - 1 in controls:  # Where `min_tokens` forbids the end, it repeats in silence.
+        output[-1, len(script)] = 4
     for name, matrix in ("token_embd", embedding), ("output", output):
         weights.add(f"{name}.weight", Tensor((width, size), F32, F32.encode(matrix.ravel())))
     write_model([path], metadata, weights.tensors)

@@ -176,6 +176,33 @@ class Responses(serving.TestCase):
         error = server.json(RESPONSES, {"input": [{"id": unstored["id"]}]}, status=400)["error"]
         self.assertEqual(error["param"], "input[0].id")
 
+    def test_reasoning_is_streamed_as_a_part_and_as_a_summary(self):
+        events = self.serve(script=("<think>", "Hm.", "</think>")).events(RESPONSES, {"input": "a"})
+        kinds = [event["type"].removeprefix("response.") for event in events[2:-1]]
+        text = ["reasoning_text.delta", "reasoning_summary_text.delta", "reasoning_text.done"]
+        summary = ["reasoning_summary_text.done", "reasoning_summary_part.done"]
+        opening = ["output_item.added", "content_part.added", "reasoning_summary_part.added"]
+        self.assertEqual(kinds, [*opening, *text, "content_part.done", *summary, "output_item.done"])
+        (item,) = events[-1]["response"]["output"]
+        self.assertEqual([item[key][0]["text"] for key in ("summary", "content")], ["Hm."] * 2)
+
+
+class Messages(serving.TestCase):
+    def test_the_text_of_documents_and_search_results_reaches_the_model(self):
+        server = self.serve()
+        parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
+        found = {"type": "search_result", "source": "S", "title": "T", "content": parts}
+        document = {"type": "document", "source": {"type": "content", "content": parts}}
+        for block, text in [
+            (found, "Title: T\nSource: S\nOne\nTwo"),
+            (document | {"context": "C"}, "Context: C\nOne\nTwo"),
+        ]:
+            for wrap in list, lambda content: [{"type": "tool_result", "content": content}]:
+                for content in {"type": "text", "text": text}, block:
+                    request = {"messages": [{"role": "user", "content": wrap([content])}]}
+                    usage = server.json(MESSAGES, request | {"max_tokens": 1})["usage"]
+                self.assertEqual(usage["input_tokens"], 1, "all but the last token were cached")
+
 
 class Process(serving.TestCase):
     def test_the_key_is_not_left_in_the_arguments(self):

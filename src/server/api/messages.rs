@@ -80,8 +80,12 @@ fn block_text(block: &Field, deferred: &mut Deferred) -> Outcome<String> {
     let (source, changed) = (block.at("source"), block.at("tool").at("name"));
     Ok(match block.at("type").text()? {
         Some("document") if source.value["type"].as_str() == Some("text") => {
-            source.at("data").required_text()?.into()
+            headed(block, source.at("data").required_text()?)
         }
+        Some("document") if source.value["type"].as_str() == Some("content") => {
+            headed(block, &common::text(&source.at("content"))?)
+        }
+        Some("search_result") => headed(block, &common::text(&block.at("content"))?),
         Some("tool_reference") => deferred.announce(block.at("tool_name").required_text()?),
         Some("tool_addition") => deferred.announce(changed.required_text()?),
         Some("tool_removal") => format!("You can no longer call {}.", changed.required_text()?),
@@ -89,8 +93,21 @@ fn block_text(block: &Field, deferred: &mut Deferred) -> Outcome<String> {
     })
 }
 
+/// The text of a document or search result, after what the block says about it.
+fn headed(block: &Field, text: &str) -> String {
+    let mut lines = String::new();
+    for (key, label) in [("title", "Title"), ("source", "Source"), ("context", "Context")] {
+        if let Some(value) = block.value[key].as_str() {
+            lines += &format!("{label}: {value}\n");
+        }
+    }
+    lines + text
+}
+
 fn tool_result(block: &Field, deferred: &mut Deferred) -> Outcome<Message> {
-    let mark = if block.at("is_error").flag()? == Some(true) { "Error: " } else { "" };
+    let has_failed =
+        block.at("is_error").flag()? == Some(true) || block.at("status").text()? == Some("failed");
+    let mark = if has_failed { "Error: " } else { "" };
     let text = common::text_by(&block.at("content"), |part| block_text(part, deferred))?;
     let call_id = block.at("tool_use_id").text_or_empty()?;
     Ok(Message { call_id, ..Message::new(Role::Tool, mark.to_owned() + &text) })

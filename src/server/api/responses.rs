@@ -161,13 +161,14 @@ impl ResponseWriter {
         Self { echo, origins, items }
     }
 
-    /// A block that has no text yet is in progress.
-    fn item(&self, block: &Block, reply: &Reply) -> Value {
-        let is_done = !block.text.is_empty();
-        let content = Value::from_iter(is_done.then(|| part(block, reply)));
+    /// Only the last block can be open. One that has no text yet has no part either.
+    fn item(&self, block: &Block, reply: &Reply, is_open: bool) -> Value {
+        let has_part = !block.text.is_empty();
+        let content = Value::from_iter(has_part.then(|| part(block, reply)));
         let item = match &block.kind {
             Kind::Reasoning => {
-                object! {"type": "reasoning", "summary": Value::Array(Vec::new()), "content": content}
+                let summary = Value::from_iter(has_part.then(|| summary_part(block)));
+                object! {"type": "reasoning", "summary": summary, "content": content}
             }
             Kind::Text => object! {"type": "message", "role": "assistant", "content": content},
             Kind::Call { id, name } => {
@@ -186,11 +187,11 @@ impl ResponseWriter {
             }
         };
         let is_last = reply.blocks.last().is_some_and(|last| last.id == block.id);
-        let status = match is_done {
+        let status = match is_last {
+            true if is_open => "in_progress",
             // A call is delivered only when whole.
-            true if is_last && reply.is_cut() && !block.is_call() => "incomplete",
-            true => "completed",
-            false => "in_progress",
+            true if reply.is_cut() && !block.is_call() => "incomplete",
+            _ => "completed",
         };
         object! {"id": item_id(block), "status": status}.merged(item)
     }
@@ -198,10 +199,11 @@ impl ResponseWriter {
     /// Before the client hears that the item is done, since it may refer to it at once.
     fn keep(&self, block: &Block, reply: &Reply) {
         let Some(items) = &self.items else { return };
-        let mut item = self.item(block, reply);
-        if block.kind == Kind::Text {
-            item.set("content", &block.text);
-        }
+        let item = match block.kind {
+            Kind::Text => object! {"role": "assistant", "content": &block.text},
+            Kind::Reasoning => object! {"type": "reasoning", "summary": [summary_part(block)]},
+            Kind::Call { .. } => self.item(block, reply, false),
+        };
         items.keep(&item_id(block), &item);
     }
 
@@ -219,7 +221,8 @@ impl ResponseWriter {
         if !block.is_call() {
             place.set("content_index", 0);
         }
-        let whole_item = || index.clone().with("item", self.item(block, reply));
+        let is_open = !matches!(step, Step::Close);
+        let whole_item = || index.clone().with("item", self.item(block, reply, is_open));
         let (subject, key) = match &block.kind {
             Kind::Reasoning => ("reasoning_text", "text"),
             Kind::Text => ("output_text", "text"),
@@ -241,7 +244,8 @@ impl ResponseWriter {
             Kind::Call { name: tool, .. } => {
                 place.clone().with(name, text).merged(self.names(tool))
             }
-            _ => place.clone().with(name, text).with(
+            Kind::Reasoning => place.clone().with(name, text),
+            Kind::Text => place.clone().with(name, text).with(
                 "logprobs",
                 common::logprobs_json(match step {
                     Step::Delta(_) => reply.unsent_logprobs(),
@@ -253,18 +257,21 @@ impl ResponseWriter {
         match step {
             Step::Open => {
                 emit(events, "output_item.added", whole_item());
-                if block.kind == Kind::Text {
+                if !block.is_call() {
                     emit(events, "content_part.added", whole_part());
                 }
+                stream_summary(step, block, &index, events);
             }
             Step::Delta(text) => {
-                emit(events, &format!("{subject}.delta"), with_text("delta", text))
+                emit(events, &format!("{subject}.delta"), with_text("delta", text));
+                stream_summary(step, block, &index, events);
             }
             _ => {
                 emit(events, &format!("{subject}.done"), with_text(key, &block.text));
-                if block.kind == Kind::Text {
+                if !block.is_call() {
                     emit(events, "content_part.done", whole_part());
                 }
+                stream_summary(step, block, &index, events);
                 emit(events, "output_item.done", whole_item());
             }
         }
@@ -284,6 +291,7 @@ impl Writer for ResponseWriter {
         if reply.ending.is_some() {
             reply.blocks.iter().for_each(|block| self.keep(block, reply));
         }
+        let item = |block| self.item(block, reply, reply.ending.is_none());
         let response = object! {
             "id": format!("resp_{}", reply.id),
             "object": "response",
@@ -292,7 +300,7 @@ impl Writer for ResponseWriter {
             "status": status(reply),
             "error": Value::Null,
             "incomplete_details": reply.is_cut().then(|| object! {"reason": "max_output_tokens"}),
-            "output": reply.blocks.iter().map(|block| self.item(block, reply)).collect::<Value>(),
+            "output": reply.blocks.iter().map(item).collect::<Value>(),
             "usage": reply.ending.is_some().then_some(usage),
             "store": false,
         };
@@ -304,10 +312,8 @@ impl Writer for ResponseWriter {
         match (step, reply.blocks.last()) {
             (Step::Queued, _) => emit(events, "created", whole()),
             // Some clients time out unless they get events, and a long call is silent until whole.
-            (Step::Started | Step::Heartbeat, _) => {
-                let response = self.whole(reply).with("output", Value::Array(Vec::new()));
-                emit(events, "in_progress", object! {"response": response});
-            }
+            // They take this event's output for all that there is so far.
+            (Step::Started | Step::Heartbeat, _) => emit(events, "in_progress", whole()),
             (Step::Open | Step::Delta(_) | Step::Close, Some(block)) => {
                 if matches!(step, Step::Close) {
                     self.keep(block, reply);
@@ -321,6 +327,27 @@ impl Writer for ResponseWriter {
                 emit(events, "failed", object! {"response": response});
             }
             _ => {}
+        }
+    }
+}
+
+/// Some clients read reasoning only from a summary, so the whole of it is its own summary.
+fn summary_part(block: &Block) -> Value {
+    object! {"type": "summary_text", "text": &block.text}
+}
+
+fn stream_summary(step: Step, block: &Block, index: &Value, events: &mut Events) {
+    let mut tell = |name: &str, key: &str, value: Value| {
+        let place = index.clone().with("item_id", item_id(block)).with("summary_index", 0);
+        emit(events, &format!("reasoning_summary_{name}"), place.with(key, value));
+    };
+    match step {
+        _ if block.kind != Kind::Reasoning => {}
+        Step::Open => tell("part.added", "part", summary_part(block)),
+        Step::Delta(text) => tell("text.delta", "delta", text.into()),
+        _ => {
+            tell("text.done", "text", block.text.as_str().into());
+            tell("part.done", "part", summary_part(block));
         }
     }
 }
