@@ -5,23 +5,18 @@ pub mod cpu;
 pub mod cuda;
 mod profile;
 mod read_ahead;
-#[allow(dead_code, reason = "no back end runs spans yet")]
-pub mod single;
-#[allow(dead_code, reason = "no back end runs spans yet")]
 mod step;
 pub mod weights;
 
 pub use profile::Profile;
 pub use read_ahead::ReadAhead;
-#[allow(unused_imports, reason = "no back end runs spans yet")]
 pub use step::{Block, Draw, PageId, Phase, SlotId, Span, Step, Wanted, with_rows};
 
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::plan::StateId;
 
 /// A plan with its weights, its pool of pages and slots, and its expert caches. Which sequence has
 /// which block is the engine's business.
-#[allow(dead_code, reason = "no back end runs spans yet")]
 pub trait Backend {
     /// Runs the trunk and advances the state. After an error, cache rows before each span's
     /// position are intact, and recurrent state is not.
@@ -74,6 +69,12 @@ pub trait Backend {
 
     /// Waits until the background loading of experts has finished.
     fn await_preload(&mut self) -> Result<()>;
+
+    /// From now on, shows `observer` the input of every product, a matrix's rows in order. The
+    /// head's products run only when logits are asked for.
+    fn observe(&mut self, _observer: cpu::Observer) -> Result<()> {
+        fail!("only the CPU back end shows its activations")
+    }
 
     /// Time by op so far, if it was asked for at load.
     fn profile(&self) -> Option<&Profile>;

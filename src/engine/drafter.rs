@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::load::open_store;
-use super::speculation::{Member, Pair};
+use super::speculation::DraftModel;
 use super::{Model, Options, Placement};
 use crate::backend::cuda;
 use crate::error::Result;
@@ -34,8 +34,7 @@ impl Placed {
         self.drafter.gguf.as_ref()
     }
 
-    /// Loads it.
-    pub fn join(self, model: &Model, member: Member) -> Result<Pair> {
+    pub fn load(self, model: &Model) -> Result<DraftModel> {
         let Self { drafter: Drafter { plan, gguf, links, method }, placement, options } = self;
         let (gguf, budget) = (gguf.as_ref().unwrap_or(&model.gguf), placement.budget);
         let usage = Arc::new(Usage::new(&Catalog::new(&plan.banks)));
@@ -43,6 +42,6 @@ impl Placed {
         let cards = placement.roles.iter().map(|roles| cuda::Gpu::open(roles.main_device().index));
         let (states, gpus) = (plan.states.clone(), cards.collect::<Result<_>>()?);
         let backend = placement.start(gguf, plan, gpus, store, &options)?;
-        Ok(Pair::new(member, Member { backend, states, shape: budget.shape }, links, method))
+        Ok(DraftModel::new(backend, states, budget.shape, &links, method))
     }
 }

@@ -8,8 +8,8 @@ use super::request::{Event, Events, Finish, Outcome, Request, RequestId, Token};
 use super::sampler::{SHORTLIST, Sampler, Scratch};
 use super::stop::StopFilter;
 use super::{Acceptance, Prefill};
+use crate::backend::Backend;
 use crate::backend::Draw;
-use crate::backend::single::Backend;
 use crate::error::{Result, ensure};
 use crate::tokenizer::{Decoder, Tokenizer};
 

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
+use super::backends::Backends;
+use super::cache::{Owner, PrefixCache, Settings, StateDir};
 use super::drafter::Placed;
 use super::layout::Layout;
 use super::memory::Roles;
-use super::reuse::{Archive, Owner, StateDir};
-use super::sequence::Sequence;
-use super::speculation::{Member, Speculator};
-use super::{Arrangement, Cards, Engine, Model, Options, Placement};
-use crate::backend::ReadAhead;
+use super::scheduler::Scheduler;
+use super::speculation::Speculator;
+use super::{Arrangement, Cards, Engine, Model, Options, Parallel, Placement};
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Cuda};
-use crate::backend::single::{Backend, Single};
+use crate::backend::{Backend, ReadAhead};
 use crate::error::{Result, note};
 use crate::experts::{self, Catalog, Store, Usage, WarmStart};
 use crate::gguf::Gguf;
@@ -32,9 +32,7 @@ impl Placement {
         let (shape, threads, profile) = (self.budget.shape, self.threads, options.profile);
         let Some(roles) = &self.roles else {
             let options = cpu::Options { shape, threads, profile };
-            let plan = Arc::new(plan);
-            let cpu = Cpu::new(gguf, Arc::clone(&plan), store, options)?;
-            return Ok(Box::new(Single::new(cpu, &plan, shape)?));
+            return Ok(Box::new(Cpu::new(gguf, Arc::new(plan), store, options)?));
         };
         let options = cuda::Options {
             shape,
@@ -48,9 +46,7 @@ impl Placement {
             mailbox: options.mailbox,
             profile,
         };
-        let plan = Arc::new(plan);
-        let cuda = Cuda::new(gpus, gguf, Arc::clone(&plan), store, &options)?;
-        Ok(Box::new(Single::new(cuda, &plan, shape)?))
+        Ok(Box::new(Cuda::new(gpus, gguf, Arc::new(plan), store, &options)?))
     }
 }
 
@@ -61,6 +57,7 @@ impl Engine {
 
     /// For a caller that has the cards open already.
     pub fn load_on(cards: Cards, model: Arc<Model>, options: &Options) -> Result<Self> {
+        model.check_tokens(&options.speculation.script)?;
         let Arrangement { mut plan, placement, drafter } =
             Arrangement::new(&model, &cards.devices, options)?;
         if let Some(roles) = placement.roles.as_ref().filter(|roles| roles.are_news()) {
@@ -81,14 +78,22 @@ impl Engine {
             plan.add_look_ahead(options.look_ahead);
         }
 
-        let states = plan.states.clone();
-        let drafters = drafter.as_ref().map_or(&[][..], |drafter| &drafter.plan().states);
-        let layout = Layout::new(&[&states, drafters].concat(), budget.shape);
+        let mut layout = Layout::new(&plan.states, budget.shape);
+        if let Some(drafter) = &drafter {
+            layout = layout.and(&drafter.plan().states, drafter.placement.budget.shape);
+        }
         let directory = options.state_dir.as_ref().map(|path| {
             let owner = Owner::new(&model.gguf, drafter.as_ref().and_then(Placed::gguf), options)?;
             StateDir::open(path, options.state_dir_cap, owner, &layout)
         });
-        let archive = Archive::new(budget.parking_bytes, directory.transpose()?);
+        let settings = Settings {
+            host_bytes: budget.reuse_bytes(),
+            checkpoints: budget.checkpoints,
+            on_card: placement.roles.is_some(),
+            streams: placement.streams(),
+            keeps_conversations: !matches!(options.parallel, Parallel::Batch { .. }),
+        };
+        let cache = PrefixCache::new(budget.shape, settings, directory.transpose()?);
 
         let usage = Arc::new(Usage::new(&Catalog::new(&plan.banks)));
         let warm_start =
@@ -98,18 +103,20 @@ impl Engine {
         let gpus = cards.take(&placement.roles.as_ref().map_or(Vec::new(), Roles::used));
         // Where RAM is short, pages read too early would be dropped again.
         let ahead = ReadAhead::new(&model.gguf, &plan, budget.available_bytes / 8);
-        let mut backend =
-            ahead.during(|| placement.start(&model.gguf, plan, gpus, store, options))?;
-        if let Some(drafter) = drafter {
-            let member = Member { backend, states, shape: budget.shape };
-            backend = Box::new(drafter.join(&model, member)?);
-        }
+        let target = ahead.during(|| placement.start(&model.gguf, plan, gpus, store, options))?;
+        let drafter = drafter.map(|drafter| drafter.load(&model)).transpose()?;
         // What the kernel read ahead of the dense weights would set it reading ahead of experts.
         model.gguf.shards().iter().for_each(|shard| shard.forget(0, shard.len_bytes as usize));
-        let sequence = Sequence::new(backend, layout, budget.checkpoints);
-        let speculator = Speculator::new(&options.speculation, &model, placement.streams())?;
-        let scheduler = Default::default();
-        Ok(Self { model, usage, placement, scheduler, sequence, speculator, archive, warm_start })
+        let (tokenizer, token_limit) = (model.shared_tokenizer().ok(), model.token_limit());
+        let speculator = Speculator::new(
+            &options.speculation,
+            token_limit,
+            budget.shape.capacity.slots,
+            placement.streams(),
+        );
+        let backends = Backends { target, drafter, layout };
+        let scheduler = Scheduler::new(tokenizer, token_limit, backends, cache, speculator);
+        Ok(Self { model, usage, placement, scheduler, direct: None, warm_start })
     }
 }
 

@@ -3,6 +3,9 @@
 //! [`Model::open`] checks the file, [`Engine::load`] places it, [`Engine::add`] takes requests,
 //! and each [`Engine::step`] advances them, computing only what earlier prompts have not.
 
+mod backends;
+mod cache;
+mod direct;
 mod drafter;
 mod generation;
 mod layout;
@@ -10,8 +13,8 @@ mod load;
 mod memory;
 mod model;
 mod options;
+mod phases;
 mod request;
-mod reuse;
 mod sampler;
 mod scheduler;
 mod sequence;
@@ -20,7 +23,6 @@ mod stop;
 #[cfg(test)]
 mod toy;
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 pub use memory::{
@@ -29,31 +31,24 @@ pub use memory::{
 };
 pub use model::Model;
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options, Parallel};
-pub use request::{Event, Events, Finish, LoadReport, Outcome, Request, RequestId, Token};
-pub use reuse::Prefill;
+pub use request::{Event, Events, Finish, LoadReport, Outcome, Prefill, Request, RequestId, Token};
 pub use sampler::{Constraint, Sampling};
 pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};
 pub use stop::StopFilter;
 
-use crate::backend::Wanted;
-use crate::backend::single::Backend;
 use crate::error::Result;
 use crate::experts::{Usage, WarmStart};
-use reuse::Archive;
+use direct::Direct;
 use scheduler::Scheduler;
-use sequence::Sequence;
-use speculation::{Drafts, Speculator};
 
-/// One model and one live sequence. It stays on the thread that loaded it; other threads can
-/// share its [`Model`] and [`Usage`]. Dropping it saves what [`Engine::save`] does.
+/// One model and its requests. It stays on the thread that loaded it; other threads can
+/// share its [`Model`] and [`Usage`]. Dropping it saves all that it has computed.
 pub struct Engine {
     pub model: Arc<Model>,
     pub usage: Arc<Usage>,
     pub placement: Placement,
     scheduler: Scheduler,
-    sequence: Sequence,
-    speculator: Speculator,
-    archive: Archive,
+    direct: Option<Direct>,
     warm_start: WarmStart,
 }
 
@@ -68,74 +63,30 @@ impl Engine {
         self.placement.budget.shape.batch
     }
 
-    /// Makes the sequence hold `prompt`, with [`Self::logits`] for the next token. `report` hears
-    /// of each chunk, and may break off: what is done then stays for the next call.
-    pub fn feed(
-        &mut self,
-        prompt: &[u32],
-        report: &mut dyn FnMut(Prefill) -> Result<ControlFlow<()>>,
-    ) -> Result<Prefill> {
-        self.model.check_prompt(prompt, self.context())?;
-        self.archive.feed(&mut self.sequence, prompt, prompt.len(), report)
+    /// Fails if the prompt is empty, has a bad id or does not fit the context.
+    pub fn add(&mut self, request: Request) -> Result<RequestId> {
+        self.model.check_prompt(&request.prompt, self.context())?;
+        self.end_direct()?;
+        Ok(self.scheduler.add(request))
     }
 
-    /// Forgets the live sequence.
-    pub fn clear(&mut self) -> Result<()> {
-        self.sequence.rewind(0)
+    /// The next step finishes the request, unless it has finished already. What was computed is
+    /// kept for the next prompt that starts with it.
+    pub fn cancel(&mut self, id: RequestId) {
+        self.scheduler.cancel(id);
     }
 
-    /// Appends from one token to a batch of them, with no attempt at reuse.
-    pub fn forward(&mut self, tokens: &[u32], wanted: Wanted) -> Result<()> {
-        self.model.check_tokens(tokens)?;
-        self.sequence.step(tokens, wanted)
+    /// Replaces `events` with those of one step. It fails only if no request could run any more.
+    pub fn step(&mut self, events: &mut Events) -> Result<()> {
+        self.scheduler.step(events)
     }
 
-    /// Appends any number of tokens in the same way, with logits for the last.
-    pub fn append(&mut self, tokens: &[u32]) -> Result<()> {
-        let mut chunks = tokens.chunks(self.batch());
-        while let Some(chunk) = chunks.next() {
-            self.forward(chunk, if chunks.len() == 0 { Wanted::Last } else { Wanted::None })?;
-        }
-        Ok(())
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
     }
 
-    /// Appends the first token as a round of speculation does: the others are its drafts, and are
-    /// all looked at and taken back.
-    pub fn verify(&mut self, tokens: &[u32]) -> Result<()> {
-        self.model.check_tokens(tokens)?;
-        self.sequence.verify(tokens[0], Drafts::of(&tokens[1..]))?;
-        let (backend, limit) = (self.sequence.backend.as_mut(), self.model.token_limit());
-        let looked =
-            (0..tokens.len()).try_for_each(|row| backend.best(row, limit, &mut [(0, 0.0)]));
-        self.sequence.settle().and(looked)
-    }
-
-    /// The logits behind each of the network's guesses at what follows the likeliest next token.
-    pub fn draft_logits(&mut self) -> Result<Vec<Vec<f32>>> {
-        let (token, mut rows) = (self.best()?, Vec::new());
-        let most = (self.context() - self.sequence.tokens().len()).saturating_sub(1);
-        self.speculator.ask_network(&mut self.sequence, token, most, &mut |backend, row| {
-            backend.logits(row).map(|logits| rows.push(logits.to_vec()))
-        })?;
-        Ok(rows)
-    }
-
-    /// Those of the next token.
-    pub fn logits(&mut self) -> Result<&[f32]> {
-        let row = self.sequence.last_row();
-        self.sequence.backend.logits(row)
-    }
-
-    /// The likeliest next token.
-    pub fn best(&mut self) -> Result<u32> {
-        let (row, mut best) = (self.sequence.last_row(), [(0, 0.0)]);
-        self.sequence.backend.best(row, self.model.token_limit(), &mut best)?;
-        Ok(best[0].0)
-    }
-
-    /// For other rows' logits, the profile, and waiting for background loads.
-    pub fn backend(&mut self) -> &mut dyn Backend {
-        self.sequence.backend.as_mut()
+    pub fn load_report(&self) -> LoadReport {
+        self.scheduler.load_report()
     }
 
     /// Keeps this run's picks out of the census: random tokens say nothing of real use.
@@ -143,17 +94,21 @@ impl Engine {
         self.warm_start.stop_saving();
     }
 
-    /// Writes the census and, with a state directory, the live sequence. Failures are only noted.
+    /// Writes the census and, with a state directory, the conversations that have ended. Running
+    /// requests do not wait for those. Failures are only noted.
     pub fn save(&mut self) {
         self.warm_start.save();
-        if self.speculator.end_round(&mut self.sequence).is_ok() {
-            self.archive.persist(&mut self.sequence);
+        if self.end_direct().is_ok() {
+            self.scheduler.save();
         }
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.save();
+        self.warm_start.save();
+        if self.end_direct().is_ok() {
+            self.scheduler.close();
+        }
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::Acceptance;
 use super::sampler::{Constraint, Sampling};
-use super::{Acceptance, Prefill};
 use crate::error::Result;
 
 /// Never used twice by one engine.
@@ -44,6 +44,16 @@ pub enum Event<'a> {
     Token(Token<'a>),
     /// Every request's last event.
     Finished(&'a Result<Outcome>),
+}
+
+/// How far a prompt has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Prefill {
+    /// Tokens that did not have to be computed.
+    pub reused: usize,
+    /// Those included.
+    pub done: usize,
+    pub total: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -153,6 +163,10 @@ impl Events {
         self.entries.clear();
         self.text.clear();
         self.alternatives.clear();
+    }
+
+    pub(super) fn reserve(&mut self, tokens: usize) {
+        self.entries.reserve(tokens);
     }
 
     pub(super) fn push(&mut self, id: RequestId, event: Event) {

@@ -46,7 +46,6 @@ pub enum KvFormat {
 
 /// What decides the size of each state and of scratch.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code, reason = "no back end runs spans yet")]
 pub struct StateShape {
     /// The most positions in one sequence.
     pub context: usize,
@@ -82,7 +81,6 @@ pub enum Home {
     Step,
 }
 
-#[allow(dead_code, reason = "no back end runs spans yet")]
 impl StateShape {
     /// Room for one sequence.
     pub fn single(context: usize, batch: usize, kv: KvFormat) -> Self {
@@ -120,7 +118,6 @@ impl KvFormat {
     }
 }
 
-#[allow(dead_code, reason = "no back end runs spans yet")]
 impl State {
     /// The numbers in a row.
     pub fn width(&self) -> usize {

@@ -176,12 +176,6 @@ impl Cpu {
         }
     }
 
-    /// From now on, shows `observer` the input of every product, a matrix's rows in order. The
-    /// head's products run only when logits are asked for.
-    pub fn observe(&mut self, observer: Observer) {
-        self.observer = Some(observer);
-    }
-
     fn run_trunk(&mut self, step: Step) -> Result<()> {
         let (prefill, observed) = (step.phase == Phase::Prefill, self.observer.is_some());
         let (tail_start, head_start) = (self.schedule.tail_start, self.plan.head_start);
@@ -360,6 +354,11 @@ impl Backend for Cpu {
         bytes: &[u8],
     ) -> Result<()> {
         self.states.bytes_mut(block, state)[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn observe(&mut self, observer: Observer) -> Result<()> {
+        self.observer = Some(observer);
         Ok(())
     }
 

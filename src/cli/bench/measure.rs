@@ -111,7 +111,7 @@ impl Workload {
             };
             if warm_up > 0 {
                 time(engine, kind, &history, &fresh(warm_up))?;
-                engine.backend().settle()?;
+                engine.backend().await_preload()?;
             }
             done += 1;
             let mut runs = Vec::new();

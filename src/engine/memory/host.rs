@@ -6,7 +6,7 @@ use super::needs::StateSize;
 use super::solver::{Settings, Solver, unified_bytes};
 use super::{LEAST_CONTEXT, Roles, flag_gib, halvings, write_sum};
 use crate::engine::ContextSize;
-use crate::engine::sequence::SAVED_CHECKPOINTS;
+use crate::engine::cache::SAVED_CHECKPOINTS;
 use crate::error::{Error, Result};
 use crate::plan::StateShape;
 use crate::util::{GIB, Size};

@@ -7,8 +7,8 @@ mod weights;
 use std::cmp::Ordering;
 use std::collections::{HashMap, VecDeque};
 
+use crate::backend::Backend;
 use crate::backend::Draw;
-use crate::backend::single::Backend;
 use crate::error::{Error, Result};
 use crate::util::Rng;
 use weights::Weights;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::MAX_DRAFTS;
+use super::{MAX_DRAFTS, Round};
 
 /// The share of the time that may be lost to finding out whether drafts pay.
 const ALLOWANCE: f64 = 0.03;
@@ -60,7 +60,7 @@ impl Governor {
         }
     }
 
-    /// Starts on a reply, whose steps may take another time.
+    /// Starts on other replies, whose steps may take another time.
     pub fn begin(&mut self) {
         self.timed = 0;
     }
@@ -100,8 +100,10 @@ impl Governor {
             .unwrap_or(self.usual_added * length as f64)
     }
 
-    /// Takes in a round, or with no drafts a plain step.
-    pub fn record(&mut self, drafted: usize, accepted: usize, time: Duration) {
+    /// Takes in a round, or with no drafts a plain step. Several replies count as their mean.
+    pub fn record(&mut self, round: Round, time: Duration) {
+        let mean = |total: usize| total as f64 / round.replies as f64;
+        let (drafted, accepted) = (round.drafted.div_ceil(round.replies), mean(round.accepted));
         let time_s = time.as_secs_f64().max(1e-9);
         let step_s = if self.timed == 0 { time_s } else { self.step_s };
         let mut saved = 0.0;
@@ -117,12 +119,12 @@ impl Governor {
             let added = (time_s / step_s - 1.0).clamp(0.0, (2 * drafted + 1) as f64);
             let average = self.added[drafted].map_or(added, |known| blend(known, added));
             self.added[drafted] = Some(average);
-            self.hits = blend(self.hits, accepted as f64);
-            self.misses = blend(self.misses, f64::from(accepted < drafted));
+            self.hits = blend(self.hits, accepted);
+            self.misses = blend(self.misses, mean(round.rejections));
             (self.rounds_in_a_row, self.steps_in_a_row) = (self.rounds_in_a_row + 1, 0);
-            saved = accepted as f64 - added;
+            saved = accepted - added;
         }
-        self.balance = MAX_BALANCE.min(self.balance + saved + ALLOWANCE * (accepted + 1) as f64);
+        self.balance = MAX_BALANCE.min(self.balance + saved + ALLOWANCE * (accepted + 1.0));
     }
 }
 
@@ -130,6 +132,12 @@ impl Governor {
 mod tests {
     use super::*;
     use crate::util::Rng;
+
+    fn round(drafted: usize, accepted: usize) -> Round {
+        let mut round = Round::default();
+        round.add(drafted, accepted);
+        round
+    }
 
     /// The speed over plain decoding, where a draft adds `fixed` steps and `each` for each token,
     /// which is right so many times in a hundred. Times are off by up to `spread` percent.
@@ -146,7 +154,7 @@ mod tests {
             let accepted = (0..drafted).take_while(|_| rng.below(100) < right).count();
             let cost = if drafted == 0 { 1.0 } else { 1.0 + fixed + each * drafted as f64 };
             let noise = (100 - spread + rng.below(2 * spread + 1)) as f64 / 100.0;
-            governor.record(drafted, accepted, Duration::from_secs_f64(0.01 * cost * noise));
+            governor.record(round(drafted, accepted), Duration::from_secs_f64(0.01 * cost * noise));
             (done, steps) = (done + accepted + 1, steps + cost);
         }
         done as f64 / steps
@@ -194,7 +202,7 @@ mod tests {
     #[test]
     fn a_slow_first_step_does_not_flatter_drafts() {
         let governor = &mut Governor::new(false);
-        governor.record(0, 0, Duration::from_secs(1));
+        governor.record(round(0, 0), Duration::from_secs(1));
         assert!(speed(governor, 200, [0.0, 1.0], 30) > 0.95);
     }
 

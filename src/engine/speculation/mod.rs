@@ -4,26 +4,27 @@
 //! decode step has the same bits however many there are. So drafts change the speed, and never the
 //! text, at any temperature.
 
+mod draft_model;
 mod governor;
 mod ngram;
-mod pair;
 
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Model;
 use super::sequence::Sequence;
-use crate::backend::Wanted;
-use crate::backend::single::Backend;
+use crate::backend::Backend;
 use crate::error::{Result, note};
 use crate::models::Drafter;
 use crate::plan::{DECODE_ROWS, Plan};
+pub use draft_model::{Backlog, DraftModel};
 use governor::Governor;
-pub use pair::{Member, Pair};
 
 /// A step runs a known token before its drafts.
 pub const MAX_DRAFTS: usize = DECODE_ROWS - 1;
+/// Drafts fill a step up to so many rows. Beyond them a row costs about what it could save.
+const DRAFTING_ROWS: usize = 64;
 
 /// Where drafts come from. The default has none.
 #[derive(Clone, Debug, Default)]
@@ -82,7 +83,15 @@ pub struct Acceptance {
     pub accepted: usize,
 }
 
-/// The guesses of one round.
+impl Acceptance {
+    pub(super) fn add(&mut self, drafted: usize, accepted: usize) {
+        self.rounds += usize::from(drafted > 0);
+        self.drafted += drafted;
+        self.accepted += accepted;
+    }
+}
+
+/// One reply's guesses in one round.
 #[derive(Clone, Copy, Default)]
 pub struct Drafts {
     tokens: [u32; MAX_DRAFTS],
@@ -110,116 +119,112 @@ impl Deref for Drafts {
     }
 }
 
-/// One step, with its drafting and its rolling back.
-struct Round {
+/// How the drafts of one step fared, over all its replies.
+#[derive(Clone, Copy, Default)]
+pub struct Round {
+    replies: usize,
     drafted: usize,
-    started: Instant,
-    /// Until its first token was picked, since a back end may leave the head until then.
-    time: Option<Duration>,
+    accepted: usize,
+    rejections: usize,
+}
+
+impl Round {
+    pub fn add(&mut self, drafted: usize, accepted: usize) {
+        self.replies += 1;
+        self.drafted += drafted;
+        self.accepted += accepted;
+        self.rejections += usize::from(accepted < drafted);
+    }
 }
 
 pub struct Speculator {
     settings: Speculation,
     governor: Governor,
     token_limit: usize,
-    prompt_len: usize,
-    round: Option<Round>,
-    acceptance: Acceptance,
+    /// The number of replies in the steps that the governor has been timing.
+    replies: usize,
+    /// By sequence: the most to draft in this round, and what was drafted.
+    pub lengths: Vec<usize>,
+    drafts: Vec<Drafts>,
+    network_lengths: Vec<usize>,
 }
+
+/// Is shown the row of the drafter's last step that each guess comes from.
+type Watcher<'a> = &'a mut dyn FnMut(&mut dyn Backend, usize) -> Result<()>;
 
 impl Speculator {
     /// `streams` says that some experts come from disk.
-    pub fn new(settings: &Speculation, model: &Model, streams: bool) -> Result<Self> {
-        model.check_tokens(&settings.script)?;
-        Ok(Self {
+    pub fn new(settings: &Speculation, token_limit: usize, slots: usize, streams: bool) -> Self {
+        Self {
             settings: settings.clone(),
             governor: Governor::new(streams),
-            token_limit: model.token_limit(),
-            prompt_len: 0,
-            round: None,
-            acceptance: Acceptance::default(),
-        })
-    }
-
-    /// Starts on a reply.
-    pub fn begin(&mut self, prompt_len: usize) {
-        (self.prompt_len, self.acceptance) = (prompt_len, Acceptance::default());
-        self.governor.begin();
-    }
-
-    pub fn acceptance(&self) -> Option<Acceptance> {
-        (self.settings.depth() > 0).then_some(self.acceptance)
-    }
-
-    /// Appends `token`, with logits for the next. The reply may have `more` tokens after it.
-    pub fn append(&mut self, sequence: &mut Sequence, token: u32, more: usize) -> Result<()> {
-        if sequence.accept(token) {
-            return Ok(());
+            token_limit,
+            replies: 0,
+            lengths: Vec::with_capacity(slots),
+            drafts: Vec::with_capacity(slots),
+            network_lengths: Vec::with_capacity(slots),
         }
-        self.end_round(sequence)?;
-        let (started, shape) = (Instant::now(), sequence.layout.shape);
-        let rows = more.min(shape.batch).min(shape.context - sequence.tokens().len());
-        let drafts = self.draft(sequence, token, self.settings.depth().min(rows - 1))?;
-        if drafts.is_empty() {
-            sequence.step(&[token], Wanted::Last)?;
-        } else {
-            sequence.verify(token, drafts)?;
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.settings.depth() > 0
+    }
+
+    /// How many tokens to draft for each of the `replies` in a step that has `rows` without drafts.
+    pub fn length(&self, replies: usize, rows: usize) -> usize {
+        if !self.settings.script.is_empty() {
+            return MAX_DRAFTS;
         }
-        self.round = Some(Round { drafted: drafts.len(), started, time: None });
+        let room = DRAFTING_ROWS.saturating_sub(rows) / replies.max(1);
+        let is_timed = replies == self.replies && rows == replies;
+        if is_timed { self.governor.length(self.settings.depth().min(room)) } else { 0 }
+    }
+
+    /// Guesses, within [`Self::lengths`], at what follows each sequence's one pending token.
+    pub fn draft(
+        &mut self,
+        network: Option<&mut DraftModel>,
+        sequences: &mut [impl AsMut<Sequence>],
+        watch: Watcher,
+    ) -> Result<()> {
+        let Self { settings, lengths, drafts, network_lengths, token_limit, .. } = self;
+        drafts.clear();
+        drafts.resize(sequences.len(), Drafts::default());
+        let is_scripted = !settings.script.is_empty();
+        if let Some(network) = network.filter(|_| !is_scripted && lengths.iter().any(|&n| n > 0)) {
+            network_lengths.clear();
+            network_lengths.extend(lengths.iter().map(|&most| most.min(settings.network_depth())));
+            network.draft(sequences, network_lengths, drafts, &mut |backend, row| {
+                let mut best = [(0, 0.0)];
+                watch(backend, row)?;
+                backend.best(row, *token_limit, &mut best)?;
+                // A damaged drafter's logits may not be numbers, and then name no token.
+                Ok(best[0].0.min(*token_limit as u32 - 1))
+            })?;
+        }
+        for ((sequence, drafts), &most) in sequences.iter_mut().zip(drafts).zip(&*lengths) {
+            let Sequence { tokens, prompt_len, .. } = sequence.as_mut();
+            if is_scripted {
+                let rest = settings.script.get(tokens.len() - *prompt_len..).unwrap_or(&[]);
+                *drafts = Drafts::of(&rest[..most.min(rest.len())]);
+            } else if let Some((&token, earlier)) = tokens.split_last() {
+                ngram::extend(earlier, token, drafts, most.min(settings.ngram));
+            }
+        }
         Ok(())
     }
 
-    /// Told whenever a token has been picked.
-    pub fn picked(&mut self) {
-        if let Some(round) = &mut self.round {
-            round.time.get_or_insert_with(|| round.started.elapsed());
-        }
+    /// The last round's drafts for one of its sequences.
+    pub fn drafts(&self, index: usize) -> &[u32] {
+        self.drafts.get(index).map_or(&[], |drafts| drafts)
     }
 
-    /// Rolls back whatever has not been appended. A reply must end with this, however it ends.
-    pub fn end_round(&mut self, sequence: &mut Sequence) -> Result<()> {
-        let Some(Round { drafted, time, .. }) = self.round.take() else { return Ok(()) };
-        let (accepted, started) = (sequence.last_row(), Instant::now());
-        sequence.settle()?;
-        if let Some(time) = time {
-            self.governor.record(drafted, accepted, time + started.elapsed());
+    /// Takes in a step's time, with its `round` if it had nothing but replies.
+    pub fn record(&mut self, round: Option<Round>, time: Duration) {
+        let replies = round.map_or(0, |round| round.replies);
+        if std::mem::replace(&mut self.replies, replies) != replies {
+            self.governor.begin();
         }
-        self.acceptance.rounds += usize::from(drafted > 0);
-        self.acceptance.drafted += drafted;
-        self.acceptance.accepted += accepted;
-        Ok(())
-    }
-
-    /// At most `most` guesses at what follows `token`.
-    fn draft(&self, sequence: &mut Sequence, token: u32, most: usize) -> Result<Drafts> {
-        let Speculation { ngram, script, .. } = &self.settings;
-        if !script.is_empty() {
-            let rest = script.get(sequence.tokens().len() + 1 - self.prompt_len..).unwrap_or(&[]);
-            return Ok(Drafts::of(&rest[..most.min(rest.len())]));
-        }
-        let length = self.governor.length(most);
-        let mut drafts = self.ask_network(sequence, token, length, &mut |_, _| Ok(()))?;
-        ngram::extend(sequence.tokens(), token, &mut drafts, length.min(*ngram));
-        Ok(drafts)
-    }
-
-    /// At most `most` of the network's guesses. `watch` is shown the row that each comes from.
-    pub fn ask_network(
-        &self,
-        sequence: &mut Sequence,
-        token: u32,
-        most: usize,
-        watch: &mut dyn FnMut(&mut dyn Backend, usize) -> Result<()>,
-    ) -> Result<Drafts> {
-        let Some(pair) = Pair::of(sequence.backend.as_mut()).filter(|_| most > 0) else {
-            return Ok(Drafts::default());
-        };
-        pair.draft(token, most.min(self.settings.network_depth()), &mut |backend, row| {
-            let mut best = [(0, 0.0)];
-            watch(backend, row)?;
-            backend.best(row, self.token_limit, &mut best)?;
-            // A damaged drafter's logits may not be numbers, and then name no token.
-            Ok(best[0].0.min(self.token_limit as u32 - 1))
-        })
+        round.into_iter().for_each(|round| self.governor.record(round, time));
     }
 }

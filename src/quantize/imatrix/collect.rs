@@ -1,6 +1,5 @@
 //! Measures an importance matrix by running a text through the model.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -8,10 +7,9 @@ use std::rc::Rc;
 
 use super::{COUNTS_SUFFIX, SUMS_SUFFIX};
 use crate::backend::Wanted;
-use crate::backend::cpu::{Cpu, Sample};
-use crate::backend::single::Single;
+use crate::backend::cpu::Sample;
 use crate::engine::Engine;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::formats::Format;
 use crate::gguf::{Layout, Metadata, Strings, TensorInfo};
 use crate::util::Progress;
@@ -36,9 +34,9 @@ impl Collected {
     pub fn new(mut engine: Engine, chunks: &[Vec<u32>]) -> Result<Self> {
         let tallies = Rc::new(RefCell::new(BTreeMap::new()));
         let observed = Rc::clone(&tallies);
-        let cpu = (engine.backend() as &mut dyn Any).downcast_mut::<Single<Cpu>>();
-        let cpu = cpu.ok_or_else(|| Error::new("only the CPU back end shows its activations"))?;
-        cpu.backend.observe(Box::new(move |sample| add(&mut observed.borrow_mut(), &sample)));
+        engine
+            .backend()
+            .observe(Box::new(move |sample| add(&mut observed.borrow_mut(), &sample)))?;
 
         let mut progress = Progress::count("collecting", chunks.len() as u64, "chunks");
         for (index, chunk) in chunks.iter().enumerate() {

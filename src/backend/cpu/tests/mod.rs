@@ -168,7 +168,8 @@ fn the_observer_sees_each_input_of_each_product_once() {
     cpu.observe(Box::new(move |Sample { tensor, matrices, input, .. }| {
         let key = format!("{tensor} {matrices}x{}", input.len());
         *shared.borrow_mut().entry(key).or_insert(0) += 1;
-    }));
+    }))
+    .unwrap();
     run(&mut cpu, &tokens()[..20], 0, Wanted::None).unwrap();
     let rows = 20 * LAYERS;
     let want = [("down 8x96", TOP_K), ("gate_up 8x64", TOP_K), ("mix 2x32", 2), ("router 1x64", 1)];

@@ -25,6 +25,11 @@ impl Owner {
         let contents = files().try_fold(StableHash::EMPTY, hash_contents)?.0;
         Ok(Self { name, contents, shards: files().flat_map(Gguf::shards).cloned().collect() })
     }
+
+    #[cfg(test)]
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), contents: 0, shards: Vec::new() }
+    }
 }
 
 fn hash_dates(hash: StableHash, gguf: &Gguf) -> StableHash {

@@ -1,21 +1,27 @@
 //! Conversations on disk, so that prompt reuse survives a restart.
 //!
-//! A file is little-endian: the magic, a version, the owner's fingerprint, the outline (three
-//! counts, the tokens, the checkpoints' positions), the state, and a checksum of all that. Later
-//! releases must still find and read these files, so nothing in them may depend on the build.
+//! A file is little-endian: the magic, a version, the owner's fingerprint, the header, the state,
+//! and a checksum of all that. The header is u32s: the numbers of tokens and of the prompt's, the
+//! numbers of checkpoints and of remarks as two u16s, then the tokens, the checkpoints' positions
+//! and the remarks. Those are the salt and the phases, or none if neither is known. Later releases
+//! must still find and read these files, so nothing in them may depend on the build.
 //!
-//! The versions differ only in the fingerprint, which in version 1 is the one in the file's name.
+//! Version 1 has no remarks, and its fingerprint is the one in the file's name.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, BufReader, Read, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use super::Owner;
-use crate::engine::layout::Layout;
+use super::{Owner, continues};
+use crate::engine::layout::{Layout, bytes_of};
 use crate::engine::options::MAX_CONTEXT;
-use crate::engine::sequence::{Outline, Sequence};
+use crate::engine::phases::Phases;
+use crate::engine::sequence::common_len;
 use crate::error::{Context, Error, Kind, Result, ensure, note};
 use crate::gguf::Shard;
 use crate::sys::disk;
@@ -38,6 +44,72 @@ pub struct StateDir {
     /// Of everything that decides what a state's bytes mean.
     fingerprint: u64,
     shards: Vec<Shard>,
+    layout: Layout,
+    /// The files that were there at the last look, so that each header is read once.
+    known: Mutex<HashMap<PathBuf, Arc<Saved>>>,
+}
+
+/// One of this model's files.
+pub struct Saved {
+    pub header: Header,
+    path: PathBuf,
+    /// Its inode and length, which tell it from another that takes its name.
+    identity: (u64, u64),
+    /// Then it is not tried again, even where it cannot be removed.
+    is_damaged: AtomicBool,
+}
+
+/// What a file holds, without the state itself.
+#[derive(PartialEq)]
+pub struct Header {
+    pub tokens: Vec<u32>,
+    pub prompt_len: usize,
+    /// The positions of its checkpoints, rising. With none, it can go on from any position.
+    pub checkpoints: Vec<usize>,
+    pub salt: u64,
+    pub phases: Phases,
+}
+
+impl Header {
+    /// The latest position up to `limit` from which a sequence could go on.
+    pub fn resumable(&self, limit: usize) -> usize {
+        match self.checkpoints.as_slice() {
+            [] => limit,
+            positions => positions.iter().copied().rfind(|&at| at <= limit).unwrap_or(0),
+        }
+    }
+
+    fn state_bytes(&self, layout: &Layout) -> u64 {
+        let checkpoints = self.checkpoints.iter().map(|&at| bytes_of(layout.checkpoint(at)));
+        (layout.paged_bytes(self.tokens.len()) + checkpoints.sum::<usize>()) as u64
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        let common =
+            common_len(&self.tokens, &other.tokens).min(self.phases.common_len(&other.phases));
+        self.salt == other.salt && self.resumable(common) == other.tokens.len()
+    }
+
+    fn is_continued_by(&self, next: &Self) -> bool {
+        self.salt == next.salt && continues(&self.tokens[..self.prompt_len], &next.tokens)
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        let Self { tokens, prompt_len, checkpoints, salt, phases } = self;
+        let mut remarks = vec![*salt as u32, (salt >> 32) as u32];
+        remarks.extend(phases.numbers(tokens.len()));
+        if remarks == [0, 0] {
+            remarks.clear();
+        } else if let Some(last) = remarks.get_mut(usize::from(u16::MAX) - 1) {
+            // The phases from there on become unknown.
+            *last &= !3;
+            remarks.truncate(u16::MAX.into());
+        }
+        let counts = [tokens.len(), *prompt_len, checkpoints.len() | remarks.len() << 16];
+        let positions = checkpoints.iter().map(|&position| position as u32);
+        let numbers = counts.map(|count| count as u32).into_iter().chain(tokens.iter().copied());
+        numbers.chain(positions).chain(remarks).flat_map(u32::to_le_bytes).collect()
+    }
 }
 
 /// A writer that sums what passes through it.
@@ -61,8 +133,9 @@ impl StateDir {
         let Owner { name, contents, shards } = owner;
         let prefix = hash_bytes(format!("1 {name} {}", layout.describe()).as_bytes());
         let fingerprint = StableHash(prefix).and(&contents.to_le_bytes()).0;
+        let (capacity_bytes, layout, known) = (capacity.0, layout.clone(), Mutex::default());
         let folder =
-            Self { path: path.into(), capacity_bytes: capacity.0, prefix, fingerprint, shards };
+            Self { path: path.into(), capacity_bytes, prefix, fingerprint, shards, layout, known };
         for file in folder.files().filter(|file| !file.is_symlink()) {
             // One that belongs to another user stays as it is.
             let _ = fs::set_permissions(file, Permissions::from_mode(PRIVATE));
@@ -90,12 +163,22 @@ impl StateDir {
     }
 
     /// This model's files. Damaged ones are removed.
-    fn outlines(&self, layout: &Layout) -> Vec<(PathBuf, Outline)> {
-        let outline = |path: PathBuf| {
-            let read = self.read_outline(&mut BufReader::new(File::open(&path).ok()?), layout);
-            read.inspect_err(|error| discard(&path, error)).ok().map(|outline| (path, outline))
+    pub fn list(&self) -> Vec<Arc<Saved>> {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let saved = |path: PathBuf| {
+            let identity = fs::metadata(&path).map(|about| (about.ino(), about.len())).ok()?;
+            if let Some(saved) = known.get(&path).filter(|saved| saved.identity == identity) {
+                return Some(Arc::clone(saved));
+            }
+            let file = self.is_ours(&path).then(|| File::open(&path).ok())??;
+            let read = self.read_header(&mut BufReader::new(file));
+            let header = read.inspect_err(|error| discard(&path, error)).ok()?;
+            Some(Arc::new(Saved { header, path, identity, is_damaged: AtomicBool::new(false) }))
         };
-        self.files().filter(|path| self.is_ours(path)).filter_map(outline).collect()
+        let mut found: Vec<_> = self.files().filter_map(saved).collect();
+        *known = found.iter().map(|saved| (saved.path.clone(), Arc::clone(saved))).collect();
+        found.retain(|saved| !saved.is_damaged.load(Ordering::Relaxed));
+        found
     }
 
     fn signature(&self) -> Vec<u8> {
@@ -108,75 +191,71 @@ impl StateDir {
     }
 
     /// Leaves `file` at the start of the state.
-    fn read_outline(&self, file: &mut BufReader<File>, layout: &Layout) -> Result<Outline> {
+    fn read_header(&self, file: &mut BufReader<File>) -> Result<Header> {
         let mut found = self.signature();
         file.read_exact(&mut found)?;
         let known = [self.signature(), signature(1, self.prefix)];
         ensure!(known.contains(&found), "it is not a state of this model");
         let counts = read_numbers(file, 3)?;
-        let [token_count, prompt_len, checkpoint_count] = [0, 1, 2].map(|i| counts[i] as usize);
+        let [token_count, prompt_len, both] = [0, 1, 2].map(|i| counts[i] as usize);
+        let (checkpoint_count, remark_count) = (both & 0xffff, both >> 16);
         let plausible = (prompt_len..=MAX_CONTEXT).contains(&token_count)
             && checkpoint_count <= MAX_CHECKPOINTS
-            && (checkpoint_count > 0) == layout.reach().is_some();
+            && (checkpoint_count > 0) == self.layout.reach.is_some()
+            && remark_count != 1;
         ensure!(plausible, "its header is damaged");
         let tokens = read_numbers(file, token_count)?;
         let checkpoints = read_numbers(file, checkpoint_count)?.into_iter().map(|at| at as usize);
-        let outline = Outline { tokens, prompt_len, checkpoints: checkpoints.collect() };
-        let bytes = file.stream_position()? + outline.state_bytes(layout) as u64 + CHECKSUM_BYTES;
+        let checkpoints: Vec<_> = checkpoints.collect();
+        ensure!(checkpoints.is_sorted_by(|a, b| a < b), "its header is damaged");
+        let (salt, phases) = match read_numbers(file, remark_count)?[..] {
+            [low, high, ref phases @ ..] => {
+                (u64::from(high) << 32 | u64::from(low), Phases::from_numbers(phases))
+            }
+            _ => (0, Phases::all(None)),
+        };
+        let header = Header { tokens, prompt_len, checkpoints, salt, phases };
+        let bytes = file.stream_position()? + header.state_bytes(&self.layout) + CHECKSUM_BYTES;
         ensure!(file.get_ref().metadata()?.len() == bytes, "it has the wrong length");
-        Ok(outline)
+        Ok(header)
     }
 
-    /// Opens a file that has been checked to its last byte.
-    pub(super) fn open_checked(
-        &self,
-        path: &Path,
-        layout: &Layout,
-    ) -> Result<(Outline, BufReader<File>)> {
-        let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+    fn open_checked(&self, saved: &Saved) -> Result<BufReader<File>> {
+        let mut file = BufReader::with_capacity(1 << 16, File::open(&saved.path)?);
         let summed_bytes = file.get_ref().metadata()?.len().saturating_sub(CHECKSUM_BYTES);
         let (mut sum, mut stored) = (Summing(io::sink(), StableHash::EMPTY), [0; 8]);
         io::copy(&mut file.by_ref().take(summed_bytes), &mut sum)?;
         file.read_exact(&mut stored)?;
         ensure!(sum.1.0.to_le_bytes() == stored, "its checksum is wrong");
         file.rewind()?;
-        Ok((self.read_outline(&mut file, layout)?, file))
+        ensure!(self.read_header(&mut file)? == saved.header, "it has changed");
+        Ok(file)
     }
 
-    /// Loads the file that spares the most of `wanted`, if that is more than `sequence` does.
-    pub fn recall(&self, sequence: &mut Sequence, wanted: &[u32]) -> Result<()> {
-        let mut found = self.outlines(&sequence.layout);
-        found.retain(|(_, outline)| outline.reusable(wanted) > sequence.reusable(wanted));
-        found.sort_by_cached_key(|(_, outline)| outline.reusable(wanted));
-        for (path, _) in found.iter().rev() {
-            match self.open_checked(path, &sequence.layout) {
-                Ok((outline, mut file)) => {
-                    // The oldest files go first, so one that is used becomes new.
-                    let _ = file.get_ref().set_modified(SystemTime::now());
-                    return sequence
-                        .restore(&outline, wanted, &mut file)
-                        .context(|| path.display());
-                }
-                Err(error) => discard(path, &error),
-            }
+    /// Opens a file at the start of its state, having checked it to its last byte. A damaged one is
+    /// removed.
+    pub fn recall(&self, saved: &Saved) -> Option<BufReader<File>> {
+        let file = self.open_checked(saved).inspect_err(|error| discard(&saved.path, error)).ok();
+        match &file {
+            // The oldest files go first, so one that is used becomes new.
+            Some(file) => drop(file.get_ref().set_modified(SystemTime::now())),
+            None => saved.is_damaged.store(true, Ordering::Relaxed),
         }
-        Ok(())
+        file
     }
 
-    /// Writes the sequence in place of the earlier turns of its conversation.
-    pub fn save(&self, sequence: &mut Sequence) -> Result<()> {
-        let (outline, mut earlier) = (sequence.outline(), self.outlines(&sequence.layout));
-        let covers = |(path, older): &(PathBuf, Outline)| {
-            older.reusable(&outline.tokens) == outline.tokens.len()
-                && self.signature_of(path) == Some(self.signature())
-        };
-        if outline.tokens.is_empty() || earlier.iter().any(covers) {
+    /// Writes a sequence in place of the earlier turns of its conversation. If the `state` ends too
+    /// soon, nothing is written.
+    pub fn save(&self, header: &Header, state: &mut dyn Iterator<Item = Vec<u8>>) -> Result<()> {
+        let mut earlier = self.list();
+        let is_current = |saved: &Saved| self.signature_of(&saved.path) == Some(self.signature());
+        if earlier.iter().any(|older| older.header.covers(header) && is_current(older)) {
             return Ok(());
         }
         self.shards.iter().try_for_each(Shard::check_unchanged)?;
-        let numbers = outline_bytes(&outline);
-        let header = [&self.signature()[..], &numbers].concat();
-        let bytes = (header.len() + outline.state_bytes(&sequence.layout)) as u64 + CHECKSUM_BYTES;
+        let (numbers, state_bytes) = (header.to_bytes(), header.state_bytes(&self.layout));
+        let start = [&self.signature()[..], &numbers].concat();
+        let bytes = start.len() as u64 + state_bytes + CHECKSUM_BYTES;
         let Some(room) = self.capacity_bytes.checked_sub(bytes) else {
             let (size, cap) = (Size(bytes), Size(self.capacity_bytes));
             let error = Error::new(format!("it takes {size}, and the directory may hold {cap}"));
@@ -189,8 +268,13 @@ impl StateDir {
             write_privately(&path, |file| -> Result<()> {
                 disk::allocate(file.get_ref(), bytes)?;
                 let mut out = Summing(file, StableHash::EMPTY);
-                out.write_all(&header)?;
-                sequence.save(&mut out)?;
+                out.write_all(&start)?;
+                let mut written = 0;
+                for chunk in &mut *state {
+                    out.write_all(&chunk)?;
+                    written += chunk.len() as u64;
+                }
+                ensure!(written == state_bytes, "it could not be written whole");
                 Ok(out.0.write_all(&out.1.0.to_le_bytes())?)
             })
         };
@@ -199,8 +283,8 @@ impl StateDir {
                 return Err(error).context(|| path.display());
             }
         }
-        earlier.retain(|(other, older)| *other != path && older.is_continued_by(&outline.tokens));
-        earlier.iter().for_each(|(other, _)| drop(fs::remove_file(other)));
+        earlier.retain(|older| older.path != path && older.header.is_continued_by(header));
+        earlier.iter().for_each(|older| drop(fs::remove_file(&older.path)));
         self.trim(&path, room);
         Ok(())
     }
@@ -241,13 +325,6 @@ impl StateDir {
 
 fn signature(version: u32, fingerprint: u64) -> Vec<u8> {
     [&MAGIC[..], &version.to_le_bytes(), &fingerprint.to_le_bytes()].concat()
-}
-
-fn outline_bytes(Outline { tokens, prompt_len, checkpoints }: &Outline) -> Vec<u8> {
-    let counts = [tokens.len(), *prompt_len, checkpoints.len()].map(|count| count as u32);
-    let positions = checkpoints.iter().map(|&position| position as u32);
-    let numbers = counts.into_iter().chain(tokens.iter().copied()).chain(positions);
-    numbers.flat_map(u32::to_le_bytes).collect()
 }
 
 fn read_numbers(file: &mut impl Read, count: usize) -> Result<Vec<u32>> {

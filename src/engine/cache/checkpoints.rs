@@ -1,0 +1,109 @@
+//! When a sequence with windowed or recurrent state takes a checkpoint.
+
+use std::rc::Rc;
+
+use super::eviction::SPARE_WORTH;
+use super::{PROMPT_TAIL, PrefixCache};
+use crate::backend::Block;
+use crate::engine::backends::Backends;
+use crate::engine::layout::bytes_of;
+use crate::engine::sequence::{Checkpoint, Sequence};
+use crate::error::Result;
+
+impl PrefixCache {
+    /// The shortest common prefix that is worth one more step, if so many would share it.
+    pub fn least_prefix(&self, sharers: usize) -> usize {
+        if self.settings.streams { (256 / sharers).max(32) } else { 32 }
+    }
+
+    /// For a sequence that starts: it takes a checkpoint where it was resumed, where it `parts`
+    /// from the other that is most like it, and near its prompt's end.
+    pub(super) fn plan_checkpoints(
+        &mut self,
+        backends: &mut Backends,
+        sequence: &mut Sequence,
+        parts: usize,
+    ) -> Result<()> {
+        if backends.layout.reach.is_none() || self.settings.checkpoints == 0 {
+            return Ok(());
+        }
+        let (resumed, tail) = (sequence.computed, sequence.prompt_len.saturating_sub(PROMPT_TAIL));
+        let mut last = sequence.checkpointed(resumed);
+        let places = [
+            (resumed.min(tail), self.least_gain.max(PROMPT_TAIL + 1)),
+            (parts.min(tail), self.least_prefix(1) + resumed - last),
+            (tail, self.least_gain),
+        ];
+        for (position, least_gain) in places {
+            if position >= last + least_gain {
+                sequence.checkpoints_due.push(position);
+                last = position;
+            }
+        }
+        self.take_checkpoints(backends, sequence)
+    }
+
+    /// Has a running sequence stop where another wants to share it, at `common` or just before.
+    /// Returns that position.
+    pub fn plan_fork(&self, backends: &Backends, sequence: &mut Sequence, common: usize) -> usize {
+        if backends.layout.reach.is_none() {
+            return common;
+        }
+        let near = common.saturating_sub(PROMPT_TAIL)..=common;
+        let due = sequence.checkpoints_due.iter().find(|due| near.contains(due)).copied();
+        due.unwrap_or_else(|| {
+            sequence.checkpoints_due.push(common);
+            common
+        })
+    }
+
+    /// After a chunk of a prompt: takes those that are due, and one for each batch of tokens.
+    pub fn take_checkpoints(
+        &mut self,
+        backends: &mut Backends,
+        sequence: &mut Sequence,
+    ) -> Result<()> {
+        let end = sequence.computed;
+        while let Some(index) = sequence.checkpoints_due.iter().position(|&due| due <= end) {
+            let position = sequence.checkpoints_due.remove(index);
+            self.checkpoint(backends, sequence, position, position as f64)?;
+        }
+        let gap = self.shape.batch.max(self.least_gain);
+        if end < sequence.prompt_len && end >= sequence.checkpointed(end) + gap {
+            self.checkpoint(backends, sequence, end, end as f64 * SPARE_WORTH)?;
+        }
+        Ok(())
+    }
+
+    /// Makes it possible to come back to `position`, if the slot still reaches it and there is room.
+    fn checkpoint(
+        &mut self,
+        backends: &mut Backends,
+        sequence: &mut Sequence,
+        position: usize,
+        worth: f64,
+    ) -> Result<()> {
+        let is_wanted = backends.layout.reach.is_some() && self.settings.checkpoints > 0;
+        if !is_wanted || position < sequence.floor || sequence.checkpointed(position) == position {
+            return Ok(());
+        }
+        let extents = backends.layout.checkpoint(position);
+        let bytes = bytes_of(extents.iter().copied());
+        loop {
+            let is_full = sequence.checkpoints.len() >= self.settings.checkpoints;
+            if !is_full && self.make_room(backends, bytes, worth, None) {
+                break;
+            }
+            let frees =
+                |index: usize| is_full || Rc::strong_count(&sequence.checkpoints[index]) == 1;
+            let Some(index) = sequence.least_useful_checkpoint(position, frees) else {
+                return Ok(());
+            };
+            sequence.checkpoints.remove(index);
+        }
+        let bytes = self.pool.read(backends, Block::Slot(sequence.running_slot()), &extents)?;
+        let place = sequence.checkpoints.partition_point(|other| other.position < position);
+        sequence.checkpoints.insert(place, Rc::new(Checkpoint { position, bytes }));
+        Ok(())
+    }
+}

@@ -1,0 +1,255 @@
+//! Carries sequences between the pool and the state directory.
+//!
+//! A thread sums and writes a file, and is fed a little after each step, so running requests do not
+//! wait for the disk. They do only where the memory of a sequence that is not saved is needed.
+
+use std::io::{self, Read};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender, TrySendError};
+use std::thread::{self, JoinHandle};
+
+use super::eviction::SPARE_WORTH;
+use super::state_dir::Header;
+use super::{OnDisk, PrefixCache, pages_for};
+use crate::backend::Block;
+use crate::engine::backends::Backends;
+use crate::engine::layout::{Extent, Layout, bytes_of};
+use crate::engine::sequence::{Checkpoint, Sequence};
+use crate::error::{Error, Result, note};
+
+/// How many checkpoints go with a saved sequence, besides the one at its end.
+pub const SAVED_CHECKPOINTS: usize = 3;
+/// What is read from the back end after one step. A card takes about a millisecond.
+const CHUNK_BYTES: usize = 4 << 20;
+
+/// A file that is being written.
+pub(super) struct Writer {
+    /// That of the entry's sequence, which loses nothing meanwhile.
+    started: u64,
+    parts: std::vec::IntoIter<Part>,
+    /// What the thread had no room for.
+    unsent: Vec<u8>,
+    chunks: Option<SyncSender<Vec<u8>>>,
+    thread: JoinHandle<Result<()>>,
+}
+
+/// A run of a file's bytes.
+enum Part {
+    Page(usize, Extent),
+    /// With its offset in the checkpoint of this position.
+    Checkpoint(usize, Extent, usize),
+}
+
+fn header_of(sequence: &Sequence, layout: &Layout) -> Header {
+    let mut checkpoints: Vec<_> = sequence.checkpoints.iter().map(|found| found.position).collect();
+    checkpoints.retain(|&position| position < sequence.computed);
+    checkpoints.drain(..checkpoints.len().saturating_sub(SAVED_CHECKPOINTS));
+    checkpoints.extend(layout.reach.map(|_| sequence.computed));
+    let Sequence { prompt_len, salt, .. } = *sequence;
+    let (tokens, phases) = (sequence.tokens.clone(), sequence.phases.clone());
+    Header { tokens, prompt_len, checkpoints, salt, phases }
+}
+
+/// Each paged state's rows, then each checkpoint.
+fn parts_of(header: &Header, layout: &Layout) -> Vec<Part> {
+    let (end, mut parts) = (header.tokens.len(), Vec::new());
+    for state in layout.paged() {
+        parts.extend((0..pages_for(end)).map(|at| Part::Page(at, layout.in_page(state, at, end))));
+    }
+    for &position in &header.checkpoints {
+        let mut offset = 0;
+        for extent in layout.checkpoint(position) {
+            parts.push(Part::Checkpoint(position, extent, offset));
+            offset += extent.bytes;
+        }
+    }
+    parts
+}
+
+/// Failing to save costs only time, so it is noted and no more.
+fn note_failure(error: &Error) {
+    note!("note: the prompt's state was not saved: {error}");
+}
+
+impl PrefixCache {
+    /// Has every idle sequence written: at once if it may `wait`, or else between the next steps.
+    pub fn save(&mut self, backends: &mut Backends, wait: bool) {
+        if !self.settings.keeps_conversations {
+            return;
+        }
+        let mut order: Vec<_> = (0..self.idle.len()).collect();
+        // The oldest files go first when the directory is full.
+        order.sort_by_key(|&index| self.idle[index].used);
+        for index in order {
+            let entry = &mut self.idle[index];
+            if wait {
+                self.write_now(backends, index);
+            } else if entry.on_disk == OnDisk::No && !entry.is_set_aside {
+                entry.on_disk = OnDisk::Due;
+            }
+        }
+    }
+
+    /// Does a step's share of the writing that is due.
+    pub fn write_some(&mut self, backends: &mut Backends) {
+        if self.writer.is_some() {
+            self.feed_writer(backends, false);
+        } else if self.directory.is_some()
+            && let Some(index) = self.idle.iter().position(|entry| entry.on_disk == OnDisk::Due)
+        {
+            self.start_writing(&backends.layout, index);
+        }
+    }
+
+    pub(super) fn write_now(&mut self, backends: &mut Backends, index: usize) {
+        while self.directory.is_some() && self.idle[index].on_disk != OnDisk::Yes {
+            match self.writer {
+                Some(_) => self.feed_writer(backends, true),
+                None => self.start_writing(&backends.layout, index),
+            }
+        }
+    }
+
+    /// Before an entry changes: gives up its file, unless all of that has been read.
+    pub(super) fn abandon_writing(&mut self, index: usize) {
+        let started = self.idle[index].sequence.started;
+        let is_unread = |writer: &mut Writer| writer.started == started && writer.chunks.is_some();
+        if let Some(Writer { chunks, thread, .. }) = self.writer.take_if(is_unread) {
+            drop(chunks);
+            let _ = thread.join();
+        }
+    }
+
+    /// Waits for a file of which all has been read.
+    pub fn finish_writing(&mut self, backends: &mut Backends) {
+        while self.writer.is_some() {
+            self.feed_writer(backends, true);
+        }
+    }
+
+    fn start_writing(&mut self, layout: &Layout, index: usize) {
+        let entry = &mut self.idle[index];
+        let Some(directory) = self.directory.as_ref().filter(|_| entry.sequence.computed > 0)
+        else {
+            entry.on_disk = OnDisk::Yes;
+            return;
+        };
+        let (header, directory) = (header_of(&entry.sequence, layout), Arc::clone(directory));
+        let (parts, (chunks, received)) = (parts_of(&header, layout), mpsc::sync_channel(2));
+        let write = move || directory.save(&header, &mut received.into_iter());
+        match thread::Builder::new().name("state writer".into()).spawn(write) {
+            Ok(thread) => {
+                let (started, parts, chunks) =
+                    (entry.sequence.started, parts.into_iter(), Some(chunks));
+                self.writer = Some(Writer { started, parts, unsent: Vec::new(), chunks, thread });
+            }
+            Err(error) => {
+                note_failure(&error.into());
+                entry.on_disk = OnDisk::Yes;
+            }
+        }
+    }
+
+    /// Sends the next chunk, or takes the thread's result.
+    fn feed_writer(&mut self, backends: &mut Backends, wait: bool) {
+        let Some(mut writer) = self.writer.take() else { return };
+        let entry = self.idle.iter().position(|entry| entry.sequence.started == writer.started);
+        if let Some((chunks, index)) = writer.chunks.take().zip(entry) {
+            let read = self.read_parts(backends, &self.idle[index].sequence, &mut writer);
+            let chunk = std::mem::take(&mut writer.unsent);
+            let goes_on = match read.inspect_err(note_failure) {
+                Err(_) => false,
+                Ok(()) if chunk.is_empty() => false,
+                Ok(()) if wait => chunks.send(chunk).is_ok(),
+                Ok(()) => match chunks.try_send(chunk) {
+                    Err(TrySendError::Full(chunk)) => {
+                        writer.unsent = chunk;
+                        true
+                    }
+                    sent => sent.is_ok(),
+                },
+            };
+            writer.chunks = goes_on.then_some(chunks);
+        }
+        if writer.chunks.is_some() || !(wait || writer.thread.is_finished()) {
+            self.writer = Some(writer);
+            return;
+        }
+        if let Err(error) = writer.thread.join().expect("the state writer panicked") {
+            note_failure(&error);
+        }
+        entry.into_iter().for_each(|index| self.idle[index].on_disk = OnDisk::Yes);
+    }
+
+    fn read_parts(
+        &self,
+        backends: &mut Backends,
+        sequence: &Sequence,
+        writer: &mut Writer,
+    ) -> Result<()> {
+        let out = &mut writer.unsent;
+        while out.len() < CHUNK_BYTES {
+            match writer.parts.next() {
+                None => break,
+                Some(Part::Page(at, rows)) => {
+                    self.pool.read_rows(backends, sequence.pages[at], rows, out)?
+                }
+                Some(Part::Checkpoint(position, extent, offset)) => {
+                    match sequence.checkpoints.iter().find(|found| found.position == position) {
+                        Some(found) => out.extend(&found.bytes[offset..][..extent.bytes]),
+                        None => {
+                            backends.read(Block::Slot(sequence.running_slot()), &[extent], out)?
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a sequence that has only its slot the first `end` positions of a file.
+    pub(super) fn load(
+        &mut self,
+        backends: &mut Backends,
+        sequence: &mut Sequence,
+        (header, file): (&Header, &mut dyn Read),
+        end: usize,
+    ) -> Result<()> {
+        self.grow(backends, sequence, end)?;
+        let mut buffer = Vec::new();
+        let mut pass = |backends: &mut Backends, bytes: usize, to: Option<(Block, Extent)>| {
+            buffer.resize(bytes, 0);
+            file.read_exact(&mut buffer)?;
+            to.map_or(Ok(()), |(block, extent)| backends.write(block, &[extent], &buffer))
+        };
+        let layout = backends.layout.clone();
+        for state in layout.paged() {
+            for at in 0..pages_for(header.tokens.len()) {
+                let page = sequence.pages.get(at).and_then(|&page| self.pool.id(page));
+                let to = page.map(|id| (Block::Page(id), layout.in_page(state, at, end)));
+                pass(backends, layout.in_page(state, at, header.tokens.len()).bytes, to)?;
+            }
+        }
+        for &position in header.checkpoints.iter().filter(|&&position| position < end) {
+            let bytes = bytes_of(layout.checkpoint(position));
+            let mut saved = (&mut *file).take(bytes as u64);
+            if self.make_room(backends, bytes, end as f64 * SPARE_WORTH, None) {
+                let mut kept = vec![0; bytes];
+                saved.read_exact(&mut kept)?;
+                sequence
+                    .checkpoints
+                    .push(Rc::new(Checkpoint { position, bytes: self.pool.count(kept) }));
+            } else {
+                io::copy(&mut saved, &mut io::sink())?;
+            }
+        }
+        for extent in layout.checkpoint(end) {
+            buffer.resize(extent.bytes, 0);
+            file.read_exact(&mut buffer)?;
+            backends.write(Block::Slot(sequence.running_slot()), &[extent], &buffer)?;
+        }
+        (sequence.computed, sequence.floor) = (end, layout.reach.map_or(0, |_| end));
+        Ok(())
+    }
+}

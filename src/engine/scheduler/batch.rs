@@ -1,0 +1,170 @@
+//! Which rows a step has.
+
+use super::pacing::Demand;
+use super::{Exit, Job, Scheduler};
+use crate::backend::{Draw, Phase, Span, Wanted};
+use crate::engine::cache::pages_for;
+use crate::engine::request::Events;
+use crate::error::{Kind, Result};
+use crate::plan::StateShape;
+
+/// The oldest prompt has at least one part in so many of a prefill step, so that shorter ones
+/// cannot starve it.
+const OLDEST_PARTS: usize = 4;
+
+/// The buffers of a step, which the next one reuses.
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub spans: Vec<Span>,
+    /// For each span: its request's index among the running, and the rows that it keeps.
+    pub jobs: Vec<usize>,
+    pub kept: Vec<usize>,
+    pub draws: Vec<Draw>,
+}
+
+impl Batch {
+    pub fn new(shape: &StateShape) -> Self {
+        let slots = shape.capacity.slots;
+        Self {
+            tokens: Vec::with_capacity(shape.step_rows()),
+            spans: Vec::with_capacity(slots),
+            jobs: Vec::with_capacity(slots),
+            kept: Vec::with_capacity(slots),
+            draws: Vec::with_capacity(shape.decode_rows.max(slots)),
+        }
+    }
+}
+
+impl Job {
+    fn must_run_alone(&self) -> bool {
+        self.suspect.contains(&self.sequence.computed)
+    }
+
+    /// Whether its one row is a token of its reply, and may have drafts after it.
+    pub(super) fn is_replying(&self) -> bool {
+        let sequence = &self.sequence;
+        self.rows == 1 && sequence.pending() == 1 && sequence.tokens.len() > sequence.prompt_len
+    }
+}
+
+impl Scheduler {
+    fn demand(&self) -> Demand {
+        let is_prompt = |job: &&Job| self.cache.next_phase(&job.sequence) == Phase::Prefill;
+        let prompts = || self.running.iter().filter(is_prompt);
+        let rows = || prompts().map(|job| job.sequence.pending());
+        let (count, longest) = (prompts().count(), rows().max().unwrap_or(0));
+        Demand {
+            replies: self.running.len() - count,
+            prompts: count,
+            prompt_rows: rows().sum(),
+            short_rows: rows().filter(|&rows| rows * OLDEST_PARTS <= longest).sum(),
+            has_new: prompts().any(|job| job.prefill.is_some_and(|at| at.done == at.reused)),
+        }
+    }
+
+    /// Picks the step's phase, and gives each running request its `rows`.
+    pub(super) fn share_rows(&mut self) -> Phase {
+        self.running.iter_mut().for_each(|job| job.rows = 0);
+        let alone = self.running.iter().position(Job::must_run_alone);
+        let demand = self.demand();
+        let phase = match alone {
+            Some(index) => self.cache.next_phase(&self.running[index].sequence),
+            None => self.pacer.phase(&demand),
+        };
+        let Self { running, cache, backends, batch: Batch { jobs, .. }, shape, .. } = self;
+        let has_turn = |&index: &usize| {
+            alone.is_none_or(|alone| index == alone)
+                && cache.next_phase(&running[index].sequence) == phase
+        };
+        jobs.clear();
+        jobs.extend((0..running.len()).filter(has_turn));
+        let (mut left, span_rows) = match phase {
+            Phase::Decode => (shape.decode_rows, shape.span_rows()),
+            Phase::Prefill => (self.pacer.rows(&demand), shape.batch),
+        };
+        let mut give = |job: &mut Job, most: usize| {
+            let before_suspect = job.suspect.start.checked_sub(job.sequence.computed + 1);
+            let most = most.min(before_suspect.map_or(usize::MAX, |rows| rows + 1));
+            let rows = job.sequence.chunk(most.min(job.rows + left), &backends.layout);
+            (job.rows, left) = (rows, left + job.rows - rows);
+        };
+        match (phase, jobs.first()) {
+            (Phase::Prefill, Some(&oldest)) => {
+                give(&mut running[oldest], self.pacer.rows(&demand) / OLDEST_PARTS);
+            }
+            _ => jobs.iter().for_each(|&index| give(&mut running[index], 1)),
+        }
+        // The rest goes to those that are nearest to their next token.
+        jobs.retain(|&index| running[index].sequence.pending() > running[index].rows);
+        jobs.sort_unstable_by_key(|&index| (running[index].sequence.pending(), index));
+        jobs.iter().for_each(|&index| give(&mut running[index], span_rows));
+        phase
+    }
+
+    /// Finds pages for the rows, if need be by setting the latest requests aside. The oldest always
+    /// goes on, since the pool holds a whole context.
+    pub(super) fn find_pages(&mut self, events: &mut Events) -> Result<()> {
+        let mut index = 0;
+        while let Some(job) = self.running.get_mut(index) {
+            let end = job.sequence.computed + job.rows;
+            if pages_for(end) > job.sequence.pages.len() + self.cache.available_pages() {
+                self.running.last_mut().into_iter().for_each(|job| job.exit = Some(Exit::SetAside));
+                self.retire(events)?;
+                continue;
+            }
+            match self.cache.grow(&mut self.backends, &mut job.sequence, end) {
+                Ok(()) => index += 1,
+                Err(error) if error.kind == Kind::Fatal => return Err(error),
+                Err(error) => {
+                    job.exit = Some(Exit::Finished(Err(error)));
+                    self.retire(events)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Drafts for the replies in a decode step, in the rows and pages that are to spare.
+    pub(super) fn draft(&mut self, phase: Phase) -> Result<()> {
+        let Self { running, speculator, cache, backends, shape, .. } = self;
+        let replies = running.iter().filter(|job| job.is_replying()).count();
+        let rows = running.iter().map(|job| job.rows).sum();
+        let mut spare = shape.decode_rows.saturating_sub(rows);
+        let length = if phase == Phase::Decode { speculator.length(replies, rows) } else { 0 };
+        speculator.lengths.clear();
+        for job in running.iter_mut() {
+            let computed = job.sequence.computed;
+            // A drafter may write a whole span, however few drafts are asked of it.
+            let end = (computed + shape.span_rows()).min(shape.context);
+            let rows = job.generation.remaining().min(end - computed);
+            let length = length.min(spare).min(rows.saturating_sub(1));
+            let may_draft = length > 0
+                && job.is_replying()
+                && computed >= job.suspect.end
+                && pages_for(end) <= job.sequence.pages.len() + cache.available_pages()
+                && cache.grow(backends, &mut job.sequence, end).is_ok();
+            speculator.lengths.push(if may_draft { length } else { 0 });
+            spare -= if may_draft { length } else { 0 };
+        }
+        speculator.draft(backends.drafter.as_mut(), running, &mut |_, _| Ok(()))
+    }
+
+    pub(super) fn fill_batch(&mut self) {
+        let Batch { tokens, spans, jobs, .. } = &mut self.batch;
+        tokens.clear();
+        spans.clear();
+        jobs.clear();
+        for (index, job) in self.running.iter_mut().enumerate().filter(|(_, job)| job.rows > 0) {
+            let (sequence, drafts) = (&mut job.sequence, self.speculator.drafts(index));
+            tokens.extend(&sequence.tokens[sequence.computed..][..job.rows]);
+            tokens.extend(drafts);
+            let wanted = match drafts {
+                [] if job.rows < sequence.pending() => Wanted::None,
+                [] => Wanted::Last,
+                _ => Wanted::Tentative,
+            };
+            spans.push(sequence.span(job.rows + drafts.len(), wanted, &self.backends.layout));
+            jobs.push(index);
+        }
+    }
+}

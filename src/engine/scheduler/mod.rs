@@ -1,0 +1,255 @@
+//! Runs many requests at once. Each step admits those that have room, picks a phase and its rows,
+//! runs them, and samples. What a request gets does not depend on the others.
+
+mod admission;
+mod batch;
+mod execution;
+mod pacing;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::backends::Backends;
+use super::cache::PrefixCache;
+use super::generation::Generation;
+use super::request::{Events, Finish, LoadReport, Prefill, Request, RequestId};
+use super::sampler::Scratch;
+use super::sequence::Sequence;
+use super::speculation::{Acceptance, Speculator};
+use crate::error::{Kind, Result, note};
+use crate::plan::StateShape;
+use crate::tokenizer::Tokenizer;
+use crate::util::hash_bytes;
+use batch::Batch;
+use pacing::Pacer;
+
+pub struct Scheduler {
+    pub backends: Backends,
+    pub cache: PrefixCache,
+    pub speculator: Speculator,
+    tokenizer: Option<Arc<Tokenizer>>,
+    pub token_limit: usize,
+    shape: StateShape,
+    /// Both are in the order of arrival.
+    running: Vec<Job>,
+    waiting: VecDeque<Job>,
+    cancelled: Vec<RequestId>,
+    added: u64,
+    /// Whether nothing has happened that would let a waiting request start.
+    is_blocked: bool,
+    pacer: Pacer,
+    batch: Batch,
+    scratch: Scratch,
+}
+
+/// A request, and how far it has got.
+struct Job {
+    generation: Generation,
+    sequence: Sequence,
+    /// Once it has started.
+    prefill: Option<Prefill>,
+    acceptance: Acceptance,
+    /// The request that computes a prefix for it, and up to where.
+    awaits: Option<(RequestId, usize)>,
+    /// How many later requests have started while it had no room.
+    overtaken: usize,
+    /// Its positions in a step that failed. It runs them alone, which shows whose fault that was.
+    suspect: Range<usize>,
+    /// Its rows in this step, without drafts.
+    rows: usize,
+    /// Why it stops running after this step.
+    exit: Option<Exit>,
+}
+
+enum Exit {
+    Finished(Result<Finish>),
+    SetAside,
+}
+
+impl AsMut<Sequence> for Job {
+    fn as_mut(&mut self) -> &mut Sequence {
+        &mut self.sequence
+    }
+}
+
+/// For upkeep of the prefix cache, which belongs to no request.
+fn unless_fatal(result: Result<()>) -> Result<()> {
+    match result {
+        Err(error) if error.kind != Kind::Fatal => note!("note: a prompt was not kept: {error}"),
+        other => return other,
+    }
+    Ok(())
+}
+
+impl Scheduler {
+    pub fn new(
+        tokenizer: Option<Arc<Tokenizer>>,
+        token_limit: usize,
+        backends: Backends,
+        cache: PrefixCache,
+        speculator: Speculator,
+    ) -> Self {
+        let shape = backends.layout.shape;
+        Self {
+            pacer: Pacer::new(shape.batch, cache.settings.on_card, cache.settings.streams),
+            backends,
+            cache,
+            speculator,
+            tokenizer,
+            token_limit,
+            shape,
+            running: Vec::with_capacity(shape.capacity.slots),
+            waiting: VecDeque::new(),
+            cancelled: Vec::new(),
+            added: 0,
+            is_blocked: false,
+            batch: Batch::new(&shape),
+            scratch: Scratch::default(),
+        }
+    }
+
+    /// The prompt must have been checked.
+    pub fn add(&mut self, request: Request) -> RequestId {
+        let id = RequestId(self.added);
+        let mut generation = Generation::new(
+            id,
+            request,
+            self.tokenizer.clone(),
+            self.token_limit,
+            self.shape.context,
+        );
+        let Request { prompt, cache_salt, sampling, skips_cache, .. } = &mut generation.request;
+        let salt = if cache_salt.is_empty() { 0 } else { hash_bytes(cache_salt.as_bytes()) };
+        let mut sequence = Sequence::new(std::mem::take(prompt), salt);
+        let inherits = sampling.seed.is_none() && !*skips_cache;
+        self.cache.plan_phases(
+            &mut sequence,
+            inherits,
+            self.running.iter().map(|job| &job.sequence),
+        );
+        self.waiting.push_back(Job {
+            generation,
+            sequence,
+            prefill: None,
+            acceptance: Acceptance::default(),
+            awaits: None,
+            overtaken: 0,
+            suspect: 0..0,
+            rows: 0,
+            exit: None,
+        });
+        (self.added, self.is_blocked) = (self.added + 1, false);
+        id
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        self.cancelled.push(id);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn load_report(&self) -> LoadReport {
+        let (pool, total_pages) = (&self.cache.pool, self.shape.capacity.pages);
+        LoadReport {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            slots: self.shape.capacity.slots,
+            used_pages: pool.pinned,
+            cached_pages: total_pages - pool.page_ids.free() - pool.pinned,
+            total_pages,
+        }
+    }
+
+    pub fn step(&mut self, events: &mut Events) -> Result<()> {
+        events.clear();
+        events.reserve(self.shape.decode_rows);
+        self.cache.least_gain = self.least_gain();
+        self.finish_cancelled(events)?;
+        self.admit(events)?;
+        self.execute(events)?;
+        self.retire(events)?;
+        unless_fatal(self.cache.tidy(&mut self.backends))?;
+        self.cache.write_some(&mut self.backends);
+        Ok(())
+    }
+
+    /// On a card, copying a slot or a page to the host takes as long as computing hundreds of
+    /// tokens. That is nothing to a few users, but in a crowd it holds up all the others.
+    fn least_gain(&self) -> usize {
+        let (running, waiting) = (self.running.len(), self.waiting.len());
+        match running + waiting {
+            _ if !self.cache.settings.keeps_conversations => self.shape.context + 1,
+            requests if requests < pacing::CROWD || !self.cache.settings.on_card => 1,
+            requests if requests <= self.shape.capacity.slots => 256,
+            _ => 1024,
+        }
+    }
+
+    fn finish_cancelled(&mut self, events: &mut Events) -> Result<()> {
+        while let Some(id) = self.cancelled.pop() {
+            let is_it = |job: &Job| job.generation.id == id;
+            if let Some(job) = self.running.iter_mut().find(|job| is_it(job)) {
+                job.exit = Some(Exit::Finished(Ok(Finish::Cancelled)));
+            } else if let Some(job) =
+                self.waiting.iter().position(is_it).and_then(|at| self.waiting.remove(at))
+            {
+                self.cache.stop_expecting(job.sequence.started);
+                self.finish(job, Ok(Finish::Cancelled), events);
+            }
+        }
+        self.retire(events)
+    }
+
+    /// Takes the requests that stop running out of their slots.
+    fn retire(&mut self, events: &mut Events) -> Result<()> {
+        while let Some(index) = self.running.iter().position(|job| job.exit.is_some()) {
+            let mut job = self.running.remove(index);
+            let exit = job.exit.take();
+            let is_set_aside = matches!(exit, Some(Exit::SetAside));
+            let left =
+                if is_set_aside { job.sequence.afresh() } else { Sequence::new(Vec::new(), 0) };
+            let sequence = std::mem::replace(&mut job.sequence, left);
+            match exit {
+                Some(Exit::Finished(finish)) => self.finish(job, finish, events),
+                _ => {
+                    let id = job.generation.id;
+                    let place = self.waiting.partition_point(|other| other.generation.id < id);
+                    self.waiting.insert(place, Job { overtaken: 0, ..job });
+                }
+            }
+            self.is_blocked = false;
+            unless_fatal(self.cache.keep(&mut self.backends, sequence, is_set_aside))?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, job: Job, finish: Result<Finish>, events: &mut Events) {
+        let acceptance = self.speculator.is_on().then_some(job.acceptance);
+        job.generation.finish(finish, acceptance, events);
+        self.is_blocked = false;
+    }
+
+    /// With a state directory, writes the sequences that have ended. Running requests do not wait
+    /// for that.
+    pub fn save(&mut self) {
+        let wait = self.is_idle();
+        self.cache.save(&mut self.backends, wait);
+    }
+
+    /// Ends every request without a word, and writes all that they have computed too.
+    pub fn close(&mut self) {
+        self.cache.least_gain = 1;
+        self.cancelled
+            .extend(self.running.iter().chain(&self.waiting).map(|job| job.generation.id));
+        // After a fatal failure there is nothing to save.
+        if self.finish_cancelled(&mut Events::default()).is_ok() {
+            self.cache.save(&mut self.backends, true);
+        }
+        self.cache.finish_writing(&mut self.backends);
+    }
+}
