@@ -12,6 +12,7 @@ BODY = json.dumps({"messages": HELLO}).encode()
 POST = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\n".encode()
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 LARGE_CONTEXT = ("--ctx", 200_000)
+ONE_AT_A_TIME = ("--parallel", 1)
 LONG_PROMPT = {"prompt": [1 + at % 200 for at in range(150_000)], "stream": True}
 
 
@@ -140,7 +141,7 @@ class Limits(serving.TestCase):
             self.assertLess(peak_kb, 100_000, str(request)[:100])
 
     def test_slow_senders_are_cut_off_and_lock_nobody_out(self):
-        server = self.serve("--queue", 1)
+        server = self.serve(*ONE_AT_A_TIME, "--queue", 1)
         for _ in range(130):
             server.connect()
         wait_for(lambda: server.send("/health").getresponse().status == 200)
@@ -150,7 +151,7 @@ class Limits(serving.TestCase):
         self.assertEqual([read_response(connection).status for connection in slow], [408, 408])
 
     def test_one_connection_too_many_is_told_to_retry(self):
-        server = self.serve("--queue", 1)
+        server = self.serve(*ONE_AT_A_TIME, "--queue", 1)
         for _ in range(130):
             connection = server.connect()
             connection.sendall(POST + b"Expect: 100-continue\r\nContent-Length: 9\r\n\r\n")
@@ -160,7 +161,7 @@ class Limits(serving.TestCase):
 
 class Queue(serving.TestCase):
     def test_a_full_queue_refuses_while_other_routes_answer_and_leavers_free_it(self):
-        server = self.serve("--queue", 1, *LARGE_CONTEXT)
+        server = self.serve(*ONE_AT_A_TIME, "--queue", 1, *LARGE_CONTEXT)
         running = server.send(CHAT, ENDLESS)
         server.wait_until(running=1)
         waiting = server.send(CHAT, {"messages": HELLO, "stream": True}).getresponse()
@@ -189,7 +190,7 @@ class Queue(serving.TestCase):
         self.assertGreaterEqual(next(progress()), done)
 
     def test_sigterm_ends_every_request_properly_and_saves_the_census(self):
-        server = self.serve("--grace", 0, *LARGE_CONTEXT)
+        server = self.serve(*ONE_AT_A_TIME, "--grace", 0, *LARGE_CONTEXT)
         running = server.send(CHAT, ENDLESS | {"stream": True}).getresponse()
         wait_for(lambda: b"wor" in running.readline())
         waiting = server.send(CHAT, BODY)

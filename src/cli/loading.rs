@@ -41,6 +41,11 @@ const BATCH: Setting = Setting::value(
     "Prefill chunk (default: 4096 on a GPU, 512 on the CPU); 1 gives prefill the bits of decode",
 )
 .variable("PULSAR_BATCH");
+pub const PARALLEL: Setting = Setting::value(
+    "--parallel",
+    "N",
+    "The most requests to run at once (default: to serve, 4 to 64 by memory; in a batch, all that fit)",
+);
 const NO_DEEP_BATCH: Setting =
     Setting::switch("--no-deep-batch", "The same as --batch 1").variable("PULSAR_NO_DEEP_BATCH");
 const SIMD: Setting = Setting::value(
@@ -239,6 +244,10 @@ pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
         state_dir_cap: args.get(STATE_CAP)?.unwrap_or(usual.state_dir_cap),
         ..usual
     })
+}
+
+pub fn parallel(args: &Args) -> Result<Option<usize>> {
+    args.within(PARALLEL, 1..=4096)
 }
 
 /// For a run of one sequence. Its context is set by [`fit_context`] once its length is known.

@@ -1,6 +1,7 @@
 //! The command line. A command is one file that declares a [`Command`], and one row of the table.
 
 mod args;
+mod batch;
 mod bench;
 mod chat;
 mod common;
@@ -40,6 +41,7 @@ use crate::util::nearest;
 const COMMANDS: &[&Command] = &[
     &generate::COMMAND,
     &serve::COMMAND,
+    &batch::COMMAND,
     &plan::COMMAND,
     &bench::COMMAND,
     &selftest::COMMAND,

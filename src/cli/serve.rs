@@ -1,16 +1,15 @@
 //! `pulsar serve`: the HTTP server.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::loading::{self, CONVERSATION_CONTEXT, ENGINE, EXPERTS, REUSE};
+use super::loading::{self, CONVERSATION_CONTEXT, ENGINE, EXPERTS, PARALLEL, REUSE};
 use super::sampling::{self, SAMPLING};
 use super::speculation::{SPECULATION, with_speculation};
 use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Command, Group, Setting, common, report};
 use crate::chat::Chat;
-use crate::engine::Engine;
+use crate::engine::{Engine, Model, Parallel};
 use crate::error::{Error, Result, note};
 use crate::gguf::Split;
 use crate::server::{self, Access, Config, Intake, Listener};
@@ -30,7 +29,7 @@ const ALLOW_ORIGIN: Setting = Setting::value(
     "URL",
     "A site whose pages may call this server; may be repeated, and * is any",
 );
-const ALIAS: Setting =
+pub const ALIAS: Setting =
     Setting::value("--alias", "NAME", "The model's name in responses (default: the file's)");
 const QUEUE: Setting =
     Setting::value("--queue", "N", "Requests that may wait behind the running ones (default: 256)");
@@ -41,7 +40,18 @@ const GRACE: Setting = Setting::value(
 );
 const SERVER: Group = Group {
     title: "Server",
-    settings: &[HOST, PORT, API_KEY, ALLOW_HOST, ALLOW_ORIGIN, ALIAS, QUEUE, GRACE, TEMPLATE_FILE],
+    settings: &[
+        HOST,
+        PORT,
+        API_KEY,
+        ALLOW_HOST,
+        ALLOW_ORIGIN,
+        ALIAS,
+        PARALLEL,
+        QUEUE,
+        GRACE,
+        TEMPLATE_FILE,
+    ],
 };
 
 pub const COMMAND: Command = Command {
@@ -58,11 +68,12 @@ fn run(args: &Args) -> Result<()> {
     let host = args.get(HOST)?.unwrap_or_else(|| "127.0.0.1".to_owned());
     let port = args.within::<usize>(PORT, 0..=65_535)?.map_or(11_435, |port| port as u16);
     let access = access(args, &host)?;
-    let options = with_speculation(args, loading::options(args, CONVERSATION_CONTEXT)?)?;
+    let mut options = with_speculation(args, loading::options(args, CONVERSATION_CONTEXT)?)?;
+    options.parallel = loading::parallel(args)?.map_or(Parallel::Server, Parallel::AtMost);
     let template = template_source(args)?;
     let model = loading::open_model(args)?;
     let chat = Chat::new(Arc::clone(&model), template.as_deref())?;
-    let name = args.get(ALIAS)?.unwrap_or_else(|| model_name(model.gguf.path()));
+    let name = model_name(args, &model)?;
     let sampling = sampling::sampling(args, chat.usual_sampling())?;
     let config = Config {
         access,
@@ -106,9 +117,10 @@ fn access(args: &Args, host: &str) -> Result<Access> {
     Ok(Access { api_key, hosts, origins })
 }
 
-/// The file's name, without its extension or shard number.
-fn model_name(path: &Path) -> String {
+/// `--alias`, or the file's name without its extension or shard number.
+pub fn model_name(args: &Args, model: &Model) -> Result<String> {
+    let path = model.gguf.path();
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let numbered = Split::from_path(path).and(stem.rsplitn(4, '-').nth(3));
-    numbered.unwrap_or(&stem).to_owned()
+    Ok(args.get(ALIAS)?.unwrap_or_else(|| numbered.unwrap_or(&stem).to_owned()))
 }

@@ -19,7 +19,6 @@ pub enum ContextSize {
 
 /// How many sequences may run at once. Fewer do where memory is short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code, reason = "no command runs many sequences yet")]
 pub enum Parallel {
     AtMost(usize),
     /// What suits a server, by where the experts are.

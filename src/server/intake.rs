@@ -17,8 +17,8 @@ pub struct Intake {
     pub(super) name: String,
     pub(super) chat: Chat,
     pub(super) context_tokens: usize,
-    /// Whether a prompt takes the tokens of the earlier replies in it, so that more is cached.
-    pub(super) respells: bool,
+    /// Whether a request may build on earlier replies: their very tokens, and their items.
+    pub(super) remembers: bool,
     model: Arc<Model>,
     /// For what a request leaves unsaid.
     sampling: Sampling,
@@ -28,7 +28,7 @@ pub struct Intake {
 impl Intake {
     pub fn new(engine: &Engine, chat: Chat, name: String, sampling: Sampling) -> Self {
         let (model, context_tokens) = (Arc::clone(&engine.model), engine.context());
-        Self { name, chat, context_tokens, respells: true, model, sampling, items: Arc::default() }
+        Self { name, chat, context_tokens, remembers: true, model, sampling, items: Arc::default() }
     }
 
     /// Finds all that can be wrong with a request before it waits, while a status can still say so.
@@ -64,7 +64,8 @@ impl Intake {
     }
 
     fn read(&self, request: &Field, read: Reader) -> Outcome<(Ask, Decoding)> {
-        let ask = read(request, &self.items)?;
+        let items = if self.remembers { &self.items } else { &Arc::default() };
+        let ask = read(request, items)?;
         let decoding = Decoding::read(request, &ask, &self.sampling, self.model.token_limit())?;
         Ok((ask, decoding))
     }
@@ -77,7 +78,7 @@ impl Intake {
         match input {
             Input::Chat(conversation) => {
                 let mut turn = self.chat.prepare_anew(&conversation)?;
-                if self.respells && decoding.sampling.seed.is_none() && !decoding.skips_cache {
+                if self.remembers && decoding.sampling.seed.is_none() && !decoding.skips_cache {
                     self.chat.respell(&mut turn, &decoding.cache_salt)?;
                 }
                 Ok(Work::Chat(turn))

@@ -8,6 +8,7 @@
 mod access;
 mod alignment;
 mod api;
+mod batch;
 mod http;
 mod intake;
 mod job;
@@ -27,11 +28,13 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 pub use access::Access;
+pub use batch::Batch;
 pub use http::Listener;
 pub use intake::Intake;
 use queue::Queue;
 use runner::Runner;
 use stats::Stats;
+pub use stats::Totals;
 
 use crate::engine::{Engine, Outcome};
 use crate::error::{Result, note};

@@ -57,7 +57,6 @@ impl Response {
     }
 
     /// How many choices the engine has yet to finish.
-    #[allow(dead_code, reason = "there is no batch yet")]
     pub fn unfinished(&self) -> usize {
         self.ticket.unfinished()
     }
@@ -163,7 +162,7 @@ impl Response {
     }
 
     /// A prompt counts once, however many choices it has. They ran together, so times do not add.
-    fn totals(&self) -> Counts {
+    pub fn totals(&self) -> Counts {
         let (mut totals, mut last_prompt) = (Counts::default(), None);
         for Choice { reply: Reply { counts, prompt_index, .. }, .. } in &self.choices {
             if last_prompt.replace(prompt_index) != Some(prompt_index) {

@@ -31,8 +31,15 @@ impl Progress {
 
     /// Cheap enough to call for every piece of work.
     pub fn update(&mut self, done: u64) {
+        if done > 0 {
+            self.estimate(done, done as f64 / self.total as f64);
+        }
+    }
+
+    /// [`Self::update`], where the `share` of this run that is over is better known than by `done`.
+    pub fn estimate(&mut self, done: u64, share: f64) {
         let pause = Duration::from_millis(if self.terminal { 500 } else { 5000 });
-        if done == 0 || done >= self.total || self.shown.unwrap_or(self.started).elapsed() < pause {
+        if done >= self.total || self.shown.unwrap_or(self.started).elapsed() < pause {
             return;
         }
         self.shown = Some(Instant::now());
@@ -40,9 +47,15 @@ impl Progress {
             Some(unit) => format!("{done} of {} {unit}", self.total),
             None => format!("{} of {}", Size(done), Size(self.total)),
         };
-        let share = done as f64 / self.total as f64;
-        let left_s = self.started.elapsed().as_secs_f64() * (1.0 / share - 1.0);
-        let line = format!("{}: {amounts} ({:.0}%), {left_s:.0} s left", self.label, share * 100.0);
+        let mut line =
+            format!("{}: {amounts} ({:.0}%)", self.label, 100.0 * done as f64 / self.total as f64);
+        if share > 0.0 {
+            line += &match (self.started.elapsed().as_secs_f64() * (1.0 / share - 1.0)) as u64 {
+                seconds @ ..120 => format!(", {seconds} s left"),
+                seconds @ ..7200 => format!(", {} min left", seconds / 60),
+                seconds => format!(", {} h {} min left", seconds / 3600, seconds / 60 % 60),
+            };
+        }
         let (before, after) = if self.terminal { ("\r", "\x1b[K") } else { ("", "\n") };
         let line = line.replace(is_command, "\u{fffd}");
         let _ = write!(stderr(), "{before}{line}{after}");
