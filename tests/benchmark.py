@@ -14,12 +14,16 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmark_requests import BatchBytes, BatchSpeed, SideRequest, Streams
 from harness import BINARY, GRANITE, GRANITE_Q8_0
 
 GIB = 2**30
 PREFILL, DECODE, DEEP = 4096, 256, 32768
 LLAMA_ON_GPU = ["-ngl", 99, "-fa", "on", "-t", len(os.sched_getaffinity(0))]
 LLAMA_IN_RAM = [*LLAMA_ON_GPU, "-ub", 4096, "-cmoe", "-lm", "none"]
+LLAMA_RESIDENT, LLAMA_ON_CPU = [*LLAMA_ON_GPU, "-ub", 2048], ["-ngl", 0, "-t", 2]
+IN_RAM, FROM_DISK = ["--dev-cache-gb", 2], ["--dev-cache-gb", 2, "--cache-gb", 5]
+ON_CPU = ["--gpu", "off", "--threads", 2]
 LLAMA_CACHE = ["--moe-cache-mib", 2048, "--moe-cache-cpu-share", 0.5]
 
 
@@ -38,26 +42,41 @@ class Regime:
     llama_decode: list = field(default_factory=list)
     """Further settings, where decode's best are not prefill's."""
 
+    def measure(self, model, repeat, llama_program):
+        ours, compared = measure_pulsar(self, model, repeat), llama_program and self.llama
+        try:
+            llama = measure_llama(self, model, repeat, llama_program) if compared else {}
+        except (SystemExit, statistics.StatisticsError) as error:
+            print(f"llama.cpp gave no figure: {error}")
+            llama = {}
+        describe(self.name, ours, llama)
+        return {**ours, "llama": llama}
+
 
 def resident(name, *shape, **others):
-    return Regime(name, list(shape), llama=[*LLAMA_ON_GPU, "-ub", 2048], **others)
+    return Regime(name, list(shape), llama=LLAMA_RESIDENT, **others)
 
 
 def without_gpu(kind):
-    settings, llama = ["--gpu", "off", "--threads", 2], ["-ngl", 0, "-t", 2]
-    return Regime(f"cpu-{kind}", [kind], settings, prefill=256, decode=64, llama=llama)
+    return Regime(f"cpu-{kind}", [kind], ON_CPU, prefill=256, decode=64, llama=LLAMA_ON_CPU)
 
 
 REGIMES = [
     resident("resident", "a3b"),
     resident("deep", "a3b", prefill=0, depth=DEEP),
-    Regime("ram", ["hy3"], ["--dev-cache-gb", 2], llama=LLAMA_IN_RAM, llama_decode=LLAMA_CACHE),
-    Regime("disk", ["hy3"], ["--dev-cache-gb", 2, "--cache-gb", 5]),
+    Streams("streams", ["a3b"], counts=(1, 4, 16, 64), llama=LLAMA_RESIDENT),
+    SideRequest("side-request", ["a3b"]),
+    Regime("ram", ["hy3"], IN_RAM, llama=LLAMA_IN_RAM, llama_decode=LLAMA_CACHE),
+    Streams("ram-streams", ["hy3"], IN_RAM, (1, 16), 64, LLAMA_IN_RAM + LLAMA_CACHE, slow=True),
+    Regime("disk", ["hy3"], FROM_DISK),
+    BatchSpeed("disk-batch", ["hy3"], FROM_DISK),
     resident("qwen3.6", "qwen35moe", "--map", "down_exps.=q4_K"),
     resident("gpt-oss", "gpt-oss"),
     Regime("glm-5.2", ["glm-5.2", "--layers", 7], cache_shares=(0.1, 0.25)),
     Regime("v4", ["v4", "--layers", 6], cache_shares=(0.1, 0.25)),
     without_gpu("q8_0"),
+    Streams("cpu-streams", ["q8_0"], ON_CPU, (1, 8), 64, LLAMA_ON_CPU),
+    BatchBytes("cpu-batch", ["q8_0"], [*ON_CPU, "--cache-gb", 0.15]),
     without_gpu("q4_K"),
 ]
 
@@ -169,18 +188,10 @@ def main():
         model = args.folder / f"benchmark-{regime.shape[0]}.gguf"
         if not model.exists():
             write_model(regime.shape, model)
-        ours = measure_pulsar(regime, model, args.repeat)
-        compared = args.llama and regime.llama
-        try:
-            llama = measure_llama(regime, model, args.repeat, args.llama) if compared else {}
-        except (SystemExit, statistics.StatisticsError) as error:
-            print(f"llama.cpp gave no figure: {error}")
-            llama = {}
-        describe(regime.name, ours, llama)
+        figures = regime.measure(model, args.repeat, args.llama)
         if args.json:
             with args.json.open("a") as log:
-                record = {"regime": regime.name, **ours, "llama": llama}
-                print(json.dumps(record), file=log)
+                print(json.dumps({"regime": regime.name, **figures}), file=log)
         if not (args.keep or (following and following.shape == regime.shape)):
             model.unlink()
 

@@ -117,7 +117,6 @@ fn rate(tokens: usize, time: Duration) -> f64 {
 pub struct LoadReport {
     pub running: usize,
     /// Requests that have not started, or were set aside.
-    #[allow(dead_code, reason = "nothing runs many requests yet")]
     pub waiting: usize,
     /// The most requests that can run at once.
     pub slots: usize,

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 use std::time::Instant;
 
-use crate::engine::Engine;
-use crate::error::Result;
+use crate::engine::{Engine, Event, Events, Request, Sampling};
+use crate::error::{Error, Result};
 use crate::experts::Snapshot;
 use crate::plan::DECODE_ROWS;
 use crate::sys::memory::storage_read_bytes;
@@ -12,8 +12,12 @@ use crate::util::{Progress, Rng};
 
 /// The rounds in a run of [`Kind::Verify`].
 const ROUNDS: usize = 16;
+/// The tokens that a stream may decode while the others' prompts are read.
+const HEAD_START: usize = 1024;
 
 pub struct Workload {
+    /// How many sequences decode together.
+    pub streams: usize,
     pub prefill: usize,
     pub decode: usize,
     /// The tokens in a round of speculation.
@@ -27,7 +31,8 @@ pub struct Workload {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Prefill,
-    Decode,
+    /// So many streams, a token of each at a step.
+    Decode(usize),
     /// As many tokens at once as the decode path takes.
     Append,
     /// Rounds of speculation, each of so many tokens.
@@ -54,18 +59,21 @@ impl Kind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Prefill => "prefill",
-            Self::Decode => "decode",
+            Self::Decode(_) => "decode",
             Self::Append => "append",
             Self::Verify(_) => "verify",
         }
+    }
+
+    pub fn streams(self) -> usize {
+        if let Self::Decode(streams) = self { streams } else { 1 }
     }
 
     /// The most tokens in one of its steps.
     pub fn rows(self, batch: usize) -> usize {
         match self {
             Self::Prefill | Self::Append => batch,
-            Self::Decode => 1,
-            Self::Verify(rows) => rows,
+            Self::Decode(rows) | Self::Verify(rows) => rows,
         }
     }
 }
@@ -83,7 +91,10 @@ impl Test {
 
 impl Workload {
     pub fn context(&self) -> usize {
-        self.depth + self.prefill.max(self.decode).max(self.warm_up).max(ROUNDS + DECODE_ROWS)
+        let head_start = if self.streams > 1 { HEAD_START } else { 0 };
+        self.depth
+            + head_start
+            + self.prefill.max(self.decode).max(self.warm_up).max(ROUNDS + DECODE_ROWS)
     }
 
     pub fn run(&self, engine: &mut Engine) -> Result<Vec<Test>> {
@@ -91,10 +102,10 @@ impl Workload {
         let mut fresh = |count| (0..count).map(|_| rng.below(limit) as u32).collect::<Vec<_>>();
         let history = fresh(self.depth);
         // A short append is judged against decoding, so the two come together.
-        let append = if self.decode > 0 { DECODE_ROWS } else { 0 };
+        let append = if self.decode > 0 && self.streams == 1 { DECODE_ROWS } else { 0 };
         let tests = [
             (Kind::Prefill, self.prefill),
-            (Kind::Decode, self.decode),
+            (Kind::Decode(self.streams), self.decode * self.streams),
             (Kind::Append, append),
             (Kind::Verify(self.verify), ROUNDS * self.verify),
         ];
@@ -104,7 +115,7 @@ impl Workload {
         let (mut results, mut done) = (Vec::new(), 0);
         for (kind, tokens) in tests {
             let warm_up = match kind {
-                Kind::Decode => self.warm_up,
+                Kind::Decode(streams) => self.warm_up * streams,
                 Kind::Verify(rows) if self.warm_up > 0 => rows,
                 _ if self.warm_up > 0 => tokens.min(engine.batch()),
                 _ => 0,
@@ -129,23 +140,88 @@ impl Workload {
 
 /// Times `tokens` after `history`, up to having the next token in hand.
 fn time(engine: &mut Engine, kind: Kind, history: &[u32], tokens: &[u32]) -> Result<Run> {
-    if history.is_empty() {
+    if let Kind::Decode(streams @ 2..) = kind {
+        return time_streams(engine, streams, history.len(), tokens);
+    } else if history.is_empty() {
         engine.clear()?;
     } else {
         engine.feed(history, &mut |_| Ok(ControlFlow::Continue(())))?;
         // Asking for a token waits for whatever the back end has queued.
         engine.best()?;
     }
+    measure(engine, |engine| {
+        for piece in tokens.chunks(kind.rows(tokens.len())) {
+            if let Kind::Verify(_) = kind {
+                engine.verify(piece)?;
+            } else {
+                engine.append(piece)?;
+                engine.best()?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Times the steps in which all the streams decode. Each has `depth` tokens of its own, and samples
+/// so hot that the rest are random too. `seeds` has a number for each token to be timed.
+fn time_streams(engine: &mut Engine, streams: usize, depth: usize, seeds: &[u32]) -> Result<Run> {
+    engine.clear()?;
+    let (limit, mut events, mut ids) = (engine.model.token_limit(), Events::default(), Vec::new());
+    for (stream, &seed) in (0..streams as u64).zip(seeds) {
+        let mut rng = Rng::new(stream << 32 | u64::from(seed));
+        ids.push(engine.add(Request {
+            prompt: (0..=depth).map(|_| rng.below(limit) as u32).collect(),
+            max_tokens: usize::MAX,
+            sampling: Sampling {
+                temperature: 100.0,
+                seed: Some(rng.next_u64()),
+                ..Sampling::default()
+            },
+            ignore_end: true,
+            ..Request::default()
+        })?);
+    }
+    let slots = engine.load_report().slots;
+    let too_many = || {
+        Error::new(format!("{streams} streams of this length do not fit in memory together")).cure(
+            format!(
+                "lower --depth or --decode, or --parallel to at most {}",
+                slots.min(streams - 1)
+            ),
+        )
+    };
+    // Whether every stream got a token.
+    let mut step = |engine: &mut Engine| {
+        engine.step(&mut events)?;
+        let mut tokens = 0;
+        for (_, event) in events.iter() {
+            match event {
+                Event::Prefill(_) => {}
+                Event::Token(_) => tokens += 1,
+                Event::Finished(outcome) => return outcome.clone().and(Err(too_many())),
+            }
+        }
+        Ok(tokens == streams && engine.load_report().waiting == 0)
+    };
+    if slots < streams {
+        return Err(too_many());
+    }
+    while !step(engine)? {}
+    let run = measure(engine, |engine| {
+        (0..seeds.len() / streams)
+            .try_for_each(|_| step(engine)?.then_some(()).ok_or_else(too_many))
+    })?;
+    ids.into_iter().for_each(|id| engine.cancel(id));
+    while !engine.is_idle() {
+        engine.step(&mut events)?;
+    }
+    Ok(run)
+}
+
+fn measure(engine: &mut Engine, work: impl FnOnce(&mut Engine) -> Result<()>) -> Result<Run> {
     let (used, storage_bytes) = (engine.usage.snapshot(), storage_read_bytes());
     let started = Instant::now();
-    for piece in tokens.chunks(kind.rows(tokens.len())) {
-        if let Kind::Verify(_) = kind {
-            engine.verify(piece)?;
-        } else {
-            engine.append(piece)?;
-            engine.best()?;
-        }
-    }
+    work(engine)?;
     Ok(Run {
         time_s: started.elapsed().as_secs_f64(),
         used: engine.usage.snapshot() - used,

@@ -9,10 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::common::{self, JSON, MODEL};
-use super::loading::{self, ENGINE, EXPERTS};
+use super::loading::{self, ENGINE, EXPERTS, PARALLEL};
 use super::{Args, Command, Group, Setting, report};
 use crate::console::stdout;
-use crate::engine::{Cards, ContextSize, Engine, Limits, MAX_CONTEXT, Placement, open_gpu};
+use crate::engine::{
+    Cards, ContextSize, Engine, Limits, MAX_CONTEXT, Parallel, Placement, open_gpu,
+};
 use crate::error::{Context, Error, Result};
 use crate::experts::Trace;
 use crate::json::object;
@@ -53,6 +55,7 @@ pub const COMMAND: Command = Command {
             settings: &[
                 PREFILL,
                 DECODE,
+                PARALLEL,
                 VERIFY,
                 DEPTH,
                 REPEAT,
@@ -83,7 +86,9 @@ fn run(args: &Args) -> Result<()> {
     }
     let tokens =
         |setting, usual| args.within(setting, 0..=MAX_CONTEXT / 4).map(|n| n.unwrap_or(usual));
+    args.at_most_one(&[PARALLEL, VERIFY])?;
     let workload = Workload {
+        streams: loading::parallel(args)?.unwrap_or(1),
         prefill: tokens(PREFILL, 512)?,
         decode: tokens(DECODE, 128)?,
         verify: args.within(VERIFY, 2..=DECODE_ROWS)?.unwrap_or(0),
@@ -93,6 +98,7 @@ fn run(args: &Args) -> Result<()> {
         seed: args.get(SEED)?.unwrap_or(0),
     };
     let mut options = loading::single_run_options(args)?;
+    options.parallel = Parallel::AtMost(workload.streams);
     options.batch = options.batch.map(|batch| batch.max(workload.verify));
     let needed = workload.context();
     match options.context {

@@ -23,7 +23,9 @@ impl Summary<'_> {
     /// For each token of the median run. A step reads the dense weights once, whatever its rows.
     fn traffic(&self, test: &Test) -> Traffic {
         let (shape, tokens) = (&self.engine.placement.budget.shape, test.tokens as f64);
-        let state_bytes = Traffic::state_bytes(self.plan, shape, test.depth + test.tokens / 2);
+        let streams = test.kind.streams();
+        let state_bytes = streams
+            * Traffic::state_bytes(self.plan, shape, test.depth + test.tokens / streams / 2);
         Traffic {
             dense_bytes: (self.plan.dense_bytes() + state_bytes) as f64 / self.rows(test),
             expert_bytes: report::tiers(&test.median().used)
@@ -42,9 +44,9 @@ impl Summary<'_> {
 
     /// What a short append or a round of speculation costs, in decode steps.
     fn decode_steps(&self, test: &Test) -> Option<f64> {
-        let decode = self.tests.iter().find(|test| test.kind == Kind::Decode)?;
+        let decode = self.tests.iter().find(|test| test.kind == Kind::Decode(1))?;
         let tokens = match test.kind {
-            Kind::Prefill | Kind::Decode => return None,
+            Kind::Prefill | Kind::Decode(_) => return None,
             kind => kind.rows(test.tokens) as f64,
         };
         Some(tokens / test.tokens_per_s(test.median()) * decode.tokens_per_s(decode.median()))
@@ -87,7 +89,16 @@ impl Summary<'_> {
         let (run, runs) = (test.median(), test.runs.len());
         let [rate, high, low] =
             [run, &test.runs[0], &test.runs[runs - 1]].map(|r| test.tokens_per_s(r));
-        write!(out, "\n{} {} at depth {}: ", test.kind.name(), test.tokens, test.depth)?;
+        let streams = test.kind.streams();
+        let each =
+            if streams > 1 { format!(" in each of {streams} streams") } else { String::new() };
+        write!(
+            out,
+            "\n{} {}{each} at depth {}: ",
+            test.kind.name(),
+            test.tokens / streams,
+            test.depth
+        )?;
         writeln!(out, "{rate:.1} tok/s (median of {runs}, {low:.1} to {high:.1})")?;
         writeln!(out, "  per token   {}", report::traffic_text(&self.traffic(test)))?;
         let used = &run.used;
@@ -139,6 +150,7 @@ impl Summary<'_> {
         let rates = channels.iter().map(|c| (c.name.to_lowercase(), c.bytes_per_s.into()));
         object! {
             "tokens": test.tokens,
+            "streams": test.kind.streams(),
             "depth": test.depth,
             "tokens_per_s": rate,
             "runs_tokens_per_s": Value::from_iter(test.runs.iter().map(|run| test.tokens_per_s(run))),
