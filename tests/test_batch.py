@@ -1,6 +1,7 @@
 """`pulsar batch` answers each line once, as the server would, and loses or replaces nothing."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -111,8 +112,9 @@ class Safety(TestCase):
         with subprocess.Popen(command, env=self.environment(), stderr=subprocess.DEVNULL) as first:
             self.addCleanup(first.kill)
             serving.wait_for(lambda: self.output.exists() and self.output.stat().st_size > 2000)
-            first.send_signal(signal.SIGSTOP)
-            if first.poll() is None:
+            os.kill(first.pid, signal.SIGSTOP)
+            os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            if self.output.read_bytes().count(b"\n") < count:
                 self.assertIn("another batch", self.refusal(*self.command()))
             first.kill()
         torn = self.output.read_bytes()[:-20]

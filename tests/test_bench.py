@@ -28,6 +28,16 @@ class Bench(harness.TestCase):
         self.assertIn(decode["tokens_per_s"], decode["runs_tokens_per_s"])
         self.assertEqual([result[test]["tokens"] for test in ("prefill", "append")], [32, 16])
 
+    def test_streams_decode_together_and_share_the_dense_weights(self):
+        model = self.model("qwen3moe")
+        one, three = (
+            self.json("bench", model, *SHORT, "-p", 0, "--parallel", n)["decode"] for n in (1, 3)
+        )
+        self.assertEqual([three["streams"], three["tokens"]], [3, 36])
+        lookups = [sum(run["usage"][f"{t}_hits"] for t in run["hit_rates"]) for run in (one, three)]
+        self.assertTrue(lookups[0] < lookups[1] <= 3 * lookups[0], lookups)
+        self.assertLess(three["bytes_per_token"]["dense"], one["bytes_per_token"]["dense"] / 2)
+
     def test_it_starts_warm_and_leaves_no_census(self):
         model = self.model("qwen3moe")
         text = self.pulsar("bench", model, *SHORT).stdout

@@ -74,7 +74,9 @@ fn run(args: &Args) -> Result<()> {
         report::profile(&mut engine);
         result = report::with_statistics(result.with("parallel", slots), &engine);
     }
-    if batch.answered < left {
+    if batch.total() == 0 {
+        note!("note: {} holds no requests", input.display());
+    } else if batch.answered < left {
         note!("stopped; the same command goes on from here");
     }
     note!("{}", closing_line(&batch, &totals, read_bytes));

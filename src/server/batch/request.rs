@@ -76,8 +76,8 @@ fn dispatch(intake: &Intake, request: Value) -> Outcome<Prepared> {
             ));
         }
     };
-    if method.text()?.is_some_and(|method| !method.eq_ignore_ascii_case("POST")) {
-        return Err(Refusal::new(405, format!("{address} takes POST")));
+    if !matches!(&*method.text_or_empty()?.trim().to_uppercase(), "" | "POST") {
+        return Err(Refusal::new(405, format!("'method' must be POST for {address}")));
     } else if body.value.as_object().is_none() {
         return Err(body.invalid("must be an object: the request as the route takes it"));
     }
