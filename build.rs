@@ -130,14 +130,16 @@ impl Nvcc {
             );
             return Ok(None);
         };
-        let host = cc::Build::new().cpp(true).try_get_compiler()?;
         // Contraction is off so that the order of float operations is the one written.
         let mut flags = ["-fatbin", "-std=c++17", "-fmad=false", "-Xfatbin=-compress-all"]
             .map(String::from)
             .to_vec();
         flags.extend([
             "-Wno-deprecated-gpu-targets".into(),
-            format!("-ccbin={}", host.path().display()),
+            // From glibc 2.41 on, GNU's headers declare `sinpi` or `rsqrt` in conflict with CUDA's.
+            "-U_GNU_SOURCE".into(),
+            "-D_DEFAULT_SOURCE".into(),
+            format!("-ccbin={}", host_compiler(&path)?.display()),
         ]);
         for target in wanted.map_or_else(|| default_targets(&path), Ok)?.split([',', ' ', ';']) {
             let (number, code) =
@@ -205,6 +207,31 @@ impl Nvcc {
         }
         Ok((name, fatbin))
     }
+}
+
+/// The machine's C++ compiler or, if that is too new for nvcc, the newest `g++-N` that is not.
+fn host_compiler(nvcc: &Path) -> Result<PathBuf> {
+    const OLDEST_WITH_CPP17: u32 = 7;
+    let newest_instead_of = |compiler: &Path| -> Result<Option<u32>> {
+        let mut command = Command::new(nvcc);
+        command.arg("-ccbin").arg(compiler).args(["-E", "-x", "cu", "/dev/null"]);
+        let Err(refusal) = output(&mut command) else { return Ok(None) };
+        let said = refusal.to_string();
+        let limit = said.split_once("gcc versions later than ").map(|(_, rest)| rest);
+        limit.and_then(|rest| rest.split(' ').next()?.parse().ok()).map(Some).ok_or(refusal)
+    };
+    let usual = cc::Build::new().cpp(true).try_get_compiler()?.path().to_owned();
+    // Any other failure shows again, and more clearly, when a kernel is compiled.
+    let Ok(Some(newest)) = newest_instead_of(&usual) else { return Ok(usual) };
+    let mut others = (OLDEST_WITH_CPP17..=newest).rev().map(|n| PathBuf::from(format!("g++-{n}")));
+    others.find(|other| matches!(newest_instead_of(other), Ok(None))).ok_or_else(|| {
+        let cause = format!("{} is too new for nvcc, which takes GCC up to {newest}", usual.display());
+        let cure = format!(
+            "install g++-{newest} (gcc{newest}-c++ on Fedora, gcc{newest} on Arch), set CXX to such \
+             a compiler, or set PULSAR_CUDA_ARCH=off for the CPU alone"
+        );
+        format!("{cause}\n  {cure}").into()
+    })
 }
 
 /// Machine code for the local cards, and PTX for both kernel paths.
