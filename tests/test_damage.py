@@ -120,4 +120,5 @@ class NotNumbers(harness.TestCase):
 
     def test_nor_does_a_router_or_a_clamp(self):
         self.stops("hy_v3", "blk.1.ffn_gate_inp.weight")
+        self.stops("inkling", "blk.1.ffn_gate_inp.weight")
         self.stops("minimax-m3", "blk.0.ffn_gate.weight")

@@ -75,6 +75,11 @@ class Prompts(Generating):
                 self.assertEqual(self.generate("-f", file, "-n", 0)["prompt_tokens"], want)
         self.assertEqual(self.generate("-f", "-", "-n", 0, stdin=TEXT)["prompt_tokens"], want)
 
+    def test_what_is_not_text_names_the_cure(self):
+        for unreadable in [TEXT.encode("utf-16-le"), b"caf\xe9\n"]:
+            for source in [["-f", "-"], ["--chat"]]:
+                self.assertIn("iconv", self.refusal("-m", self.path, *source, stdin=unreadable))
+
     def test_bos_is_added_on_request(self):
         for prompt in [["-p", "a"], ["--tokens", "[97]"]]:
             self.assertEqual(self.generate(*prompt, "-n0")["prompt_tokens"], [97])

@@ -5,8 +5,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
 use super::editor::Editor;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::sys::signals;
+use crate::util::decode_text;
 
 /// A longer line is read as several.
 const MAX_LINE_BYTES: u64 = 64 << 20;
@@ -48,7 +49,7 @@ impl Lines {
 
 /// From a pipe, a file, or a terminal that cannot move its cursor.
 pub struct PlainLines {
-    lines: Receiver<std::io::Result<String>>,
+    lines: Receiver<Result<String>>,
     is_terminal: bool,
 }
 
@@ -57,14 +58,14 @@ impl PlainLines {
     fn new() -> Self {
         let (sender, lines) = sync_channel(0);
         std::thread::spawn(move || {
-            let read = || {
+            let read = |number: usize| -> Result<Option<String>> {
                 let mut line = Vec::new();
-                let len = stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
-                let text = String::from_utf8_lossy(&line);
-                let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-                len.map(|len| (len > 0).then(|| text.to_owned())).transpose()
+                let len = stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
+                let text = decode_text(line).context(|| format!("stdin, from line {number} on"))?;
+                Ok((len > 0).then(|| text.trim_end_matches(['\r', '\n']).to_owned()))
             };
-            std::iter::from_fn(read).try_for_each(|line| sender.send(line))
+            let mut lines = (1..).map_while(|number| read(number).transpose());
+            lines.try_for_each(|line| sender.send(line))
         });
         Self { lines, is_terminal: stdin().is_terminal() }
     }

@@ -146,13 +146,16 @@ fn cuts_a_row(file: &File, tensor: &TensorInfo, run: &Range<u64>, side: Side) ->
         Side::Start => run.start.saturating_sub(span).max(tensor.offset)..run.start,
         Side::End => run.end..tensor.end().min(run.end + span),
     };
-    if nearby.is_empty() || overhang(tensor.offset, row_bytes) <= CHANCE_BYTES {
+    // A download tends to stop at a sector, where chance is a poorer excuse.
+    let is_at_sector = overhang(0, SECTOR_BYTES) <= 1;
+    let chance_bytes = if is_at_sector { CHANCE_BYTES / 4 } else { CHANCE_BYTES };
+    if nearby.is_empty() || overhang(tensor.offset, row_bytes) <= chance_bytes {
         return Ok(false);
     }
-    // K-quants write a block of negligible weights as zeros. A download would stop at a sector.
+    // K-quants write a block of negligible weights as zeros.
     let block = tensor.format.block_weights();
     let block_bytes = tensor.format.bytes(block) as u64;
-    if block >= 256 && overhang(tensor.offset, block_bytes) <= 1 && overhang(0, SECTOR_BYTES) > 1 {
+    if block >= 256 && overhang(tensor.offset, block_bytes) <= 1 && !is_at_sector {
         return Ok(false);
     }
     // Rows with padded columns, or with few weights, have such stretches of their own.

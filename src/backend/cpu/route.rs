@@ -51,7 +51,9 @@ pub fn run<'a>(cx: &mut Context<'a>, op: &Route, scratch: &mut [Vec<f32>]) -> &'
 /// of the scores' logarithms, which survives scores that would all round to zero.
 fn share(scale: f32, logits: &[f32], picks: &mut [f32], shared: &mut [f32]) {
     let (indices, weights) = picks.split_at_mut(picks.len() / 2);
-    weights.iter_mut().zip(indices).for_each(|(weight, index)| *weight = logits[*index as usize]);
+    for (weight, index) in weights.iter_mut().zip(indices).filter(|(weight, _)| !weight.is_nan()) {
+        *weight = logits[*index as usize];
+    }
     let (mut peak, mut sum) = (f32::MIN, 0.0);
     for x in weights.iter_mut().chain(&mut *shared) {
         *x = -Curve::Softplus.apply(-*x);

@@ -147,7 +147,8 @@ fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
     let Ok(found) = fs::metadata(&path) else { return Ok(None) };
     let fits = found.is_file() && found.len() <= MAX_SETTING_BYTES;
     ensure!(fits, "{} is not a file of at most {} MiB", path.display(), MAX_SETTING_BYTES >> 20);
-    fs::read_to_string(&path).context(|| path.display()).map(Some)
+    let text = fs::read(&path).map_err(Into::into).and_then(crate::util::decode_text);
+    text.context(|| path.display()).map(Some)
 }
 
 /// Null if the file is absent.
