@@ -3,6 +3,9 @@
 let current = null;
 let contextTokens = null;
 
+// A browser that leaves the page first breaks its requests, which is no fault of the server's.
+addEventListener("beforeunload", () => chats.forEach(({ run }) => run && (run.isLeft = true)));
+
 // Saves a chat that has changed, and shows it.
 function change(chat) {
   chat.save();
@@ -77,6 +80,7 @@ async function ask(chat, keep, question, trims = false) {
 
   chat.run = null;
   if (run.stopper.signal.aborted && failure) [reply.state, failure] = ["stopped", null];
+  else if (run.isLeft && !failure?.isRefusal) failure = null;
   else if (failure) Object.assign(reply, { state: "failed", error: failure.message });
   if (failure?.isRefusal && isPlaced) {
     chat.turns = before;
