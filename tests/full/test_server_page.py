@@ -298,7 +298,7 @@ class Failures(browsing.TestCase):
         expect(page.locator("#notices p")).to_have_count(0)
 
     def test_a_wait_and_a_full_queue_are_named(self):
-        server = self.serve(*SLOW, "--queue", 1)
+        server = self.serve(*SLOW, "--parallel", 1, "--queue", 1)
         busy = {"messages": [{"role": "user", "content": LONG_PROMPT}], "stream": True}
         running = server.send(serving.CHAT, busy | {"ignore_eos": True})
         server.wait_until(running=1)
