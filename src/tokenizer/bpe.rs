@@ -6,14 +6,50 @@ use super::family::Family;
 use super::merge::{Join, Merger, Symbol};
 use super::split::split;
 use super::vocabulary::{SPACE_MARK, Vocabulary, spell};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, fail};
 use crate::gguf::{Metadata, Strings};
 
 pub enum Bpe {
     /// Starts from the bytes of each piece.
     ByteLevel { family: Family, merges: Merges, byte_tokens: Vec<Option<u32>> },
     /// Starts from the characters of the whole text.
-    SentencePiece { ranking: Ranking, space_prefix: bool },
+    SentencePiece { ranking: Ranking, prefix: Prefix },
+}
+
+/// Which stretches of text, between special tokens, get a space in front.
+#[derive(Clone, Copy)]
+pub enum Prefix {
+    Never,
+    /// SentencePiece's own rule.
+    Always,
+    /// Metaspace's `always`: each that does not start with one.
+    WhereMissing,
+    /// Metaspace's `first`: the same, but only at the very start.
+    AtStart,
+}
+
+impl Prefix {
+    pub fn read(metadata: &Metadata, usual: bool) -> Result<Self> {
+        Ok(match metadata.get::<&str>("tokenizer.ggml.metaspace.prepend_scheme")? {
+            None if usual && metadata.get_or("tokenizer.ggml.add_space_prefix", true)? => {
+                Self::Always
+            }
+            None | Some("never") => Self::Never,
+            Some("always") => Self::WhereMissing,
+            Some("first") => Self::AtStart,
+            Some(other) => fail!("the prepend_scheme {other:?} is not never, first or always"),
+        })
+    }
+
+    fn is_due(self, text: &str, at_start: bool) -> bool {
+        let missing = !text.starts_with(' ') && !text.starts_with(SPACE_MARK);
+        match self {
+            Self::Never => false,
+            Self::Always => true,
+            Self::WhereMissing => missing,
+            Self::AtStart => missing && at_start,
+        }
+    }
 }
 
 pub enum Ranking {
@@ -62,7 +98,7 @@ impl Bpe {
     }
 
     /// A byte that has no token is dropped, as the models' own tokenizers drop it.
-    pub fn encode(&self, vocabulary: &Vocabulary, text: &str, out: &mut Vec<u32>) {
+    pub fn encode(&self, vocabulary: &Vocabulary, text: &str, at_start: bool, out: &mut Vec<u32>) {
         match self {
             Self::ByteLevel { family, merges, byte_tokens } => {
                 let mut merger = Merger::default();
@@ -81,8 +117,9 @@ impl Bpe {
                     out.extend(merged.filter_map(|symbol| symbol.token));
                 });
             }
-            Self::SentencePiece { ranking, space_prefix } => {
-                let prefix = if *space_prefix && !text.is_empty() { SPACE_MARK } else { "" };
+            Self::SentencePiece { ranking, prefix } => {
+                let is_due = !text.is_empty() && prefix.is_due(text, at_start);
+                let prefix = if is_due { SPACE_MARK } else { "" };
                 let marked = prefix.to_owned() + &text.replace(' ', SPACE_MARK);
                 encode_characters(vocabulary, ranking, &marked, out);
             }

@@ -22,22 +22,37 @@ const fn whole(names: &'static [&'static str], stages: Stages) -> Family {
     Family { whole_pieces: true, ..plain(names, stages) }
 }
 
+const fn with_bos(family: Family) -> Family {
+    Family { adds_bos: true, ..family }
+}
+
 const FAMILIES: &[Family] = &[
-    plain(&["gpt-2", "phi-2", "mpt", "olmo", "granite-docling"], split::GPT2),
+    plain(&["gpt-2", "phi-2", "mpt", "olmo", "granite-docling", "gigachat"], split::GPT2),
+    plain(&["mellum", "trillion", "a.x-4.0", "exaone4", "jais"], split::GPT2),
     plain(&["smollm", "refact", "starcoder", "command-r"], split::DIGITS),
-    Family {
-        adds_bos: true,
-        ..whole(&["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"], split::LLAMA3)
-    },
+    plain(&["minerva-7b", "mellum2", "exaone", "codeshell"], split::DIGITS),
+    with_bos(whole(&["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"], split::LLAMA3)),
+    with_bos(whole(&["midm-2.0", "falcon-h1"], split::LLAMA3)),
     whole(&["glm4", "glm5"], split::LLAMA3),
-    plain(&["chatglm-bpe", "dbrx"], split::LLAMA3),
-    plain(&["qwen2", "deepseek-r1-qwen", "hunyuan", "stablelm2"], split::QWEN2),
+    plain(&["smaug-bpe", "chatglm-bpe", "dbrx"], split::LLAMA3),
+    plain(&["qwen2", "deepseek-r1-qwen", "hunyuan", "stablelm2", "megrez"], split::QWEN2),
+    plain(&["kormo", "f2llmv2", "domyn-edge", "solar-open", "grok-2"], split::QWEN2),
+    plain(&["bailingmoe", "bailingmoe2", "llada-moe"], split::QWEN2),
     plain(&["qwen35"], split::QWEN35),
-    plain(&["hunyuan-dense", "hy_v4", "joyai-llm", "deepseek-v3"], split::DEEPSEEK),
+    plain(&["deepseek-v3", "hunyuan-dense", "hy_v4", "joyai-llm"], split::DEEPSEEK),
+    plain(&["deepseek-llm"], split::DEEPSEEK_LLM),
+    plain(&["deepseek-coder"], split::DEEPSEEK_CODER),
     plain(&["kimi-k2"], split::KIMI),
-    plain(&["gpt-4o", "llama4", "minimax-m2", "inkling"], split::O200K),
+    plain(&["gpt-4o", "llama4", "minimax-m2", "inkling", "kanana2", "talkie"], split::O200K),
     whole(&["inkling2"], split::O200K),
     plain(&["laguna"], split::LAGUNA),
+    with_bos(whole(&["tekken", "pixtral"], split::TEKKEN)),
+    plain(&["seed-coder"], split::SEED_CODER),
+    plain(&["ufakzeka"], split::NO_CONTRACTIONS),
+    whole(&["minicpm5"], split::MINICPM5),
+    plain(&["poro-chat", "bloom", "gpt3-finnish"], split::BLOOM),
+    plain(&["viking"], split::VIKING),
+    whole(&["youtu"], split::YOUTU),
 ];
 
 /// An unknown name is refused, since a guess would give plausible but wrong ids.
@@ -60,6 +75,9 @@ pub const END_TEXTS: &[&str] = &[
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|eot|>",
+    "<EOT>",
+    "<end_of_utterance>",
     "<|user|>",
     "<|observation|>",
     "<|end_of_msg|>",

@@ -7,6 +7,7 @@ mod bpe;
 mod decoder;
 mod estimate;
 mod family;
+mod markers;
 mod merge;
 mod split;
 #[cfg(test)]
@@ -14,7 +15,7 @@ mod tests;
 mod unicode;
 mod vocabulary;
 
-use bpe::{Bpe, Merges, Ranking};
+use bpe::{Bpe, Merges, Prefix, Ranking};
 pub use decoder::Decoder;
 pub use vocabulary::spell;
 use vocabulary::{Kind, Spelling, Vocabulary};
@@ -22,7 +23,20 @@ use vocabulary::{Kind, Spelling, Vocabulary};
 use crate::error::{Context, Error, Result};
 use crate::gguf::Metadata;
 
-/// What the text of a control token, such as `<|im_end|>`, means in an input.
+/// Keys for what `tokenizer.json` can say and llama.cpp's keys cannot.
+pub mod keys {
+    /// Every token that ends a reply, where EOS, EOT and EOM are not enough.
+    pub const END_TOKENS: &str = "tokenizer.pulsar.end_tokens";
+    /// Special tokens that swallow the white space before them.
+    pub const LSTRIP_TOKENS: &str = "tokenizer.pulsar.lstrip_tokens";
+    /// Special tokens that swallow the white space after them.
+    pub const RSTRIP_TOKENS: &str = "tokenizer.pulsar.rstrip_tokens";
+    /// Whether a `llama` vocabulary joins by its merges, which its scores only approximate.
+    pub const USE_MERGES: &str = "tokenizer.pulsar.use_merges";
+}
+
+/// What the text of a control token or a template's marker, such as `<|im_end|>` or `<think>`,
+/// means in an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Controls {
     Recognised,
@@ -39,6 +53,8 @@ pub struct Tokenizer {
     adds_bos: bool,
     end_tokens: Vec<u32>,
     suppressed: Vec<u32>,
+    /// The tokens that swallow white space before them, and after them. Sorted.
+    stripping: [Vec<u32>; 2],
 }
 
 impl Tokenizer {
@@ -47,7 +63,11 @@ impl Tokenizer {
     }
 
     fn read(metadata: &Metadata) -> Result<Self> {
-        let model = metadata.get::<&str>("tokenizer.ggml.model")?;
+        let pre = metadata.get::<&str>("tokenizer.ggml.pre")?;
+        let model = match metadata.get::<&str>("tokenizer.ggml.model")? {
+            Some("gpt2") if pre == Some("gemma4") => pre,
+            model => model,
+        };
         let spelling = match model {
             Some("gpt2") => Spelling::ByteLevel,
             Some("gemma4" | "llama") => Spelling::SentencePiece,
@@ -61,22 +81,27 @@ impl Tokenizer {
         };
         let vocabulary = Vocabulary::new(metadata, spelling)?;
         let adds_bos = metadata.get::<bool>("tokenizer.ggml.add_bos_token")?;
-        let space_prefix = metadata.get::<bool>("tokenizer.ggml.add_space_prefix")?;
+        let listed = || Merges::new(metadata, &vocabulary);
         let (bpe, adds_bos) = match model {
             Some("llama") => {
-                let ranking = Ranking::scored(metadata, &vocabulary)?;
-                let space_prefix = space_prefix.unwrap_or(true);
-                (Bpe::SentencePiece { ranking, space_prefix }, adds_bos.unwrap_or(true))
+                let ranking = match metadata.get_or(keys::USE_MERGES, false)? {
+                    true => Ranking::Listed(listed()?),
+                    false => Ranking::scored(metadata, &vocabulary)?,
+                };
+                let prefix = Prefix::read(metadata, true)?;
+                (Bpe::SentencePiece { ranking, prefix }, adds_bos.unwrap_or(true))
             }
             // Gemma 4 needs BOS, although early files say otherwise.
             Some("gemma4") => {
-                let ranking = Ranking::Listed(Merges::new(metadata, &vocabulary)?);
-                (Bpe::SentencePiece { ranking, space_prefix: false }, true)
+                let prefix = Prefix::read(metadata, false)?;
+                (Bpe::SentencePiece { ranking: Ranking::Listed(listed()?), prefix }, true)
             }
             _ => {
-                let family = family::named(metadata.get("tokenizer.ggml.pre")?)?;
-                let merges = Merges::new(metadata, &vocabulary)?;
-                (Bpe::byte_level(family, merges, &vocabulary), adds_bos.unwrap_or(family.adds_bos))
+                let family = family::named(pre)?;
+                (
+                    Bpe::byte_level(family, listed()?, &vocabulary),
+                    adds_bos.unwrap_or(family.adds_bos),
+                )
             }
         };
 
@@ -84,16 +109,32 @@ impl Tokenizer {
         let count = vocabulary.kinds.len() as i64;
         let known = |id: i64| (0..count).contains(&id).then_some(id as u32);
         let token = |role: &str| -> Result<Option<u32>> {
-            let id = metadata.get::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
-            Ok(id.and_then(known))
+            Ok(metadata.get(&format!("tokenizer.ggml.{role}_token_id"))?.and_then(known))
         };
-        let (bos, eos) = (token("bos")?, token("eos")?);
-        let end_tokens = [eos, token("eot")?, token("eom")?].into_iter().flatten().collect();
-        let normalizes = metadata.get_or("tokenizer.ggml.normalizer.nfc", false)?;
-        let suppressed = metadata.get_or("tokenizer.ggml.suppress_tokens", Vec::new())?;
-        let suppressed = suppressed.into_iter().filter_map(known).collect();
-        let mut tokenizer =
-            Self { vocabulary, bpe, normalizes, bos, eos, adds_bos, end_tokens, suppressed };
+        let tokens = |key: &str| -> Result<Vec<u32>> {
+            let ids = metadata.get_or(key, Vec::new())?;
+            let mut ids: Vec<u32> = ids.into_iter().filter_map(known).collect();
+            ids.sort_unstable();
+            Ok(ids)
+        };
+        // Early SentencePiece files leave these two unsaid.
+        let usual = |id, text: &[u8]| {
+            (model == Some("llama") && vocabulary.bytes_of(id) == text).then_some(id)
+        };
+        let (bos, eos) = (token("bos")?.or(usual(1, b"<s>")), token("eos")?.or(usual(2, b"</s>")));
+        let mut end_tokens = tokens(keys::END_TOKENS)?;
+        end_tokens.extend([eos, token("eot")?, token("eom")?].into_iter().flatten());
+        let mut tokenizer = Self {
+            normalizes: metadata.get_or("tokenizer.ggml.normalizer.nfc", false)?,
+            suppressed: tokens("tokenizer.ggml.suppress_tokens")?,
+            stripping: [tokens(keys::LSTRIP_TOKENS)?, tokens(keys::RSTRIP_TOKENS)?],
+            vocabulary,
+            bpe,
+            bos,
+            eos,
+            adds_bos,
+            end_tokens,
+        };
         tokenizer.find_end_tokens();
         Ok(tokenizer)
     }
@@ -101,16 +142,17 @@ impl Tokenizer {
     fn find_end_tokens(&mut self) {
         // Where `<|return|>` ends a reply, `<|end|>` ends only one of its messages.
         let end = self.token("<|return|>").is_none().then_some("<|end|>");
-        for text in family::END_TEXTS.iter().copied().chain(end) {
-            let Some(token) = self.token(text) else { continue };
-            let kind = &mut self.vocabulary.kinds[token as usize];
-            if *kind == Kind::UserDefined {
-                *kind = Kind::Control;
-            }
-            self.end_tokens.push(token);
-        }
+        let texts = family::END_TEXTS.iter().copied().chain(end);
+        let found: Vec<u32> = texts.filter_map(|text| self.token(text)).collect();
+        self.end_tokens.extend(found);
         self.end_tokens.sort_unstable();
         self.end_tokens.dedup();
+        for &token in &self.end_tokens {
+            let kind = &mut self.vocabulary.kinds[token as usize];
+            if kind.is_special() {
+                *kind = Kind::Control;
+            }
+        }
     }
 
     /// Encodes a raw prompt. `add_bos` overrides the file's choice; BOS is never doubled.
@@ -127,8 +169,8 @@ impl Tokenizer {
         self.encode_segments(&[(text, controls)])
     }
 
-    /// Encodes the segments as one text, so tokens may span them. A control token is recognised
-    /// only if none of it lies in an [`Controls::AsText`] segment. Adds no BOS.
+    /// Encodes the segments as one text, so tokens may span them. A control token or marker is
+    /// recognised only if none of it lies in an [`Controls::AsText`] segment. Adds no BOS.
     pub fn encode_segments(&self, segments: &[(&str, Controls)]) -> Vec<u32> {
         let text: String = segments.iter().map(|(text, _)| *text).collect();
         let trusted: Vec<bool> = segments
@@ -136,29 +178,39 @@ impl Tokenizer {
             .flat_map(|(text, controls)| text.bytes().map(|_| *controls == Controls::Recognised))
             .collect();
         let mut tokens = Vec::new();
-        let mut done = 0;
+        // Where the last special token ends, and where the white space that it swallows does.
+        let (mut matched, mut done) = (0, 0);
         for (at, _) in text.char_indices() {
             let end_of = |token| at + self.bytes(token).len();
             let allowed = |token| {
+                let is_free = self.vocabulary.kinds[token as usize] == Kind::UserDefined;
                 text.is_char_boundary(end_of(token))
-                    && !(self.is_control(token) && trusted[at..end_of(token)].contains(&false))
+                    && (is_free || !trusted[at..end_of(token)].contains(&false))
             };
-            if at >= done
+            if at >= matched
                 && let Some(token) =
                     self.vocabulary.longest_special(&text.as_bytes()[at..], allowed)
             {
-                self.encode_stretch(&text[done..at], &mut tokens);
+                let [left, right] =
+                    self.stripping.each_ref().map(|ids| ids.binary_search(&token).is_ok());
+                let before = &text[done.min(at)..at];
+                let before = if left { before.trim_end() } else { before };
+                self.encode_stretch(before, done == 0, &mut tokens);
                 tokens.push(token);
-                done = end_of(token);
+                matched = end_of(token);
+                done = done.max(matched);
+                if right {
+                    done = text.len() - text[done..].trim_start().len();
+                }
             }
         }
-        self.encode_stretch(&text[done..], &mut tokens);
+        self.encode_stretch(&text[done..], done == 0, &mut tokens);
         tokens
     }
 
-    fn encode_stretch(&self, text: &str, out: &mut Vec<u32>) {
+    fn encode_stretch(&self, text: &str, at_start: bool, out: &mut Vec<u32>) {
         let text = if self.normalizes { unicode::nfc(text) } else { text.into() };
-        self.bpe.encode(&self.vocabulary, &text, out);
+        self.bpe.encode(&self.vocabulary, &text, at_start, out);
     }
 
     pub fn vocabulary_size(&self) -> usize {

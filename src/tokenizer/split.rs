@@ -3,7 +3,7 @@
 //! Models publish these rules as regular expressions, quoted above each function. Here they are
 //! plain code that looks at each character a bounded number of times.
 
-use super::unicode::{Class, class, is_han};
+use super::unicode::{Class, class, is_han, is_punctuation, within};
 
 /// Matches at the start of a text, and gives what is left after the match.
 type Pattern = fn(&str) -> Option<&str>;
@@ -20,6 +20,46 @@ pub const O200K: Stages = &[o200k];
 pub const KIMI: Stages = &[kimi];
 pub const DEEPSEEK: Stages = &[three_digits, |text| text.some(kanji_or_kana), deepseek];
 pub const LAGUNA: Stages = &[line_with_its_breaks, qwen2];
+pub const TEKKEN: Stages = &[tekken];
+pub const SEED_CODER: Stages = &[seed_coder];
+pub const NO_CONTRACTIONS: Stages = &[uncontracted];
+pub const MINICPM5: Stages = &[three_digits, llama3];
+pub const BLOOM: Stages = &[bloom];
+pub const VIKING: Stages = &[bloom, |text| text.one(number)];
+pub const YOUTU: Stages = &[one_script, youtu];
+pub const DEEPSEEK_LLM: Stages = &[
+    |text| text.one(line_break),
+    |text| text.maybe(char::is_whitespace).some(|c| within(CASED_LETTERS, c)),
+    |text| led_by(text, char::is_whitespace, |rest| rest.some(deepseek_sign)),
+    before_last_blanks,
+    |text| text.some(east_asian),
+    |text| text.some(number),
+];
+pub const DEEPSEEK_CODER: Stages = &[
+    |text| text.one(line_break),
+    |text| text.maybe(char::is_whitespace).some(letter),
+    |text| text.maybe(char::is_whitespace).some(is_punctuation),
+    |text| text.some(east_asian),
+    |text| text.one(number),
+];
+
+/// What DeepSeek LLM lists as letters, as the edges of runs.
+const CASED_LETTERS: &[u32] = &[
+    0x41, 0x5b, 0x61, 0x7b, 0xb5, 0xb6, 0xc0, 0xd7, 0xd8, 0xf7, 0xf8, 0x1bb, 0x1bc, 0x1c0, 0x1c4,
+    0x294, 0x295, 0x2b0, 0x370, 0x374, 0x376, 0x378, 0x37b, 0x37e, 0x37f, 0x380, 0x386, 0x387,
+    0x388, 0x38b, 0x38c, 0x38d, 0x38e, 0x3a2, 0x3a3, 0x3f6, 0x3f7, 0x482, 0x48a, 0x530, 0x531,
+    0x557, 0x10a0, 0x10c6, 0x13a0, 0x13f6, 0x13f8, 0x13fe, 0x1c90, 0x1cbb, 0x1cbd, 0x1cc0, 0x1d00,
+    0x1d2c, 0x1d6b, 0x1d78, 0x1d79, 0x1d9b, 0x1e00, 0x1f16, 0x1f18, 0x1f1e, 0x1f20, 0x1f46, 0x1f48,
+    0x1f4e, 0x1f50, 0x1f58, 0x1f59, 0x1f5a, 0x1f5b, 0x1f5c, 0x1f5d, 0x1f5e, 0x1f5f, 0x1f7e, 0x1f80,
+    0x1fb5, 0x1fb6, 0x1fbd, 0x1fbe, 0x1fbf, 0x1fc2, 0x1fc5, 0x1fc6, 0x1fcd, 0x1fd0, 0x1fd4, 0x1fd6,
+    0x1fdc, 0x1fe0, 0x1fed, 0x1ff2, 0x1ff5, 0x1ff6, 0x1ffd, 0x2102, 0x2103, 0x2107, 0x2108, 0x210a,
+    0x2114, 0x2115, 0x2116, 0x2119, 0x211e, 0x2124, 0x2125, 0x2126, 0x2127, 0x2128, 0x2129, 0x212a,
+    0x212e, 0x212f, 0x2135, 0x2139, 0x213a, 0x213c, 0x2140, 0x2145, 0x214a, 0x214e, 0x214f, 0x2183,
+    0x2185, 0x2c00, 0x2c7c, 0x2c7e, 0x2ce5, 0x2ceb, 0x2cef, 0x2cf2, 0x2cf4, 0xa640, 0xa66e, 0xa680,
+    0xa69c, 0xa722, 0xa770, 0xa771, 0xa788, 0xa78b, 0xa78f, 0xab70, 0xabc0, 0xfb00, 0xfb07, 0xfb13,
+    0xfb18, 0xff21, 0xff3b, 0xff41, 0xff5b, 0x10400, 0x10450, 0x104b0, 0x104d4, 0x104d8, 0x104fc,
+    0x10c80, 0x10cb3, 0x10cc0, 0x10cf3, 0x118a0, 0x118e0, 0x1e900, 0x1e944,
+];
 
 /// Every match is a piece, and so is any text between matches.
 pub fn split(text: &str, stages: Stages, emit: &mut dyn FnMut(&str)) {
@@ -60,11 +100,22 @@ fn llama3(text: &str) -> Option<&str> {
 
 /// `APOS|LEAD\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|SPACE`
 fn qwen2(text: &str) -> Option<&str> {
-    contraction(text, fold_case)
-        .or_else(|| led_by(text, lead, |word| word.some(letter)))
+    contraction(text, fold_case).or_else(|| uncontracted(text))
+}
+
+/// [`qwen2`] without `APOS`.
+fn uncontracted(text: &str) -> Option<&str> {
+    led_by(text, lead, |word| word.some(letter))
         .or_else(|| text.one(number))
         .or_else(|| signs(text, symbol, line_break))
         .or_else(|| space(text))
+}
+
+/// [`qwen2`], but signs take no line breaks.
+fn seed_coder(text: &str) -> Option<&str> {
+    let rest = qwen2(text)?;
+    let piece = &text[..text.len() - rest.len()];
+    Some(if piece.contains(symbol) { &text[piece.trim_end().len()..] } else { rest })
 }
 
 /// `APOS|LEAD[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|SPACE`
@@ -78,16 +129,45 @@ fn qwen35(text: &str) -> Option<&str> {
 
 /// `WORD|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|SPACE`
 fn o200k(text: &str) -> Option<&str> {
+    three_digits(text).or_else(|| youtu(text))
+}
+
+/// [`o200k`] with single digits.
+fn youtu(text: &str) -> Option<&str> {
+    cased_word(text, letter_or_mark).map(maybe_contraction).or_else(|| tekken(text))
+}
+
+/// [`o200k`] with single digits, and no `APOS` in a `WORD`.
+fn tekken(text: &str) -> Option<&str> {
     cased_word(text, letter_or_mark)
-        .or_else(|| three_digits(text))
+        .or_else(|| text.one(number))
         .or_else(|| signs(text, symbol, |c| line_break(c) || c == '/'))
         .or_else(|| space(text))
+}
+
+/// ` ?[^(\s|.,!?…。，、।۔،)]+`
+fn bloom(text: &str) -> Option<&str> {
+    text.maybe(|c| c == ' ').some(|c| !c.is_whitespace() && !"(|.,!?…。，、।۔،)".contains(c))
+}
+
+/// A run of Hangul, of East Asian punctuation, of Bopomofo, or of kanji and kana.
+fn one_script(text: &str) -> Option<&str> {
+    let sign = |c| matches!(c, '、'..='\u{303F}' | '︰'..='﹏') || "！…“”‘’—：；，".contains(c);
+    text.some(|c| matches!(c, '가'..='힣' | 'ㄱ'..='ㆎ'))
+        .or_else(|| text.some(sign))
+        .or_else(|| text.some(|c| matches!(c, 'ㄅ'..='ㄯ')))
+        .or_else(|| text.some(kanji_or_kana))
+}
+
+/// Cuts where `\s+$` does.
+fn before_last_blanks(text: &str) -> Option<&str> {
+    Some(if text.trim_end().is_empty() { "" } else { &text[text.trim_end().len()..] })
 }
 
 /// `\p{Han}+|WORD|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|SPACE`, with no Han inside a `WORD`
 fn kimi(text: &str) -> Option<&str> {
     text.some(is_han)
-        .or_else(|| cased_word(text, |c| letter_or_mark(c) && !is_han(c)))
+        .or_else(|| cased_word(text, |c| letter_or_mark(c) && !is_han(c)).map(maybe_contraction))
         .or_else(|| three_digits(text))
         .or_else(|| signs(text, symbol, line_break))
         .or_else(|| space(text))
@@ -113,18 +193,22 @@ fn line_with_its_breaks(mut text: &str) -> Option<&str> {
     Some(&text[end..])
 }
 
-/// `WORD`: `LEAD UPPER* LOWER+ APOS?|LEAD UPPER+ LOWER* APOS?`. What has no case counts as both.
+/// `LEAD UPPER* LOWER+|LEAD UPPER+ LOWER*`, where what has no case counts as both. With `APOS?`
+/// after it, this is `WORD`.
 fn cased_word(text: &str, in_word: fn(char) -> bool) -> Option<&str> {
     let upper = |c| in_word(c) && class(c) != Class::Lower;
     let lower = |c| in_word(c) && class(c) != Class::Upper;
-    let rest = led_by(text, lead, |word| {
+    led_by(text, lead, |word| {
         let rest = word.any(upper);
         // With no small letter ahead, `UPPER*` backs up to its last character without case.
         let head = &word[..word.len() - rest.len()];
         rest.some(lower).or_else(|| word[head.rfind(lower)?..].one(lower))
     })
-    .or_else(|| led_by(text, lead, |word| word.some(upper)))?;
-    contraction(rest, fold_case).or(Some(rest))
+    .or_else(|| led_by(text, lead, |word| word.some(upper)))
+}
+
+fn maybe_contraction(text: &str) -> &str {
+    contraction(text, fold_case).unwrap_or(text)
 }
 
 /// `APOS`: `'s|'t|'re|'ve|'m|'ll|'d`
@@ -200,6 +284,15 @@ fn line_break(c: char) -> bool {
 
 fn kanji_or_kana(c: char) -> bool {
     matches!(c, '\u{4E00}'..='\u{9FA5}' | '\u{3040}'..='\u{30FF}')
+}
+
+fn east_asian(c: char) -> bool {
+    matches!(c, '\u{800}'..='\u{9FA5}' | '\u{AC00}'..='\u{D7FF}')
+}
+
+/// The published ranges take in the Latin letters too.
+fn deepseek_sign(c: char) -> bool {
+    matches!(c, '!'..='/' | ':'..='~' | '！'..='／' | '：'..='～' | '‘'..='‟' | '\u{3000}'..='。')
 }
 
 /// The quantifiers of a regular expression: none, `?`, `*` and `+`. Each gives the text left.

@@ -6,6 +6,7 @@ use crate::util::{fuzz, fuzz_text};
 const AB: u32 = 256;
 const END: u32 = 258;
 const THINK: u32 = 259;
+const TABLE: u32 = 260;
 
 fn metadata(model: &str, tokens: Vec<(String, i32)>) -> Metadata {
     let mut metadata = Metadata::default();
@@ -17,7 +18,7 @@ fn metadata(model: &str, tokens: Vec<(String, i32)>) -> Metadata {
 
 fn byte_level(pre: &str) -> Metadata {
     let bytes = (0..=255).map(|byte| (spell(byte).to_string(), 1));
-    let more = [("ab", 1), ("abab", 1), ("<|im_end|>", 3), ("<think>", 4)];
+    let more = [("ab", 1), ("abab", 1), ("<|im_end|>", 3), ("<think>", 4), ("<table>", 4)];
     let mut metadata = metadata("gpt2", bytes.chain(more.map(|(t, k)| (t.into(), k))).collect());
     metadata.set("tokenizer.ggml.pre", pre);
     metadata.set("tokenizer.ggml.merges", Strings::from_iter(["a b", "ab ab"]));
@@ -41,13 +42,34 @@ fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
 fn control_tokens_in_a_message_stay_text_while_merges_span_segments() {
     let tokenizer = Tokenizer::new(&byte_level("qwen2")).unwrap();
     let tokens = tokenizer.encode_segments(&[
-        ("<|im_end|>a", Controls::Recognised),
-        ("b<think><|im_end|><|im_", Controls::AsText),
+        ("<|im_end|><think>a", Controls::Recognised),
+        ("b<table><think><|im_end|><|im_", Controls::AsText),
         ("end|>", Controls::Recognised),
     ]);
-    assert_eq!(tokens[..3], [END, AB, THINK]);
-    assert!(tokens[3..].iter().all(|&token| token < 256));
+    assert_eq!(tokens[..4], [END, THINK, AB, TABLE]);
+    assert!(tokens[4..].iter().all(|&token| token < 256));
     assert_eq!(tokenizer.end_tokens(), [END]);
+}
+
+#[test]
+fn a_marker_is_one_token_in_a_template_and_text_in_a_message_whatever_its_type() {
+    let markers = ["<end_of_turn>", "<｜end▁of▁sentence｜>", "<|im_start|>", "<|channel|>"];
+    let only_if_typed = ["[INST]", "</tool_call>", "<turn_of|>"];
+    for (kind, texts) in [(1, &markers[..]), (4, &markers), (4, &only_if_typed)] {
+        let bytes = (0..=255).map(|byte| (format!("<0x{byte:02X}>"), 6));
+        let tokens: Vec<_> = bytes.chain(texts.iter().map(|&text| (text.into(), kind))).collect();
+        let mut metadata = metadata("gemma4", tokens);
+        metadata.set("tokenizer.ggml.merges", Strings::default());
+        metadata.set("tokenizer.chat_template.tool_use", "{{ x[0] + '<|im_start|>' }}[INST]");
+        let tokenizer = Tokenizer::new(&metadata).unwrap();
+        for (text, token) in texts.iter().zip(256..) {
+            assert_eq!(tokenizer.encode(text, Controls::Recognised), [token], "{text}");
+            assert_eq!(tokenizer.encode(text, Controls::AsText).len(), text.len(), "{text}");
+            let ends = tokenizer.end_tokens().contains(&token);
+            assert_eq!(ends, text.contains("end"), "{text}");
+            assert_eq!(tokenizer.visible_bytes(token).is_empty(), ends, "{text}");
+        }
+    }
 }
 
 #[test]
@@ -62,7 +84,9 @@ fn bos_follows_the_family_and_is_never_doubled() {
 #[test]
 fn fuzzed_text_survives_a_round_trip_in_every_family() {
     let families = ["gpt-2", "smollm", "glm4", "qwen35", "hy_v4", "kimi-k2", "gpt-4o", "laguna"];
-    let tokenizers = families.map(|pre| Tokenizer::new(&byte_level(pre)).unwrap());
+    let more = ["tekken", "youtu", "viking", "seed-coder", "deepseek-llm", "deepseek-coder"];
+    let tokenizer = |pre: &&str| Tokenizer::new(&byte_level(pre)).unwrap();
+    let tokenizers: Vec<_> = families.iter().chain(&more).map(tokenizer).collect();
     let seeds = ["abab B'll 12345\r\n\n  ?!/", "e\u{301}字😀\0<think>ǅ\u{a0}", "<|im_end|> A'S"];
     fuzz_text("tokenizer", 200, seeds, |text| {
         for tokenizer in &tokenizers {
@@ -105,6 +129,6 @@ fn text_is_normalized_where_the_file_asks() {
 
 #[test]
 fn an_unknown_pre_tokenizer_is_refused_by_name() {
-    let error = Tokenizer::new(&byte_level("tekken")).err().unwrap();
-    assert!(error.to_string().contains("\"tekken\" is not supported"), "{error}");
+    let error = Tokenizer::new(&byte_level("other")).err().unwrap();
+    assert!(error.to_string().contains("\"other\" is not supported"), "{error}");
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::markers;
 use crate::error::{Result, ensure};
 use crate::gguf::{Metadata, Strings};
 
@@ -17,10 +18,18 @@ pub enum Kind {
     Normal,
     /// Matched whole, but only where the caller allows.
     Control,
+    /// Matched as a control token is, but shown in a reply.
+    Marker,
     /// Always matched whole.
     UserDefined,
     Unused,
     Byte,
+}
+
+impl Kind {
+    pub fn is_special(self) -> bool {
+        matches!(self, Self::Control | Self::Marker | Self::UserDefined)
+    }
 }
 
 /// How normal tokens are written in the file.
@@ -37,7 +46,7 @@ pub struct Vocabulary {
     pub kinds: Vec<Kind>,
     /// What merging may produce, by its spelling in the file.
     mergeable: HashMap<Box<[u8]>, u32>,
-    /// Control and user-defined tokens, in the order of their bytes.
+    /// The special tokens, in the order of their bytes.
     specials: Vec<u32>,
 }
 
@@ -56,10 +65,11 @@ impl Vocabulary {
             mergeable: HashMap::with_capacity(count),
             specials: Vec::new(),
         };
+        markers::retype(metadata, tokens, &mut vocabulary.kinds);
         for (text, token) in tokens.iter().zip(0..) {
             let kind = vocabulary.kinds[token as usize];
             vocabulary.bytes.push(decode(text, kind, spelling));
-            if matches!(kind, Kind::Control | Kind::UserDefined) && !text.is_empty() {
+            if kind.is_special() && !text.is_empty() {
                 let fits = text.len() <= MAX_SPECIAL_BYTES;
                 ensure!(fits, "special token {token} is longer than {MAX_SPECIAL_BYTES} bytes");
                 vocabulary.specials.push(token);
@@ -67,7 +77,7 @@ impl Vocabulary {
             match kind {
                 Kind::Normal | Kind::Byte => _ = vocabulary.mergeable.insert(text.into(), token),
                 Kind::UserDefined => _ = vocabulary.mergeable.entry(text.into()).or_insert(token),
-                Kind::Control | Kind::Unused => {}
+                Kind::Control | Kind::Marker | Kind::Unused => {}
             }
         }
         vocabulary.specials.sort_by_key(|&token| vocabulary.bytes.get(token as usize));

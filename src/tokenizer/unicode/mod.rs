@@ -49,6 +49,16 @@ pub fn is_han(c: char) -> bool {
     !c.is_ascii() && run_of(c) & HAN != 0
 }
 
+/// `\p{P}`, which is a part of [`Class::Sign`].
+pub fn is_punctuation(c: char) -> bool {
+    within(&tables::PUNCTUATION, c)
+}
+
+/// `edges` holds the first code point of each run, and the first after it.
+pub fn within(edges: &[u32], c: char) -> bool {
+    edges.partition_point(|&edge| edge <= u32::from(c)) % 2 == 1
+}
+
 fn run_of(c: char) -> u32 {
     tables::CLASSES[tables::CLASSES.partition_point(|run| run >> 4 <= u32::from(c)) - 1]
 }
