@@ -1,7 +1,8 @@
 //! `config.json`, and the GGUF keys that follow from it.
 
-use std::f64::consts::TAU;
-
+use super::family::Family;
+use super::pipeline::{is_set, refusal};
+use super::rope::Rope;
 use crate::error::{Error, Result, ensure, fail};
 use crate::gguf::{self, Metadata};
 use crate::json::Value;
@@ -9,19 +10,10 @@ use crate::json::Value;
 /// Bounds every width and count, and so keeps their products from overflowing.
 const MAX_COUNT: usize = 1 << 20;
 
-/// `model_type`, the class in `architectures`, and the GGUF architecture.
-const MODEL_TYPES: &[(&str, &str, &str)] = &[
-    ("llama", "LlamaForCausalLM", "llama"),
-    ("mistral", "MistralForCausalLM", "llama"),
-    ("mixtral", "MixtralForCausalLM", "llama"),
-    ("granite", "GraniteForCausalLM", "granite"),
-    ("granitemoe", "GraniteMoeForCausalLM", "granitemoe"),
-    ("granitemoeshared", "GraniteMoeSharedForCausalLM", "granitemoe"),
-    ("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3moe"),
-];
-
-pub struct Config<'a> {
-    pub json: &'a Value,
+pub struct Config {
+    /// With the family's defaults for absent keys.
+    pub json: Value,
+    pub family: &'static Family,
     pub architecture: &'static str,
     pub layers: usize,
     pub width: usize,
@@ -36,18 +28,31 @@ pub struct Config<'a> {
     pub shared_width: usize,
 }
 
-impl<'a> Config<'a> {
-    pub fn parse(json: &'a Value) -> Result<Self> {
-        let architecture = architecture(json)?;
+impl Config {
+    pub fn parse(given: Value) -> Result<Self> {
+        let family = Family::of(&given)?;
+        let (architecture, defaults) = (family.architecture, family.defaults());
+        // A family without a default for such a key does not read it.
+        let [has_experts, has_shared] = ["num_local_experts", "shared_intermediate_size"]
+            .map(|key| defaults.get(key).is_some());
+        let experts = optional(&given, "num_local_experts")?.or(optional(&given, "num_experts")?);
+        let mut whole = given;
+        for (key, value) in defaults.members() {
+            if whole.get(key).is_none() {
+                whole.set(key, value.clone());
+            }
+        }
+        let json = &whole;
         refuse_variants(json)?;
         let (width, heads) = (count(json, "hidden_size")?, count(json, "num_attention_heads")?);
-        let experts = optional(json, "num_local_experts")?.or(optional(json, "num_experts")?);
+        let experts = experts.or(optional(json, "num_local_experts")?).filter(|_| has_experts);
+        let shared_width = optional(json, "shared_intermediate_size")?.filter(|_| has_shared);
         let ffn_key = match architecture {
             "qwen3moe" => "moe_intermediate_size",
             _ => "intermediate_size",
         };
         let config = Self {
-            json,
+            family,
             architecture,
             layers: count(json, "num_hidden_layers")?,
             width,
@@ -57,7 +62,8 @@ impl<'a> Config<'a> {
             head_width: optional(json, "head_dim")?.unwrap_or(width / heads),
             ffn_width: count(json, ffn_key)?,
             experts: experts.unwrap_or(0),
-            shared_width: optional(json, "shared_intermediate_size")?.unwrap_or(0),
+            shared_width: shared_width.unwrap_or(0),
+            json: whole,
         };
         let head_width = config.head_width;
         let valid = (2..=1024).contains(&head_width) && head_width.is_multiple_of(2);
@@ -65,12 +71,8 @@ impl<'a> Config<'a> {
         Ok(config)
     }
 
-    pub fn is_granite(&self) -> bool {
-        self.architecture.starts_with("granite")
-    }
-
     pub fn metadata(&self, name: &str) -> Result<Metadata> {
-        let json = self.json;
+        let json = &self.json;
         let mut metadata = Metadata::default();
         metadata.set("general.architecture", self.architecture);
         metadata.set("general.type", "model");
@@ -99,9 +101,11 @@ impl<'a> Config<'a> {
             counts.into_iter().map(|(key, count)| (key, (count as u32).into())).collect();
         let epsilon = positive(json, "rms_norm_eps")?.unwrap_or(1e-6);
         keys.push(("attention.layer_norm_rms_epsilon", (epsilon as f32).into()));
-        keys.push(("rope.freq_base", (self.rope_base()? as f32).into()));
-        keys.extend(self.rope_scaling_keys()?);
-        if self.is_granite() {
+        keys.extend(Rope::new(json)?.keys()?);
+        if self.architecture == "qwen3moe" && !is_set(json, "norm_topk_prob") {
+            keys.push(("expert_weights_norm", false.into()));
+        }
+        if self.architecture.starts_with("granite") {
             for (key, source) in [
                 ("embedding_scale", "embedding_multiplier"),
                 ("attention.scale", "attention_multiplier"),
@@ -117,88 +121,18 @@ impl<'a> Config<'a> {
         Ok(metadata)
     }
 
-    /// A `llama` GGUF has no sliding window, so it matches Mistral only as far as the window goes.
+    /// These GGUFs have no windows, so they match a model that has only as far as the window goes.
     fn context_length(&self) -> Result<usize> {
-        let trained = context(self.json, "max_position_embeddings")?;
-        if self.architecture != "llama" || self.json["sliding_window"].is_null() {
-            return Ok(trained);
-        }
-        Ok(trained.min(context(self.json, "sliding_window")?))
+        let json = &self.json;
+        // Qwen's is idle without `use_sliding_window`, which is refused.
+        let slides = self.architecture != "qwen3moe";
+        let windows =
+            ["attention_chunk_size"].into_iter().chain(slides.then_some("sliding_window"));
+        let trained = context(json, "max_position_embeddings")?;
+        windows
+            .filter(|&key| !json[key].is_null())
+            .try_fold(trained, |least, key| Ok(least.min(context(json, key)?)))
     }
-
-    /// Newer files move `rope_theta` and `rope_scaling` into `rope_parameters`.
-    fn rope(&self) -> &Value {
-        let scaling = &self.json["rope_scaling"];
-        if scaling.is_null() { &self.json["rope_parameters"] } else { scaling }
-    }
-
-    fn rope_base(&self) -> Result<f64> {
-        let nested = positive(&self.json["rope_parameters"], "rope_theta")?;
-        Ok(nested.or(positive(self.json, "rope_theta")?).unwrap_or(1e4))
-    }
-
-    fn rope_type(&self) -> &str {
-        self.rope()["rope_type"].as_str().or(self.rope()["type"].as_str()).unwrap_or("default")
-    }
-
-    fn rope_number(&self, key: &str) -> Result<f64> {
-        positive(self.rope(), key)?.ok_or_else(|| Error::new(format!("rope_scaling lacks {key}")))
-    }
-
-    fn rope_scaling_keys(&self) -> Result<Vec<(&'static str, gguf::Value)>> {
-        let (rope, kind) = (self.rope(), self.rope_type());
-        match kind {
-            "default" | "llama3" => return Ok(Vec::new()),
-            "linear" | "yarn" => {}
-            _ => fail!("rope scaling of type {kind:?} is not supported"),
-        }
-        let factor = self.rope_number("factor")?;
-        let mut keys = vec![
-            ("rope.scaling.type", kind.into()),
-            ("rope.scaling.factor", (factor as f32).into()),
-        ];
-        if !rope["original_max_position_embeddings"].is_null() {
-            let original = context(rope, "original_max_position_embeddings")? as u32;
-            keys.push(("rope.scaling.original_context_length", original.into()));
-        }
-        // The file's factor multiplies YaRN's usual one, which the configuration's replaces.
-        let magnitude = positive(rope, "attention_factor")?.map(|m| m / (1.0 + 0.1 * factor.ln()));
-        for (key, value) in [
-            ("rope.scaling.attn_factor", magnitude),
-            ("rope.scaling.yarn_beta_fast", positive(rope, "beta_fast")?),
-            ("rope.scaling.yarn_beta_slow", positive(rope, "beta_slow")?),
-        ] {
-            keys.extend(value.map(|value| (key, (value as f32).into())));
-        }
-        Ok(keys)
-    }
-
-    /// Llama 3's scaling, as what each rotary frequency is divided by.
-    pub fn rope_divisors(&self) -> Result<Option<Vec<f32>>> {
-        if self.rope_type() != "llama3" {
-            return Ok(None);
-        }
-        let (base, factor) = (self.rope_base()?, self.rope_number("factor")?);
-        let (low, high) =
-            (self.rope_number("low_freq_factor")?, self.rope_number("high_freq_factor")?);
-        let context = self.rope_number("original_max_position_embeddings")?;
-        let divisor = |pair: usize| {
-            let turns = context / (TAU * base.powf(2.0 * pair as f64 / self.head_width as f64));
-            let kept = ((turns - low) / (high - low).max(1e-9)).clamp(0.0, 1.0);
-            ((1.0 - kept) / factor + kept).recip() as f32
-        };
-        Ok(Some((0..self.head_width / 2).map(divisor).collect()))
-    }
-}
-
-fn architecture(json: &Value) -> Result<&'static str> {
-    let name = json["model_type"].as_str().or(json["architectures"][0].as_str()).unwrap_or("");
-    let known = MODEL_TYPES.iter().find(|&&(kind, class, _)| name == kind || name == class);
-    known.map(|&(_, _, architecture)| architecture).ok_or_else(|| {
-        let kinds: Vec<_> = MODEL_TYPES.iter().map(|&(kind, ..)| kind).collect();
-        Error::new(format!("models of type {name:?} cannot be read from safetensors"))
-            .cure(format!("the types are {}; for others, start from a bf16 GGUF", kinds.join(", ")))
-    })
 }
 
 /// Settings that a GGUF of these architectures cannot express, and would silently get wrong.
@@ -207,17 +141,25 @@ fn refuse_variants(json: &Value) -> Result<()> {
         let error = Error::new("the checkpoint is already quantized");
         return Err(error.cure("use the model's bf16 release"));
     }
-    let unsupported = [
-        ("hidden_act", json["hidden_act"].as_str().is_some_and(|name| name != "silu")),
-        ("norm_topk_prob", json["norm_topk_prob"].as_bool() == Some(false)),
+    let is_attention =
+        |kind: &Value| matches!(kind.as_str(), Some("full_attention" | "sliding_attention"));
+    let variants = [
+        ("hidden_act", !matches!(json["hidden_act"].as_str(), None | Some("silu" | "swish"))),
         ("mlp_only_layers", !json["mlp_only_layers"].items().is_empty()),
         ("decoder_sparse_step", json["decoder_sparse_step"].as_i64().is_some_and(|step| step != 1)),
-        ("use_sliding_window", json["use_sliding_window"].as_bool() == Some(true)),
+        ("use_sliding_window", is_set(json, "use_sliding_window")),
+        ("layer_types", !json["layer_types"].items().iter().all(is_attention)),
+        ("per_layer_config", !json["per_layer_config"].members().is_empty()),
+        ("is_causal", json["is_causal"].as_bool() == Some(false)),
     ];
-    match unsupported.into_iter().find(|&(_, present)| present) {
-        Some((key, _)) => fail!("{key} = {} is not supported", json[key]),
+    match variants.into_iter().find(|&(_, present)| present) {
+        Some((key, _)) => Err(unsupported(json, key)),
         None => Ok(()),
     }
+}
+
+pub fn unsupported(json: &Value, key: &str) -> Error {
+    refusal(format!("{key} = {} is not supported", json[key]))
 }
 
 /// 0 counts as absent.
@@ -233,12 +175,12 @@ fn count(json: &Value, key: &str) -> Result<usize> {
     optional(json, key)?.ok_or_else(|| Error::new(format!("{key} is missing or 0")))
 }
 
-fn context(json: &Value, key: &str) -> Result<usize> {
+pub fn context(json: &Value, key: &str) -> Result<usize> {
     let tokens = json[key].as_usize().filter(|tokens| (1..=u32::MAX as usize).contains(tokens));
     tokens.ok_or_else(|| Error::new(format!("{key} must be a number of tokens")))
 }
 
-fn positive(json: &Value, key: &str) -> Result<Option<f64>> {
+pub fn positive(json: &Value, key: &str) -> Result<Option<f64>> {
     match json[key].as_f64() {
         Some(number) if number > 0.0 => Ok(Some(number)),
         _ if json[key].is_null() => Ok(None),

@@ -4,9 +4,14 @@
 //! laid out and checked before any shard has to be on disk.
 
 mod config;
+mod family;
+mod generation;
+mod pipeline;
+mod rope;
 mod safetensors;
 mod tensors;
 mod tokenizer;
+mod vocabulary;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -17,16 +22,20 @@ use crate::error::{Context, Error, Result, ensure, fail};
 use crate::gguf::{Metadata, TensorInfo};
 use crate::json::{self, Value};
 use config::Config;
+use rope::Rope;
 use tensors::{Import, Importer};
 
 const INDEX: &str = "model.safetensors.index.json";
-const SETTING_FILES: [&str; 7] = [
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+const SETTING_FILES: [&str; 9] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "added_tokens.json",
+    TOOL_TEMPLATE,
     INDEX,
 ];
 const MAX_SETTING_BYTES: u64 = 128 << 20;
@@ -49,7 +58,7 @@ impl Checkpoint {
             return Err(error.cure("name a GGUF file, or a model's whole safetensors folder"));
         }
         let in_config = || folder.join("config.json").display().to_string();
-        let config = Config::parse(&json).context(in_config)?;
+        let config = Config::parse(json).context(in_config)?;
         let mut metadata = config.metadata(&folder_name(folder)).context(in_config)?;
         tokenizer::describe(folder, &config, &mut metadata)?;
 
@@ -58,7 +67,8 @@ impl Checkpoint {
         importer.import_model().context(|| folder.display())?;
         let Importer { mut tensors, imports, .. } = importer;
         let mut computed = Vec::new();
-        if let Some(divisors) = config.rope_divisors().context(in_config)? {
+        let divisors = Rope::new(&config.json).and_then(|rope| rope.divisors(config.head_width));
+        if let Some(divisors) = divisors.context(in_config)? {
             let name = "rope_freqs.weight";
             tensors.push(TensorInfo::new(name, crate::formats::Format::F32, &[divisors.len()])?);
             computed.push((name.into(), divisors));

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::config::Config;
+use super::pipeline::is_set;
 use crate::error::{Error, Result, ensure, fail};
 use crate::formats::Format;
 use crate::gguf::TensorInfo;
@@ -67,7 +68,7 @@ impl Import {
 pub struct Importer<'a> {
     pub tensors: Vec<TensorInfo>,
     pub imports: Vec<Import>,
-    config: &'a Config<'a>,
+    config: &'a Config,
     /// The file of each tensor that has no use yet.
     unused: HashMap<String, usize>,
     /// The start of the current layer's names, in the checkpoint and in the GGUF.
@@ -81,7 +82,7 @@ impl<'a> Importer<'a> {
     }
 
     pub fn import_model(&mut self) -> Result<()> {
-        let Config { json, layers, width, vocabulary, .. } = *self.config;
+        let Config { layers, width, vocabulary, .. } = *self.config;
         self.copy("model.embed_tokens.weight", "token_embd.weight", &[width, vocabulary])?;
         for layer in 0..layers {
             self.prefixes = (format!("model.layers.{layer}."), format!("blk.{layer}."));
@@ -90,12 +91,11 @@ impl<'a> Importer<'a> {
         }
         self.prefixes = Default::default();
         self.copy("model.norm.weight", "output_norm.weight", &[width])?;
-        let tied = json["tie_word_embeddings"].as_bool().unwrap_or(!self.has("lm_head.weight"));
-        if !tied {
+        // transformers unties a head that is stored, if it differs.
+        if self.has("lm_head.weight") || !is_set(&self.config.json, "tie_word_embeddings") {
             self.copy("lm_head.weight", "output.weight", &[width, vocabulary])?;
         }
-        let needless =
-            |name: &str| name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
+        let needless = |name: &str| name.ends_with("rotary_emb.inv_freq");
         match self.unused.keys().filter(|name| !needless(name)).min() {
             Some(name) => fail!("tensor {name:?} has no place in a model of this config.json"),
             None => Ok(()),
@@ -184,6 +184,13 @@ impl<'a> Importer<'a> {
 
     /// A matrix, and its bias if it has one.
     fn linear(&mut self, from: &str, to: &str, shape: [usize; 2], how: Arrangement) -> Result<()> {
+        let key = if from.starts_with("mlp") { "mlp_bias" } else { "attention_bias" };
+        if self.config.json[key].as_bool() == Some(false) && self.has(&format!("{from}.bias")) {
+            fail!(
+                "there is a tensor {}{from}.bias, but config.json has {key} = false",
+                self.prefixes.0
+            );
+        }
         for (suffix, shape) in [("weight", &shape[..]), ("bias", &shape[1..])] {
             let from = format!("{from}.{suffix}");
             if suffix == "weight" || self.has(&from) {
