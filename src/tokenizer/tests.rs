@@ -73,6 +73,19 @@ fn a_marker_is_one_token_in_a_template_and_text_in_a_message_whatever_its_type()
 }
 
 #[test]
+fn pre_tokenizers_cut_where_the_tokenizers_library_does() {
+    let cases = crate::json::parse(include_str!("../../tests/tokenizer/splits.json")).unwrap();
+    for (name, texts) in cases.members() {
+        for expected in texts.items() {
+            let expected: Vec<&str> = expected.items().iter().flat_map(|it| it.as_str()).collect();
+            let (stages, mut pieces) = (family::named(Some(name)).unwrap().stages, Vec::new());
+            split::split(&expected.concat(), stages, &mut |piece| pieces.push(piece.to_owned()));
+            assert_eq!(pieces, expected, "{name}");
+        }
+    }
+}
+
+#[test]
 fn bos_follows_the_family_and_is_never_doubled() {
     let [llama, qwen] = ["llama-bpe", "qwen2"].map(|pre| Tokenizer::new(&byte_level(pre)).unwrap());
     assert_eq!(llama.encode_prompt("ab", None), [END, AB]);
