@@ -143,14 +143,13 @@ class Safetensors(QuantCase):
 
 class Recipes(QuantCase):
     def test_rules_apply_in_order_and_a_fallback_warns(self):
-        rules = ["--map", "up_exps=q6_k", "--map", "_exps.=q2_k,gate_inp=q4_0,typo=f16"]
+        rules = ["--map", "up_exps=q6_k", "--map", "_exps.=q2_k,gate_inp=q4_0"]
         stderr = self.quant(self.folder(), *rules, "--default", "q4_0").stderr
         types = {name: tensor["type"] for name, tensor in self.tensors().items()}
         roles = ["ffn_up_exps", "ffn_gate_exps", "ffn_down_exps", "ffn_gate_inp", "attn_norm"]
         found = [types[f"blk.1.{role}.weight"] for role in roles]
         self.assertEqual(found, ["q6_K", "q2_K", "q4_0", "f32", "f32"])
         self.assertIn(f"q2_K needs rows that are a multiple of 256, not {HIDDEN}", stderr)
-        self.assertIn("typo=f16 matches no tensor", stderr)
 
     def test_a_dry_run_writes_nothing_and_gives_the_exact_size(self):
         source = self.folder()

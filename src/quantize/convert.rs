@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use super::draft::Draft;
 use super::imatrix::Imatrix;
 use super::journal::Journal;
-use super::output::{Output, refuse_overwriting};
+use super::output::{Output, refuse_same_name};
 use super::recipe::{Fallbacks, label};
+use super::resume::rebuilt_path;
 use super::run::Run;
 use super::source::Source;
 use super::transcode::MAX_ROW_WEIGHTS;
-use super::{Fetcher, Recipe};
+use super::{Fetcher, Recipe, Rule};
 use crate::error::{Error, Result, ensure, note};
 use crate::formats::Format;
-use crate::gguf::TensorInfo;
+use crate::gguf::{MAX_TENSORS, Metadata, TensorInfo};
+use crate::sys::files::refuse_overwriting;
 
 pub struct Conversion {
     pub input: PathBuf,
@@ -32,10 +34,13 @@ impl Conversion {
         let source = Source::open(&self.input)?;
         let (mut draft, data_start) = self.outline(&source)?;
         self.survey(&source, 0, &mut draft, |index| !source.files[index].exists())?;
-        self.warn_of_idle_settings(draft.tensors());
+        self.check_use(&draft)?;
         let (known, count) = (draft.tensors().len(), draft.tensor_count);
         if known < count {
             note!("warning: shards are missing, so this covers only {known} of {count} tensors");
+            if let Some(rule) = self.doubtful_rule(&draft) {
+                note!("warning: --map {rule} matches no tensor so far");
+            }
         }
         Ok((draft.tensors().into(), data_start + draft.data_bytes()))
     }
@@ -44,8 +49,11 @@ impl Conversion {
     pub fn run(&self, path: &Path) -> Result<u64> {
         let source = Source::open(&self.input)?;
         let inputs = source.inputs().chain(self.imatrix.as_ref().map(Imatrix::path));
-        for written in [path, &Output::partial_path(path), &Journal::path(path)] {
+        let rebuilt = rebuilt_path(path);
+        let beside = [path, &rebuilt].map(|path| [Output::partial_path(path), Journal::path(path)]);
+        for written in beside.iter().flatten().map(PathBuf::as_path).chain([path]) {
             refuse_overwriting(written, inputs.clone())?;
+            refuse_same_name(written, inputs.clone())?;
         }
         Run::convert(self, &source, path)
     }
@@ -53,11 +61,16 @@ impl Conversion {
     /// The output as far as it is known at the start, and where its data begins.
     pub(super) fn outline(&self, source: &Source) -> Result<(Draft, u64)> {
         let (metadata, tensors, tensor_count) = source.outline()?;
-        let mut draft = Draft::new(&metadata, tensor_count)?;
-        label(&mut draft.metadata, self.recipe.main_format());
+        let mut draft = self.draft(&metadata, tensor_count)?;
         self.place(&tensors, &mut draft)?;
         let data_start = draft.data_start()?;
         Ok((draft, data_start))
+    }
+
+    pub(super) fn draft(&self, metadata: &Metadata, tensor_count: usize) -> Result<Draft> {
+        let mut draft = Draft::new(metadata, tensor_count)?;
+        label(&mut draft.metadata, self.recipe.main_format());
+        Ok(draft)
     }
 
     /// Checks and places the files from `first` up to one that `is_awaited`, so that a fault in
@@ -120,16 +133,48 @@ impl Conversion {
         Ok(chosen)
     }
 
-    pub(super) fn warn_of_idle_settings(&self, tensors: &[TensorInfo]) {
-        for rule in &self.recipe.rules {
-            if !tensors.iter().any(|tensor| tensor.name.contains(&rule.pattern)) {
-                note!("warning: --map {}={} matches no tensor", rule.pattern, rule.format);
-            }
+    /// A rule that matches no tensor of the draft, nor one that shards still to come should hold.
+    pub(super) fn doubtful_rule(&self, draft: &Draft) -> Option<&Rule> {
+        let is_known =
+            |rule: &Rule| draft.tensors().iter().any(|tensor| rule.matches(&tensor.name));
+        let is_expected = |rule: &Rule| expected_names(draft).any(|name| rule.matches(&name));
+        let mut rules = self.recipe.rules.iter();
+        rules.find(|rule| !is_known(rule) && (draft.is_complete() || !is_expected(rule)))
+    }
+
+    /// Once all tensors are known, finds settings that apply to none.
+    pub(super) fn check_use(&self, draft: &Draft) -> Result<()> {
+        let tensors = draft.tensors();
+        if !draft.is_complete() {
+            return Ok(());
+        } else if let Some(rule) = self.doubtful_rule(draft) {
+            let error = Error::new(format!("--map {rule} matches no tensor"));
+            return Err(error.cure("remove the rule, or correct it: the names are GGUF's, as in blk.0.ffn_up_exps.weight"));
         }
         if let Some(imatrix) = &self.imatrix
             && !tensors.iter().any(|tensor| imatrix.covers(tensor).unwrap_or(false))
         {
             note!("warning: {} has no entry for any of the tensors", imatrix.path().display());
         }
+        Ok(())
     }
+}
+
+/// The names that later layers have, if they are built like the latest one that is known.
+fn expected_names(draft: &Draft) -> impl Iterator<Item = String> {
+    let in_layers = || {
+        draft.tensors().iter().filter_map(|tensor| {
+            let (layer, role) = tensor.name.strip_prefix("blk.")?.split_once('.')?;
+            Some((layer.parse::<usize>().ok()?, role))
+        })
+    };
+    let architecture = draft.metadata.get_or("general.architecture", "").unwrap_or_default();
+    let layers = draft.metadata.get_or(&format!("{architecture}.block_count"), 0).unwrap_or(0);
+    // The very latest may be cut by the end of its shard.
+    let latest = in_layers().map(|(layer, _)| layer).max().unwrap_or(0).saturating_sub(1);
+    let roles: Vec<&str> = in_layers().filter(|it| it.0 >= latest).map(|(_, role)| role).collect();
+    let names = (latest + 1..layers.min(MAX_TENSORS)).flat_map(move |layer| {
+        roles.clone().into_iter().map(move |role| format!("blk.{layer}.{role}"))
+    });
+    names.take(MAX_TENSORS)
 }

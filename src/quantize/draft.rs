@@ -42,6 +42,10 @@ impl Draft {
         &self.tensors
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.tensors.len() == self.tensor_count
+    }
+
     pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         self.index.get(name).map(|&at| &self.tensors[at])
     }

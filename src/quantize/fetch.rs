@@ -54,6 +54,18 @@ impl Fetcher {
         fs::read(with_suffix(output, MARKER)).is_ok_and(|name| name == file_name(shard))
     }
 
+    /// Fetches a damaged shard anew. It is moved aside, since a downloader leaves a file of the
+    /// full length alone, and is put back if nothing comes.
+    pub(super) fn replace(&self, shard: &Path, output: &Path, damage: &Error) -> Result<()> {
+        note!("warning: {}", damage.to_string().lines().next().unwrap_or_default());
+        let aside = with_suffix(shard, ".damaged");
+        fs::rename(shard, &aside).context(|| format!("cannot move {}", shard.display()))?;
+        let fetched = self.fetch(shard, output);
+        let tidied =
+            if fetched.is_ok() { fs::remove_file(&aside) } else { fs::rename(&aside, shard) };
+        fetched.and(tidied.context(|| aside.display()))
+    }
+
     pub(super) fn fetch(&self, shard: &Path, output: &Path) -> Result<()> {
         note!("fetching {}", shard.display());
         if let Some(folder) = shard.parent() {

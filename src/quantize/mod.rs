@@ -2,14 +2,18 @@
 
 mod checkpoint;
 mod convert;
+mod digest;
 mod draft;
 mod fetch;
 pub mod imatrix;
 mod journal;
+mod migrate;
 mod output;
 mod recipe;
+mod resume;
 mod run;
 mod source;
+mod sweep;
 pub mod synth;
 mod transcode;
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result, ensure};
 use crate::sys::disk;
-use crate::sys::files::with_suffix;
+use crate::sys::files::{open_descriptor, with_suffix};
 use crate::util::Size;
 
 pub struct Output {
@@ -19,7 +19,9 @@ pub struct Output {
 impl Output {
     /// Opens the partial file, keeping what an earlier run left in it.
     pub fn open(path: &Path) -> Result<Self> {
-        let special = fs::metadata(path).is_ok_and(|found| !found.is_file());
+        // Tensors are written out of order, which a stream cannot take.
+        let special = open_descriptor(path).is_some()
+            || fs::metadata(path).is_ok_and(|found| !found.is_file());
         if special || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             let error = Error::new(format!("the output {} is not a file", path.display()));
             return Err(error.cure("name the file to write, such as -o model.gguf"));
@@ -77,6 +79,17 @@ impl Output {
     pub fn finish(&self) -> Result<()> {
         self.sync()?;
         self.explain(fs::rename(&self.partial, &self.path))?;
+        self.sync_folder()
+    }
+
+    /// Puts another partial file in this one's place.
+    pub fn replace_with(&mut self, other: Self) -> Result<()> {
+        self.explain(fs::rename(&other.partial, &self.partial))?;
+        self.file = other.file;
+        self.sync_folder()
+    }
+
+    fn sync_folder(&self) -> Result<()> {
         self.explain(File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all()))
     }
 
@@ -99,20 +112,20 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }
 
-/// Fails if `output` is one of `inputs` under any name, even one that is not on disk yet.
-pub fn refuse_overwriting<'a>(
+/// Fails if `output` has the place of an input that is not on disk yet.
+pub fn refuse_same_name<'a>(
     output: &Path,
-    inputs: impl IntoIterator<Item = &'a Path>,
+    mut inputs: impl Iterator<Item = &'a Path>,
 ) -> Result<()> {
-    let inode = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-    let same_inode = |a: &Path, b: &Path| inode(a).is_some() && inode(a) == inode(b);
-    for input in inputs {
-        let same_name = input.file_name() == output.file_name()
-            && same_inode(folder_of(input), folder_of(output));
-        if same_name || same_inode(input, output) {
-            let error = Error::new(format!("{} would overwrite the input", output.display()));
-            return Err(error.cure("give -o another name"));
-        }
+    let place = |path: &Path| {
+        let folder = folder_of(path);
+        let folder = folder.canonicalize().or_else(|_| std::path::absolute(folder)).ok()?;
+        Some(folder.join(path.file_name()?))
+    };
+    if inputs.any(|input| input.file_name() == output.file_name() && place(input) == place(output))
+    {
+        let error = Error::new(format!("{} would overwrite the input", output.display()));
+        return Err(error.cure("give -o another name"));
     }
     Ok(())
 }

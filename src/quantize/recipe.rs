@@ -1,6 +1,7 @@
 //! Which format each tensor gets.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use crate::error::note;
 use crate::formats::Format;
@@ -8,9 +9,30 @@ use crate::gguf::Metadata;
 
 #[derive(Clone, Debug)]
 pub struct Rule {
-    /// Any part of a tensor's name.
+    /// Any part of a tensor's name, or after `^` its start.
     pub pattern: String,
     pub format: Format,
+}
+
+impl Rule {
+    /// For this tensor alone: `output.weight` is also a part of `blk.0.attn_output.weight`.
+    pub(super) fn only(name: &str, format: Format) -> Self {
+        let anchor = if name.starts_with("blk.") { "" } else { "^" };
+        Self { pattern: format!("{anchor}{name}"), format }
+    }
+
+    pub(super) fn matches(&self, name: &str) -> bool {
+        match self.pattern.strip_prefix('^') {
+            Some(start) => name.starts_with(start),
+            None => name.contains(&self.pattern),
+        }
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.pattern, self.format)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -31,7 +53,7 @@ impl Recipe {
     }
 
     fn format_for(&self, name: &str) -> Format {
-        let rule = self.rules.iter().find(|rule| name.contains(&rule.pattern));
+        let rule = self.rules.iter().find(|rule| rule.matches(name));
         rule.map_or(self.default, |rule| rule.format)
     }
 
@@ -67,7 +89,7 @@ fn stays_f32(name: &str, shape: &[usize]) -> bool {
 pub(super) struct Fallbacks(BTreeMap<String, (String, usize)>);
 
 impl Fallbacks {
-    pub fn add(&mut self, tensor: &str, format: Format, cause: impl std::fmt::Display) {
+    pub fn add(&mut self, tensor: &str, format: Format, cause: impl fmt::Display) {
         let outcome = format!("falling back to {format}, as {cause}");
         self.0.entry(outcome).or_insert_with(|| (tensor.into(), 0)).1 += 1;
     }
@@ -79,6 +101,8 @@ impl Fallbacks {
         }
     }
 }
+
+pub(super) const LABEL_KEYS: [&str; 2] = ["general.file_type", "general.quantization_version"];
 
 /// Labels a file by its main format. The label has a numbering of its own.
 pub(super) fn label(metadata: &mut Metadata, main: Format) {
@@ -97,8 +121,8 @@ pub(super) fn label(metadata: &mut Metadata, main: Format) {
         Format::Bf16 => 32,
         _ => return,
     };
-    metadata.set("general.file_type", file_type);
-    metadata.set("general.quantization_version", 2u32);
+    metadata.set(LABEL_KEYS[0], file_type);
+    metadata.set(LABEL_KEYS[1], 2u32);
 }
 
 #[cfg(test)]

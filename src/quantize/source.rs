@@ -1,12 +1,14 @@
 //! The model to convert, as files that are read one at a time.
 
-use std::fs::File;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::Checkpoint;
+use super::digest::digest_file;
+use super::draft::Draft;
 use crate::error::{Context, Error, Result, ensure};
-use crate::gguf::{Header, Layout, Metadata, Shard, Split, TensorInfo};
-use crate::util::hash_bytes;
+use crate::gguf::{Header, Metadata, Shard, Split, TensorInfo};
+use crate::util::StableHash;
 
 pub struct Source {
     /// They need not all be on disk.
@@ -16,7 +18,7 @@ pub struct Source {
 
 /// One file of the source.
 pub struct Part {
-    pub file: File,
+    pub shard: Shard,
     pub pieces: Vec<Piece>,
 }
 
@@ -30,6 +32,12 @@ pub struct Piece {
     pub first_row: usize,
     /// If set, each run of this many rows has its two halves interleaved.
     pub interleave: Option<usize>,
+}
+
+impl Piece {
+    pub fn whole(tensor: TensorInfo) -> Self {
+        Self { cols: tensor.dims[0], rows: tensor.rows(), first_row: 0, interleave: None, tensor }
+    }
 }
 
 impl Source {
@@ -80,10 +88,39 @@ impl Source {
         self.files.iter().chain(settings).map(PathBuf::as_path)
     }
 
-    /// A hash of what comes from outside [`Self::files`].
-    pub fn hash(&self) -> Result<u64> {
-        let Some(Checkpoint { metadata, tensors, .. }) = &self.checkpoint else { return Ok(0) };
-        Ok(hash_bytes(&Layout::new(metadata, tensors.clone())?.header))
+    /// Whether the model can still be laid out once some of its files are gone.
+    pub fn has_index(&self) -> bool {
+        self.checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.has_index)
+    }
+
+    /// A digest of what comes from outside [`Self::files`].
+    pub fn settings_digest(&self) -> Result<u64> {
+        let mut hash = StableHash::EMPTY.and(&(self.files.len() as u64).to_le_bytes());
+        for path in self.inputs().skip(self.files.len()).filter(|path| path.exists()) {
+            hash = digest_file(hash, path, u64::MAX)?;
+        }
+        Ok(hash.0)
+    }
+
+    /// The tensors that have rows in the files before `next`, and those known to have rows in
+    /// later ones. `draft` is what those files were converted into.
+    pub fn progress<'a>(
+        &'a self,
+        next: usize,
+        draft: &'a Draft,
+    ) -> (HashSet<&'a str>, HashSet<&'a str>) {
+        if let Some(checkpoint) = &self.checkpoint {
+            let before = checkpoint.targets().filter(|&(file, _)| file < next);
+            let after = checkpoint.targets().filter(|&(file, _)| file >= next);
+            return (before.map(|(_, name)| name).collect(), after.map(|(_, name)| name).collect());
+        }
+        // A GGUF's tensors were placed shard by shard.
+        let header = self.files.get(next).and_then(|path| Shard::open(path).ok());
+        let first_left = header.and_then(|(_, header)| header.tensors.into_iter().next());
+        let is_done =
+            |name: &&str| next > 0 && first_left.as_ref().is_none_or(|it| it.name != *name);
+        let names = draft.tensors().iter().map(|tensor| tensor.name.as_str());
+        (names.take_while(is_done).collect(), HashSet::new())
     }
 
     /// Fails unless file `index` is there and complete.
@@ -93,29 +130,21 @@ impl Source {
             let error = Error::new(format!("the shard {} is missing", path.display()));
             return Err(error.cure("download it, or have --fetch-cmd do so"));
         }
-        let pieces = match &self.checkpoint {
-            Some(checkpoint) => checkpoint.pieces(index).context(|| path.display())?,
-            None => gguf_pieces(path, Split { index, count: self.files.len() })?,
-        };
-        Ok(Part { file: File::open(path).context(|| path.display())?, pieces })
+        match &self.checkpoint {
+            Some(checkpoint) => checkpoint.part(index),
+            None => gguf_part(path, Split { index, count: self.files.len() }),
+        }
     }
 }
 
-fn gguf_pieces(path: &Path, place: Split) -> Result<Vec<Piece>> {
+fn gguf_part(path: &Path, place: Split) -> Result<Part> {
     let (shard, header) = Shard::open(path)?;
     shard.check_complete()?;
     let found = Split::from_metadata(&header.metadata).context(|| path.display())?;
     ensure!(found == place, "{} is not the shard that its name says", path.display());
-    let mut names = std::collections::HashSet::new();
+    let mut names = HashSet::new();
     for TensorInfo { name, .. } in &header.tensors {
         ensure!(names.insert(name), "{}: tensor {name} appears twice", path.display());
     }
-    let whole = |tensor: TensorInfo| Piece {
-        cols: tensor.dims[0],
-        rows: tensor.rows(),
-        first_row: 0,
-        interleave: None,
-        tensor,
-    };
-    Ok(header.tensors.into_iter().map(whole).collect())
+    Ok(Part { shard, pieces: header.tensors.into_iter().map(Piece::whole).collect() })
 }

@@ -17,9 +17,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::source::Piece;
+use super::source::Part;
 use crate::error::{Context, Error, Result, ensure, fail};
-use crate::gguf::{Metadata, TensorInfo};
+use crate::gguf::{Metadata, Shard, TensorInfo};
 use crate::json::{self, Value};
 use config::Config;
 use rope::Rope;
@@ -43,6 +43,7 @@ const MAX_SETTING_BYTES: u64 = 128 << 20;
 pub struct Checkpoint {
     pub files: Vec<PathBuf>,
     pub setting_files: Vec<PathBuf>,
+    pub has_index: bool,
     pub metadata: Metadata,
     /// Under their GGUF names, as f32.
     pub tensors: Vec<TensorInfo>,
@@ -74,10 +75,24 @@ impl Checkpoint {
             computed.push((name.into(), divisors));
         }
         let setting_files = SETTING_FILES.iter().map(|name| folder.join(name)).collect();
-        Ok(Self { files, setting_files, metadata, tensors, computed, imports })
+        let has_index = folder.join(INDEX).exists();
+        Ok(Self { files, setting_files, has_index, metadata, tensors, computed, imports })
     }
 
-    pub fn pieces(&self, file: usize) -> Result<Vec<Piece>> {
+    /// Each GGUF tensor's name, with each file that holds rows of it.
+    pub fn targets(&self) -> impl Iterator<Item = (usize, &str)> {
+        self.imports.iter().flat_map(|import| {
+            self.tensors[import.targets()].iter().map(|tensor| (import.file, &*tensor.name))
+        })
+    }
+
+    pub fn part(&self, file: usize) -> Result<Part> {
+        let part = self.open_part(file).context(|| self.files[file].display())?;
+        part.shard.check_complete()?;
+        Ok(part)
+    }
+
+    fn open_part(&self, file: usize) -> Result<Part> {
         let stored = safetensors::read_header(&self.files[file])?;
         let mut pieces = Vec::new();
         for import in self.imports.iter().filter(|import| import.file == file) {
@@ -91,7 +106,8 @@ impl Checkpoint {
             pieces.extend(import.pieces(&self.tensors, stored.format(name)?, stored.offset));
         }
         pieces.sort_by_key(|piece| piece.tensor.offset);
-        Ok(pieces)
+        let tensors = stored.iter().filter_map(|(name, stored)| stored.describe(name)).collect();
+        Ok(Part { shard: Shard::holding(&self.files[file], tensors)?, pieces })
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use crate::error::{Error, Result, ensure};
 use crate::formats::Format;
+use crate::gguf::TensorInfo;
 use crate::gguf::download::{self, DOWNLOAD_AGAIN};
 use crate::json::{self, Value};
 
@@ -45,6 +46,13 @@ impl Stored {
         ensure!(size == Some(*bytes as usize), "{name} has {bytes} bytes for the shape {shape:?}");
         Ok(format)
     }
+
+    /// In GGUF's terms, if it has any.
+    pub fn describe(&self, name: &str) -> Option<TensorInfo> {
+        let shape: Vec<usize> = self.shape.iter().rev().copied().collect();
+        let tensor = TensorInfo::new(name, self.format(name).ok()?, &shape).ok()?;
+        Some(TensorInfo { offset: self.offset, ..tensor })
+    }
 }
 
 /// Fails unless the file holds all the data that it lists.
@@ -55,7 +63,7 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Stored>> {
     let file_bytes = file.metadata()?.len();
     let truncated = |needed: u64| {
         let error = Error::new(format!("the file is truncated, at {file_bytes} of {needed} bytes"));
-        error.cure(DOWNLOAD_AGAIN)
+        error.cure(DOWNLOAD_AGAIN).damaged()
     };
     let mut length = [0; 8];
     file.read_exact(&mut length).map_err(|_| truncated(8))?;
@@ -64,7 +72,7 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Stored>> {
     }
     let header_bytes = u64::from_le_bytes(length);
     if !(2..=MAX_HEADER_BYTES).contains(&header_bytes) {
-        return Err(Error::new("not a safetensors file").cure(DOWNLOAD_AGAIN));
+        return Err(Error::new("not a safetensors file").cure(DOWNLOAD_AGAIN).damaged());
     }
     let data_start = 8 + header_bytes;
     if file_bytes < data_start {
@@ -76,8 +84,9 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Stored>> {
 
     let mut tensors = HashMap::new();
     for (name, entry) in header.members().iter().filter(|(name, _)| name != "__metadata__") {
-        let damaged =
-            || Error::new(format!("the entry of {name:?} is damaged")).cure(DOWNLOAD_AGAIN);
+        let damaged = || {
+            Error::new(format!("the entry of {name:?} is damaged")).cure(DOWNLOAD_AGAIN).damaged()
+        };
         tensors.insert(name.clone(), Stored::parse(entry, data_start).ok_or_else(damaged)?);
     }
     let mut extents: Vec<_> =

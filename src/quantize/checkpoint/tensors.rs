@@ -1,6 +1,7 @@
 //! Which tensors of a checkpoint become which of the GGUF.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::config::Config;
 use super::pipeline::is_set;
@@ -31,6 +32,12 @@ enum Arrangement {
 }
 
 impl Import {
+    /// The indices of the GGUF tensors that it has rows of.
+    pub fn targets(&self) -> Range<usize> {
+        let count = if matches!(self.arrangement, Arrangement::GateAndUp) { 2 } else { 1 };
+        self.target..self.target + count
+    }
+
     pub fn pieces(&self, tensors: &[TensorInfo], format: Format, offset: u64) -> Vec<Piece> {
         let weights: usize = self.shape.iter().product();
         let piece = |target: &TensorInfo, skipped_weights, cols, rows, first_row| Piece {
