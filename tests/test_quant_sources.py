@@ -145,9 +145,8 @@ class Sources(harness.TestCase):
 
     def test_a_rule_for_a_later_layer_does_not_hold_the_shards(self):
         self.prepare("gguf")
-        self.shards[1].unlink()
-        self.refused("--map", "blk.1.attn_q.=f16", "--delete-shards", "--fetch-cmd", "false")
-        self.assertFalse(self.shards[0].exists())
+        self.stop_before_the_last("--map", "blk.1.ffn_down_exps.=f16", "--delete-shards")
+        self.assertFalse(self.shards[1].exists())
 
     def check_the_cure_for_a_large_value_works_after_deleting(self, kind):
         for name, default in [("blk.1.attn_q.weight", "f16"), ("output.weight", "q8_0")]:
@@ -190,7 +189,7 @@ class Sources(harness.TestCase):
         self.stop_before_the_last()
         shard, place = self.shards[1], 50 * 4096 + 2002
         before = shard.stat()
-        overwrite(shard, place, bytes([shard.read_bytes()[place] ^ 64]))
+        overwrite(shard, place, bytes([shard.read_bytes()[place] ^ 1]))
         os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
         self.assertIn(f"starting over: {shard} has changed", self.quant())
         resumed = self.output.read_bytes()

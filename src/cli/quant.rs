@@ -24,8 +24,8 @@ pub const OUTPUT: Setting = Setting::value("--output", "FILE", "The file to writ
 pub const MAP: Setting = Setting::value(
     "--map",
     "PATTERN=TYPE",
-    "The type of tensors whose name contains PATTERN. Repeat it, or separate rules by commas; \
-     the first match wins",
+    "The type of tensors whose name contains PATTERN, or starts with ^PATTERN. Repeat it, or \
+     separate rules by commas; the first match wins",
 );
 const DEFAULT: Setting = Setting::value(
     "--default",
@@ -44,7 +44,7 @@ pub const DRY_RUN: Setting = Setting::switch("--dry-run", "Print the sizes and w
 const FETCH_CMD: Setting = Setting::value(
     "--fetch-cmd",
     "COMMAND",
-    "Run this for each shard that is not on disk, with {} as the path to save it at",
+    "Run this for each shard that is missing or damaged, with {} as the path to save it at",
 );
 const DELETE_SHARDS: Setting =
     Setting::switch("--delete-shards", "Delete each source shard once it is durably converted");

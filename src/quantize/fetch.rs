@@ -58,12 +58,9 @@ impl Fetcher {
     /// full length alone, and is put back if nothing comes.
     pub(super) fn replace(&self, shard: &Path, output: &Path, damage: &Error) -> Result<()> {
         note!("warning: {}", damage.to_string().lines().next().unwrap_or_default());
-        let aside = with_suffix(shard, ".damaged");
+        let aside = with_suffix(shard, ASIDE);
         fs::rename(shard, &aside).context(|| format!("cannot move {}", shard.display()))?;
-        let fetched = self.fetch(shard, output);
-        let tidied =
-            if fetched.is_ok() { fs::remove_file(&aside) } else { fs::rename(&aside, shard) };
-        fetched.and(tidied.context(|| aside.display()))
+        self.fetch(shard, output).inspect_err(|_| _ = fs::rename(&aside, shard))
     }
 
     pub(super) fn fetch(&self, shard: &Path, output: &Path) -> Result<()> {
@@ -85,7 +82,10 @@ impl Fetcher {
             fs::remove_file(&marker).context(|| marker.display())?;
         }
         let cause = match status.success() {
-            true if shard.exists() => return Ok(()),
+            true if shard.exists() => {
+                let _ = fs::remove_file(with_suffix(shard, ASIDE));
+                return Ok(());
+            }
             true => format!("--fetch-cmd did not create {}", shard.display()),
             false => format!("--fetch-cmd failed for {} ({status})", shard.display()),
         };
@@ -95,6 +95,8 @@ impl Fetcher {
 
 /// Beside the output while a fetch runs, and holds the shard's name.
 const MARKER: &str = ".fetching";
+/// Ends the name of a damaged shard until another has been fetched.
+const ASIDE: &str = ".damaged";
 
 fn file_name(path: &Path) -> &[u8] {
     path.file_name().unwrap_or_default().as_bytes()
