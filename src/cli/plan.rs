@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use super::common::{JSON, MODEL};
-use super::loading::{self, ENGINE, EXPERTS};
+use super::loading::{self, ENGINE, EXPERTS, PARALLEL};
 use super::speculation::{SPECULATION, with_speculation};
 use super::{Args, Command, Group, report};
 use crate::console::stdout;
-use crate::engine::{Arrangement, Cards, Forecast, Model, Placement};
+use crate::engine::{Arrangement, Cards, Forecast, Model, Parallel, Placement};
 use crate::error::{Result, note};
 use crate::json::object;
 use crate::plan::{Capacity, PAGE_POSITIONS};
@@ -18,13 +18,14 @@ pub const COMMAND: Command = Command {
     name: "plan",
     usage: "-m FILE [options]",
     summary: "Show where a model would go and the speed to expect, even while it downloads",
-    groups: &[Group { title: "Output", settings: &[JSON] }, ENGINE, EXPERTS, SPECULATION],
+    groups: &[Group { title: "Plan", settings: &[PARALLEL, JSON] }, ENGINE, EXPERTS, SPECULATION],
     operand: Some(MODEL),
     run,
 };
 
 fn run(args: &Args) -> Result<()> {
-    let options = with_speculation(args, loading::single_run_options(args)?)?;
+    let mut options = with_speculation(args, loading::single_run_options(args)?)?;
+    options.parallel = Parallel::AtMost(loading::parallel(args)?.unwrap_or(1));
     let model = Model::open_header(&args.required::<PathBuf>(MODEL)?)?;
     match model.gguf.missing_shards().len() {
         0 if model.gguf.check_complete().is_ok() => {}
