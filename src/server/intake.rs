@@ -86,7 +86,7 @@ impl Intake {
             Input::Plain(prompts, schema) => {
                 let json =
                     schema.map(|schema| JsonOnly::new(&schema, self.model.shared_tokenizer()?));
-                let json = json.transpose()?;
+                let json = json.transpose()?.map(Box::new);
                 let encode = |prompt| match prompt {
                     Prompt::Text(text) => Ok(self.model.tokenizer()?.encode_prompt(&text, None)),
                     Prompt::Tokens(tokens) => Ok(tokens),

@@ -28,7 +28,7 @@ pub struct Job {
 
 pub enum Work {
     Chat(Turn),
-    Plain(Vec<Vec<u32>>, Option<JsonOnly>),
+    Plain(Vec<Vec<u32>>, Option<Box<JsonOnly>>),
 }
 
 /// News of one choice.
