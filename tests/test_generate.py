@@ -31,7 +31,7 @@ class Picking(Generating):
         self.assertEqual(tokens, logits.argmax(1)[len(PROMPT) - 1 : -1].tolist())
 
     def test_a_seed_repeats_a_sample_and_top_k_bounds_it(self):
-        warm = ["--tokens", IDS, "--ignore-eos", "-n", 24, "--temp", 3, "--top-k", 3]
+        warm = ["--tokens", IDS, "--ignore-eos", "-n", 64, "--temp", 3, "--top-k", 3]
         first, again, other = (self.generate(*warm, "--seed", s)["tokens"] for s in (1, 1, 2))
         self.assertEqual(first, again)
         self.assertNotEqual(first, other)
