@@ -32,6 +32,10 @@ pub fn for_model(architecture: &str, tokenizer: &Tokenizer) -> (String, Syntax) 
         Some((_, "qwen3", _)) if architecture.starts_with("qwen35") => {
             ("qwen3.5", &dialect::QWEN_XML)
         }
+        Some((_, "llama3", _)) if has(dialect::LLAMA.signature) => ("llama3", &dialect::LLAMA),
+        Some((_, "deepseek", _)) if has("<｜tool▁sep｜>") && !has(dialect::DEEPSEEK.signature) => {
+            ("deepseek", &dialect::DEEPSEEK_V3)
+        }
         Some((_, family, dialect)) => (family, dialect),
         None => ("chatml", &dialect::HERMES),
     };

@@ -2,8 +2,9 @@
 //!
 //! In the strings, `{suffix}` is the release name that Hy3 puts in every marker.
 
-use super::calls::{self, ReadCalls};
 use super::conversation::Effort;
+use super::markup::{Part, parts};
+use crate::json::Value;
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
@@ -20,7 +21,6 @@ pub struct Dialect {
     /// Whether the reasoning markers are words that an answer may simply quote.
     pub quotable: bool,
     pub calls: CallSyntax,
-    pub read_calls: ReadCalls,
     /// A tool's `{result}`, for templates that have no place for one.
     pub result: &'static str,
     /// The template's words for each [`Effort`], if it has any.
@@ -35,17 +35,27 @@ pub enum Effect {
     Header,
     /// Ends a header that names what follows.
     Body,
+    /// Opens a call, or the section that holds the calls.
     OpenCall,
+    /// Text with other uses too, which opens a call only to a tool that was offered.
+    OpenBare,
     CloseCall,
+    /// Closes a section, and is never shown.
     Drop,
 }
 
-/// Patterns for writing calls: to start one for the model, and where a template cannot.
+impl Effect {
+    pub fn opens_call(self) -> bool {
+        matches!(self, Self::OpenCall | Self::OpenBare)
+    }
+}
+
+/// Patterns of calls: to read them, to start one for the model, and where a template shows none.
 #[derive(Clone, Copy)]
 pub struct CallSyntax {
     /// Before, between and after the calls of one reply.
     pub section: [&'static str; 3],
-    /// With `{name}`, `{index}` (from 0), `{number}` (from 1) and `{arguments}`.
+    /// With `{name}`, `{id}`, `{index}` (from 0), `{number}` (from 1) and `{arguments}`.
     pub call: &'static str,
     pub arguments: Arguments,
 }
@@ -58,10 +68,10 @@ pub enum Arguments {
     Each([&'static str; 3]),
 }
 
-use Effect::{Answer, Body, CloseCall, Drop, Header, OpenCall};
+use Effect::{Answer, Body, CloseCall, Drop, Header, OpenBare, OpenCall};
 
 pub const HERMES: Dialect = Dialect {
-    signature: "",
+    signature: "<tool_call>",
     open_reasoning: "<think>",
     close_reasoning: "</think>",
     after_reasoning: "\n\n",
@@ -73,23 +83,20 @@ pub const HERMES: Dialect = Dialect {
         call: "<tool_call>\n{\"name\": \"{name}\", \"arguments\": {arguments}}\n</tool_call>",
         arguments: Arguments::Json,
     },
-    read_calls: calls::json,
     result: "<tool_response>\n{result}\n</tool_response>",
     efforts: None,
 };
 
-pub const QWEN_XML: Dialect = {
-    let parameter = "<parameter={key}>\n{value}\n</parameter>\n";
-    Dialect {
-        signature: "<function=",
-        calls: CallSyntax {
-            call: "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
-            arguments: Arguments::Each([parameter, parameter, ""]),
-            ..HERMES.calls
-        },
-        read_calls: calls::qwen_xml,
-        ..HERMES
-    }
+pub const QWEN_PARAMETER: &str = "<parameter={key}>\n{value}\n</parameter>\n";
+
+pub const QWEN_XML: Dialect = Dialect {
+    signature: "<function=",
+    calls: CallSyntax {
+        call: "<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>",
+        arguments: Arguments::Each([QWEN_PARAMETER, QWEN_PARAMETER, ""]),
+        ..HERMES.calls
+    },
+    ..HERMES
 };
 
 /// Laguna's too.
@@ -103,7 +110,6 @@ pub const GLM: Dialect = {
             call: "<tool_call>{name}{arguments}</tool_call>",
             arguments: Arguments::Each([argument, argument, ""]),
         },
-        read_calls: calls::key_value_tags,
         result: "<tool_response>{result}</tool_response>",
         efforts: Some(["high", "high", "high", "high", "high", "max"]),
         ..HERMES
@@ -118,7 +124,7 @@ pub const HY3: Dialect = {
         open_reasoning: "<think{suffix}>",
         close_reasoning: "</think{suffix}>",
         markers: &[
-            ("<tool_calls{suffix}>", Drop),
+            ("<tool_calls{suffix}>", OpenCall),
             ("</tool_calls{suffix}>", Drop),
             ("<tool_call{suffix}>", OpenCall),
             ("</tool_call{suffix}>", CloseCall),
@@ -137,10 +143,11 @@ pub const HY3: Dialect = {
 pub const DEEPSEEK: Dialect = Dialect {
     signature: "｜DSML｜",
     markers: &[
-        ("<｜DSML｜tool_calls>", Drop),
+        ("<｜DSML｜tool_calls>", OpenCall),
         ("</｜DSML｜tool_calls>", Drop),
         ("<｜DSML｜invoke", OpenCall),
         ("</｜DSML｜invoke>", CloseCall),
+        ("<｜DSML｜", OpenBare),
     ],
     calls: CallSyntax {
         section: ["\n\n<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"],
@@ -151,17 +158,35 @@ pub const DEEPSEEK: Dialect = Dialect {
             "",
         ]),
     },
-    read_calls: calls::dsml,
     result: "<tool_result>{result}</tool_result>",
     efforts: Some(["none", "low", "low", "medium", "high", "max"]),
     ..GLM
+};
+
+/// As V3.1 writes it. The templates of V3 and R1 add a type and a code fence, which are learned.
+pub const DEEPSEEK_V3: Dialect = Dialect {
+    signature: "<｜tool▁calls▁begin｜>",
+    after_reasoning: "",
+    markers: &[
+        ("<｜tool▁calls▁begin｜>", OpenCall),
+        ("<｜tool▁calls▁end｜>", Drop),
+        ("<｜tool▁call▁begin｜>", OpenCall),
+        ("<｜tool▁call▁end｜>", CloseCall),
+    ],
+    calls: CallSyntax {
+        section: ["<｜tool▁calls▁begin｜>", "", "<｜tool▁calls▁end｜>"],
+        call: "<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>",
+        arguments: Arguments::Json,
+    },
+    result: "<｜tool▁output▁begin｜>{result}<｜tool▁output▁end｜>",
+    ..HERMES
 };
 
 pub const KIMI_K2: Dialect = Dialect {
     signature: "<|tool_calls_section_begin|>",
     after_reasoning: "",
     markers: &[
-        ("<|tool_calls_section_begin|>", Drop),
+        ("<|tool_calls_section_begin|>", OpenCall),
         ("<|tool_calls_section_end|>", Drop),
         ("<|tool_call_begin|>", OpenCall),
         ("<|tool_call_end|>", CloseCall),
@@ -172,7 +197,6 @@ pub const KIMI_K2: Dialect = Dialect {
                <|tool_call_end|>",
         arguments: Arguments::Json,
     },
-    read_calls: calls::kimi_k2,
     ..HERMES
 };
 
@@ -187,7 +211,7 @@ pub const KIMI_K3: Dialect = {
         markers: &[
             ("<|open|>response<|sep|>", Answer),
             ("<|close|>response<|sep|>", Drop),
-            ("<|open|>tools<|sep|>", Drop),
+            ("<|open|>tools<|sep|>", OpenCall),
             ("<|close|>tools<|sep|>", Drop),
             ("<|close|>message<|sep|>", Drop),
             ("<|open|>call", OpenCall),
@@ -199,7 +223,6 @@ pub const KIMI_K3: Dialect = {
             call: "<|open|>call tool=\"{name}\" index=\"{number}\"<|sep|>{arguments}<|close|>call<|sep|>",
             arguments: Arguments::Each([argument, argument, ""]),
         },
-        read_calls: calls::kimi_k3,
         efforts: Some(["low", "low", "low", "high", "high", "max"]),
         ..HERMES
     }
@@ -213,7 +236,7 @@ pub const MINIMAX: Dialect = {
         close_reasoning: "</mm:think>",
         after_reasoning: "",
         markers: &[
-            ("]<]minimax[>[<tool_call>", Drop),
+            ("]<]minimax[>[<tool_call>", OpenCall),
             ("]<]minimax[>[</tool_call>", Drop),
             ("]<]minimax[>[<invoke", OpenCall),
             ("]<]minimax[>[</invoke>", CloseCall),
@@ -223,7 +246,6 @@ pub const MINIMAX: Dialect = {
             call: "]<]minimax[>[<invoke name=\"{name}\">{arguments}]<]minimax[>[</invoke>\n",
             arguments: Arguments::Each([element, element, ""]),
         },
-        read_calls: calls::minimax,
         result: "<response>{result}</response>",
         ..HERMES
     }
@@ -241,7 +263,6 @@ pub const GEMMA: Dialect = Dialect {
         call: "<|tool_call>call:{name}{{arguments}}<tool_call|>",
         arguments: Arguments::Each(["{key}:<|\"|>{value}<|\"|>", "{key}:{value}", ","]),
     },
-    read_calls: calls::gemma,
     result: "<|tool_response>{result}<tool_response|>",
     ..HERMES
 };
@@ -286,7 +307,6 @@ pub const HARMONY: Dialect = Dialect {
         call: "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}<|call|>",
         arguments: Arguments::Json,
     },
-    read_calls: calls::harmony,
     efforts: Some(["low", "low", "low", "medium", "high", "high"]),
     ..HERMES
 };
@@ -306,17 +326,56 @@ pub const GRANITE: Dialect = Dialect {
     ..HERMES
 };
 
-const MISTRAL: Dialect = Dialect {
+/// Older templates write a list of objects, and some an id after the name. Those are learned.
+pub const MISTRAL: Dialect = Dialect {
     signature: "[TOOL_CALLS]",
     markers: &[("[TOOL_CALLS]", OpenCall)],
-    calls: CallSyntax { section: ["[TOOL_CALLS][", ", ", "]"], ..GRANITE.calls },
+    calls: CallSyntax {
+        section: ["", "", ""],
+        call: "[TOOL_CALLS]{name}[ARGS]{arguments}",
+        arguments: Arguments::Json,
+    },
+    result: "[TOOL_RESULTS]{result}[/TOOL_RESULTS]",
     ..GRANITE
 };
 
+pub const MISTRAL_REASONING: Dialect =
+    Dialect { open_reasoning: "[THINK]", close_reasoning: "[/THINK]", ..MISTRAL };
+
+/// A call is a bare object, unless a system prompt has asked for tags.
+pub const LLAMA: Dialect = Dialect {
+    signature: "<|python_tag|>",
+    markers: &[
+        ("<|python_tag|>", OpenCall),
+        ("{", OpenBare),
+        ("<function=", OpenBare),
+        ("<tool_call>", OpenCall),
+        ("</tool_call>", CloseCall),
+    ],
+    calls: CallSyntax {
+        call: "{\"name\": \"{name}\", \"parameters\": {arguments}}",
+        ..HERMES.calls
+    },
+    ..HERMES
+};
+
 /// The first whose signature is found is taken.
-const KNOWN: [&Dialect; 12] = [
-    &DEEPSEEK, &MINIMAX, &KIMI_K2, &KIMI_K3, &GEMMA, &INKLING, &HARMONY, &HY3, &GLM, &QWEN_XML,
-    &GRANITE, &MISTRAL,
+const KNOWN: [&Dialect; 15] = [
+    &DEEPSEEK,
+    &MINIMAX,
+    &KIMI_K2,
+    &KIMI_K3,
+    &GEMMA,
+    &INKLING,
+    &HARMONY,
+    &HY3,
+    &GLM,
+    &QWEN_XML,
+    &GRANITE,
+    &MISTRAL,
+    &DEEPSEEK_V3,
+    &HERMES,
+    &LLAMA,
 ];
 
 /// A dialect as one template speaks it.
@@ -326,18 +385,39 @@ pub struct Syntax {
     pub suffix: String,
 }
 
+impl Default for Syntax {
+    fn default() -> Self {
+        Self { dialect: &HERMES, suffix: String::new() }
+    }
+}
+
 impl Syntax {
     /// `evidence` is what a template renders for a sample conversation, then its source.
-    pub fn detect(evidence: &str) -> Self {
-        let found = KNOWN.into_iter().find(|dialect| evidence.contains(dialect.signature));
+    pub fn detect(evidence: &str) -> Option<Self> {
+        let found = KNOWN.into_iter().find(|dialect| evidence.contains(dialect.signature))?;
         let suffix = (evidence.split_once(HY3.signature))
             .and_then(|(_, rest)| rest.split_once('>'))
             .map_or("", |(suffix, _)| suffix);
-        Self { dialect: found.unwrap_or(&HERMES), suffix: suffix.into() }
+        Some(Self { dialect: found, suffix: suffix.into() })
     }
 
     pub fn spell(&self, text: &str) -> String {
         text.replace("{suffix}", &self.suffix)
+    }
+
+    /// Whether a call is a JSON object that holds its name.
+    pub fn is_object(&self) -> bool {
+        let call = self.spell(self.dialect.calls.call);
+        let before_name =
+            call.split("{arguments}").next().and_then(|head| head.rsplit_once("{name}"));
+        parts(before_name.unwrap_or_default().0)
+            .any(|part| matches!(part, Part::Literal(text) if text.contains('{')))
+    }
+
+    /// A tool's name as a call holds it.
+    pub fn written_name(&self, name: &str) -> String {
+        let quoted = Value::from(name).to_string();
+        if self.is_object() { &quoted[1..quoted.len() - 1] } else { name }.into()
     }
 
     /// Ends reasoning, and leaves the model free to answer or to call.
@@ -347,7 +427,7 @@ impl Syntax {
 
     /// Whether a call's id is the only place for its name: `functions.NAME:N`.
     pub fn names_by_id(&self) -> bool {
-        self.dialect.signature == KIMI_K2.signature
+        self.dialect.calls.call.contains("functions.{name}:{index}")
     }
 
     pub fn effort_word(&self, effort: Effort) -> Option<&'static str> {

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::builtin;
-use super::conversation::{Conversation, Effort, Message, Role, Tool, ToolCall};
-use super::dialect::{HERMES, Syntax};
+use super::conversation::{Conversation, Effort, Message, Role, Tool};
+use super::dialect::Syntax;
 use super::guide::Rules;
 use super::history::{Abilities, Adapter};
 use super::jinja::Template;
 use super::reply::{Section, Start};
+use super::tool_schemas;
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Metadata;
 use crate::json::{Value, object};
@@ -17,11 +18,13 @@ use crate::tokenizer::{Controls, Tokenizer};
 pub struct Format {
     template: Template,
     pub syntax: Syntax,
-    abilities: Abilities,
+    pub(super) abilities: Abilities,
     /// Whether the template has words for how hard to reason.
     reads_effort: bool,
     /// `bos_token` and `eos_token`.
     tokens: Value,
+    /// Some files have a second template for requests with tools. Only those depend on it.
+    for_tools: Option<Result<Box<Format>>>,
 }
 
 /// A rendered conversation, and what its reply is bound to.
@@ -35,93 +38,66 @@ type Segments = Vec<(String, Controls)>;
 impl Format {
     /// Takes the template given, or else the file's, or else one of ours.
     pub fn new(metadata: &Metadata, tokenizer: &Tokenizer, given: Option<&str>) -> Result<Self> {
-        let text_of = |token: Option<u32>| {
-            String::from_utf8_lossy(token.map_or(&[][..], |token| tokenizer.bytes(token)))
-                .into_owned()
+        let stored = |key| -> Result<_> {
+            Ok(metadata.get::<&str>(key)?.filter(|source| source.contains('{')))
         };
-        let tokens =
-            object! {"bos_token": text_of(tokenizer.bos()), "eos_token": text_of(tokenizer.eos())};
-        let stored = metadata.get::<&str>("tokenizer.chat_template")?;
-        match given.or(stored.filter(|source| source.contains('{'))) {
-            Some(source) => Self::from_source(source, None, tokens)
-                .context(|| "cannot read the chat template")
-                .map_err(|error| error.cure("give another with --template-file")),
-            None => {
-                let architecture = metadata.get_or("general.architecture", "")?;
-                let (source, syntax) = builtin::for_model(architecture, tokenizer);
-                Self::from_source(&source, Some(syntax), tokens)
-            }
-        }
+        let (usual, for_tools) =
+            (stored("tokenizer.chat_template")?, stored("tokenizer.chat_template.tool_use")?);
+        let Some(source) = given.or(usual).or(for_tools) else {
+            let architecture = metadata.get_or("general.architecture", "")?;
+            let (source, syntax) = builtin::for_model(architecture, tokenizer);
+            return Self::from_source(&source, Some(syntax), tokenizer);
+        };
+        let read = |source, which: &str| {
+            let format = Self::from_source(source, None, tokenizer)
+                .context(|| format!("cannot read the {which}"));
+            format.map_err(|error| error.cure("give another with --template-file"))
+        };
+        let for_tools = for_tools.filter(|_| given.is_none() && usual.is_some());
+        let for_tools =
+            for_tools.map(|source| read(source, "chat template for tools").map(Box::new));
+        Ok(Self { for_tools, ..read(source, "chat template")? })
     }
 
-    fn from_source(source: &str, syntax: Option<Syntax>, tokens: Value) -> Result<Self> {
+    fn from_source(source: &str, syntax: Option<Syntax>, tokenizer: &Tokenizer) -> Result<Self> {
+        let text_of = |token: &u32| String::from_utf8_lossy(tokenizer.bytes(*token)).into_owned();
+        let [bos, eos] = [tokenizer.bos(), tokenizer.eos()]
+            .map(|token| token.iter().map(text_of).collect::<String>());
         let mut format = Self {
             template: Template::parse(source)?,
-            syntax: Syntax { dialect: &HERMES, suffix: String::new() },
+            syntax: Syntax::default(),
             abilities: Abilities::ALL,
             reads_effort: syntax.is_none() && source.contains("_effort"),
-            tokens,
+            tokens: object! {"bos_token": bos, "eos_token": eos},
+            for_tools: None,
         };
         let sample;
         (format.abilities, sample) = format.probe();
-        format.syntax = syntax.unwrap_or_else(|| Syntax::detect(&(sample + source)));
-        Ok(format)
+        let ends = Vec::from_iter(
+            tokenizer.end_tokens().iter().map(text_of).filter(|end| !end.is_empty()),
+        );
+        let (syntax, is_shown) = syntax
+            .map_or_else(|| format.find_syntax(&(sample + source), &ends), |syntax| (syntax, true));
+        // With no sign of a form that we can read, the model must be told of one.
+        format.abilities.tools &= is_shown;
+        format.abilities.calls &= is_shown;
+        Ok(Self { syntax, ..format })
     }
 
-    /// Finds what the template can show by trying it. Also returns its rendering of a call.
-    fn probe(&self) -> (Abilities, String) {
-        let render = |messages: &[&Message], tools: &[Tool]| {
-            let messages: Vec<Message> = messages.iter().map(|&message| message.clone()).collect();
-            let conversation = Conversation { tools: tools.into(), ..Conversation::default() };
-            let segments =
-                self.render(&conversation, &messages, Abilities::ALL).unwrap_or_default();
-            segments.into_iter().map(|(text, _)| text).collect::<String>()
-        };
-        let shows = |text: &str, words: &[&str]| {
-            words.iter().try_fold(text, |rest, word| Some(rest.split_once(word)?.1)).is_some()
-        };
-        let call = |id: &str, word: &str| ToolCall {
-            id: id.into(),
-            name: "probe".into(),
-            arguments: object! {"word": word}.to_string(),
-        };
-        let calling = |calls| Message { calls, ..Message::new(Role::Assistant, "") };
-        let (user, system) =
-            (Message::new(Role::User, "#user"), Message::new(Role::System, "#system"));
-        let (answer, result) =
-            (Message::new(Role::Assistant, "#answer"), Message::new(Role::Tool, "#result"));
-        let word = object! {"type": "string", "description": "-"};
-        let parameters = object! {"type": "object", "properties": object! {"word": word}};
-        let tools = [Tool {
-            name: "probe".into(),
-            description: "#tool".into(),
-            parameters,
-            ..Tool::default()
-        }];
-
-        let (first, second) = (call("probe0001", "#first"), call("probe0002", "#second"));
-        let one = render(&[&user, &calling(vec![first.clone()]), &result], &tools);
-        let two = render(&[&user, &calling(vec![first, second]), &result, &result], &tools);
-        let late = render(&[&user, &answer, &system, &user], &[]);
-        let abilities = Abilities {
-            system: shows(&render(&[&system, &user], &[]), &["#system"]),
-            late_system: shows(&late, &["#answer", "#system"]),
-            tools: shows(&render(&[&user], &tools), &["#tool"]),
-            calls: shows(&one, &["#first"]),
-            parallel_calls: shows(&two, &["#first", "#second"]),
-            // A template that knows nothing of tools may still echo any role that it is given.
-            results: shows(&one, &["#result"]) && (shows(&one, &["#tool"]) || !self.echoes_roles()),
-            any_order: true,
-        };
-        (abilities, one)
-    }
-
-    fn echoes_roles(&self) -> bool {
-        let own = self.tokens.clone().with("messages", [object! {"role": "probe", "content": ""}]);
-        self.template.render(&own, &Value::Null).is_ok_and(|out| out.text.contains("probe"))
+    /// The format for a request with tools, or without.
+    fn for_request(&self, has_tools: bool) -> Result<&Self> {
+        match self.for_tools.as_ref().filter(|_| has_tools) {
+            Some(format) => format.as_deref().map_err(Error::clone),
+            None => Ok(self),
+        }
     }
 
     pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt> {
+        self.for_request(!conversation.offered_tools().is_empty())?
+            .own_prompt(conversation, tokenizer)
+    }
+
+    fn own_prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt> {
         ensure!(!conversation.messages.is_empty(), "there are no messages");
         let (messages, begun) = match conversation.messages.split_last() {
             Some((last, earlier))
@@ -133,7 +109,15 @@ impl Format {
             }
             _ => (&conversation.messages[..], ""),
         };
-        let render = |abilities| self.render(conversation, messages, abilities);
+        let render = |abilities: Abilities| {
+            let listed = conversation.listed_tools();
+            let tools = if abilities.tools && !abilities.whole_schemas && !listed.is_empty() {
+                tool_schemas::fit(&listed, &|tools| self.try_tools(tools))
+            } else {
+                listed.into_iter().cloned().collect()
+            };
+            self.render(conversation, messages, &tools, abilities)
+        };
         let mut segments = render(self.abilities).or_else(|refusal| {
             // A template that spells out schemas may trip on one, such as an enum of numbers.
             let unlisted = (!conversation.offered_tools().is_empty())
@@ -178,7 +162,7 @@ impl Format {
     }
 
     /// How many tokens the reply may spend on reasoning, if there is a limit.
-    pub fn reasoning_budget(&self, conversation: &Conversation) -> Option<usize> {
+    fn reasoning_budget(&self, conversation: &Conversation) -> Option<usize> {
         let thinking = conversation.thinking;
         let has_words = self.reads_effort && self.syntax.dialect.efforts.is_some();
         match conversation.wants_thinking() {
@@ -207,16 +191,17 @@ impl Format {
         Start { section, may_reason, mid_answer: false }
     }
 
-    fn render(
+    pub(super) fn render(
         &self,
         conversation: &Conversation,
         messages: &[Message],
+        tools: &[Tool],
         abilities: Abilities,
     ) -> Result<Segments> {
-        let (adapter, tools) = (Adapter::new(&self.syntax, abilities), conversation.listed_tools());
-        let mut foreign = object! {"messages": adapter.messages(messages, &tools)};
+        let adapter = Adapter::new(&self.syntax, abilities);
+        let mut foreign = object! {"messages": adapter.messages(messages, tools)};
         if abilities.tools && !tools.is_empty() {
-            foreign.set("tools", tools.into_iter().map(Tool::to_json).collect::<Value>());
+            foreign.set("tools", tools.iter().map(Tool::to_json).collect::<Value>());
         }
         let mut own = self.tokens.clone().with("add_generation_prompt", true);
         if let Some(thinks) = conversation.wants_thinking() {
@@ -242,6 +227,7 @@ impl Format {
 
     /// Renders variables as they are, adding only the texts of BOS and EOS.
     pub fn render_variables(&self, variables: &Value) -> Result<String> {
-        Ok(self.template.render(&self.tokens, variables)?.text)
+        let format = self.for_request(!variables["tools"].items().is_empty())?;
+        Ok(format.template.render(&self.tokens, variables)?.text)
     }
 }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use super::conversation::{Conversation, Tool, ToolChoice};
 use super::dialect::{Arguments, Syntax};
+use super::history::short_id;
+use super::markup;
 use super::reply::{ReplyParser, Section, Start};
 use super::schema::{Grammar, Matcher};
 use crate::engine::Finish;
 use crate::error::{Result, ensure};
 use crate::json::{Value, object};
-use crate::tokenizer::{Controls, Decoder, Tokenizer};
+use crate::tokenizer::{Decoder, Tokenizer};
 
 /// What a reply is bound to, worked out before the model runs.
 pub struct Rules {
@@ -27,7 +29,6 @@ pub struct Rules {
     after_reasoning: Vec<u32>,
     /// Ends reasoning; and for a model that opens it again, ends it and starts the answer.
     cuts: [Vec<u32>; 2],
-    close_call: Vec<u32>,
 }
 
 /// Tokens to write, and what they lead to.
@@ -39,8 +40,10 @@ struct Path {
 enum Goal {
     Reasoning,
     Answer(Arc<Grammar>),
-    /// With a schema if the arguments are JSON. Of many tools, only the one called is compiled.
-    Call(Option<Value>),
+    /// The schema of JSON arguments, and what closes the call. Of many tools, only the one called
+    /// is compiled.
+    Call(Value, Vec<u32>),
+    RawCall,
 }
 
 impl Rules {
@@ -51,7 +54,10 @@ impl Rules {
         budget_tokens: Option<usize>,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let encode = |text: &str| tokenizer.encode(&syntax.spell(text), Controls::Recognised);
+        let fill = |pattern: &str, fields: &[(&str, &str)]| {
+            tokenizer.encode_segments(&markup::fill(&syntax.spell(pattern), fields))
+        };
+        let encode = |text: &str| fill(text, &[]);
         let (dialect, tools) = (syntax.dialect, conversation.offered_tools());
         let callable: Vec<&Tool> = match &conversation.tool_choice {
             ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
@@ -71,23 +77,25 @@ impl Rules {
                 goal: Goal::Answer(Grammar::strict(schema)?),
             });
         }
-        let (open_call, close_call) =
-            dialect.calls.call.split_once("{arguments}").unwrap_or_default();
+        let ([before, _, after], call) = (dialect.calls.section, dialect.calls.call);
+        let (head, tail) = call.split_once("{arguments}").unwrap_or_default();
+        // In a list, a call has no marker of its own with which the model could start another.
+        let is_list = !after.is_empty() && call.trim_start().starts_with('{');
+        // A space belongs to the token after it.
+        let head = format!("{}{}", before.trim_start(), head.trim_end_matches(' '));
+        let tail = format!("{tail}{}", if is_list { after } else { "" });
+        let id = short_id(conversation.messages.iter().map(|message| message.calls.len()).sum());
         for tool in callable {
-            let opening = format!("{}{open_call}", dialect.calls.section[0].trim_start());
-            let opening = opening
-                .replace("{index}", "0")
-                .replace("{number}", "1")
-                .replace("{name}", &tool.name);
-            let schema = (dialect.calls.arguments == Arguments::Json)
-                .then(|| tool.schema().with("type", "object"));
-            // A space belongs to the token after it.
-            duties.push(Path {
-                tokens: encode(opening.trim_end_matches(' ')),
-                goal: Goal::Call(schema),
-            });
+            let name = syntax.written_name(&tool.name);
+            let fields = [("name", &*name), ("id", &id), ("index", "0"), ("number", "1")];
+            let goal = match dialect.calls.arguments {
+                Arguments::Json => {
+                    Goal::Call(tool.schema().with("type", "object"), fill(&tail, &fields))
+                }
+                Arguments::Each(_) => Goal::RawCall,
+            };
+            duties.push(Path { tokens: fill(&head, &fields), goal });
         }
-        let is_list = dialect.calls.section[2] == "]";
         Ok(Self {
             syntax: syntax.clone(),
             tools: tools.into(),
@@ -103,7 +111,6 @@ impl Rules {
             }),
             after_reasoning: encode(dialect.after_reasoning),
             cuts: ["", dialect.open_answer].map(|then| encode(&(syntax.leave_reasoning() + then))),
-            close_call: encode(&format!("{close_call}{}", if is_list { "]" } else { "" })),
         })
     }
 }
@@ -121,7 +128,8 @@ enum Stage {
     Choosing(Vec<Arc<Path>>, usize),
     /// The answer, or a call's arguments.
     Json {
-        is_call: bool,
+        /// For a call, what closes it.
+        close_call: Option<Vec<u32>>,
     },
     /// Arguments in a syntax other than JSON, which must be finished.
     RawCall,
@@ -146,6 +154,8 @@ impl Guide {
         let start = rules.start;
         let mut parser = ReplyParser::new(&rules.syntax, rules.tools.clone(), start);
         parser.calls_in_reasoning = rules.duties.is_empty();
+        parser.single_call = rules.single_call;
+        parser.expect_tokens(|text| tokenizer.token(text).is_some());
         let mut guide = Self {
             rules,
             tokenizer,
@@ -179,7 +189,7 @@ impl Guide {
 
     pub fn forced(&self) -> Option<u32> {
         match &self.stage {
-            Stage::Choosing(paths, at) if self.forced.is_empty() => {
+            Stage::Choosing(paths, at) if self.forced.is_empty() && self.matcher.is_none() => {
                 let next = paths[0].tokens.get(*at)?;
                 paths.iter().all(|path| path.tokens.get(*at) == Some(next)).then_some(*next)
             }
@@ -197,10 +207,9 @@ impl Guide {
         match &self.stage {
             Stage::Free | Stage::Reasoning => true,
             Stage::Choosing(paths, at) => {
-                paths.iter().any(|path| path.tokens.get(*at) == Some(&token))
-                    || *at == 0 && is_json(false)
+                paths.iter().any(|path| path.tokens.get(*at) == Some(&token)) || is_json(false)
             }
-            Stage::Json { is_call } => is_json(!is_call),
+            Stage::Json { close_call } => is_json(close_call.is_none()),
             Stage::RawCall => !is_end || self.parser.is_in_whole_call(),
             Stage::Done => is_end,
         }
@@ -219,7 +228,7 @@ impl Guide {
     pub fn accept(&mut self, token: u32) {
         self.reasoning_tokens += usize::from(self.parser.is_reasoning());
         if self.forced.pop_front().is_some() {
-            self.show(token);
+            self.show(token, true);
             self.parser.verbatim =
                 self.forced.is_empty() && matches!(self.stage, Stage::Json { .. });
             return;
@@ -229,27 +238,29 @@ impl Guide {
             *at += 1;
             let reached = paths.iter().find(|path| path.tokens.len() == *at).cloned();
             if !paths.is_empty() {
-                self.show(token);
+                // A call with no marker starts as an answer may, so both stay open for a while.
+                let bytes = self.tokenizer.visible_bytes(token);
+                self.matcher.take_if(|matcher| !matcher.allows(bytes));
+                self.matcher.iter_mut().for_each(|matcher| matcher.accept(bytes));
+                self.show(token, true);
                 if let Some(path) = reached {
                     self.pursue(&path.goal);
                 }
                 return self.cap_reasoning();
             }
-            // The answer has no marker, and this token is its first.
-            self.stage = Stage::Json { is_call: false };
+            // The answer has no marker, and this token belongs to it.
+            self.stage = Stage::Json { close_call: None };
             self.parser.verbatim = true;
         }
-        self.show(token);
+        self.show(token, false);
         match (&self.stage, &mut self.matcher) {
-            (&Stage::Json { is_call }, Some(matcher)) => {
+            (Stage::Json { close_call }, Some(matcher)) => {
                 matcher.accept(self.tokenizer.visible_bytes(token));
                 if matcher.is_finished() {
                     self.parser.verbatim = false;
-                    if is_call {
-                        self.forced.extend(&self.rules.close_call);
-                    }
-                    self.stage =
-                        if is_call && !self.rules.single_call { Stage::Free } else { Stage::Done };
+                    self.forced.extend(close_call.iter().flatten());
+                    let may_go_on = close_call.is_some() && !self.rules.single_call;
+                    self.stage = if may_go_on { Stage::Free } else { Stage::Done };
                 }
             }
             _ if self.parser.call_count > 0 => {
@@ -266,18 +277,19 @@ impl Guide {
         self.cap_reasoning();
     }
 
-    fn show(&mut self, token: u32) {
+    fn show(&mut self, token: u32, is_guided: bool) {
         let bytes = self.tokenizer.bytes(token);
         let is_stray =
             self.tokenizer.is_control(token) && !self.parser.knows(&String::from_utf8_lossy(bytes));
-        if !is_stray && !self.tokenizer.end_tokens().contains(&token) {
-            self.parser.push(self.decoder.push(bytes));
+        if is_stray || self.tokenizer.end_tokens().contains(&token) {
+            return;
         }
+        self.parser.push_token(self.decoder.push(bytes), is_guided);
     }
 
     fn cap_reasoning(&mut self) {
         let spent = self.rules.budget_tokens.is_some_and(|budget| self.reasoning_tokens >= budget);
-        if spent && self.parser.is_reasoning() {
+        if spent && self.parser.is_reasoning() && !self.parser.is_calling() {
             self.cut_reasoning();
         }
     }
@@ -313,11 +325,11 @@ impl Guide {
     fn pursue(&mut self, goal: &Goal) {
         let (grammar, stage) = match goal {
             Goal::Reasoning => (None, Stage::Reasoning),
-            Goal::Answer(grammar) => (Some(grammar.clone()), Stage::Json { is_call: false }),
-            Goal::Call(Some(schema)) => {
-                (Some(arguments_grammar(schema)), Stage::Json { is_call: true })
+            Goal::Answer(grammar) => (Some(grammar.clone()), Stage::Json { close_call: None }),
+            Goal::Call(schema, close) => {
+                (Some(arguments_grammar(schema)), Stage::Json { close_call: Some(close.clone()) })
             }
-            Goal::Call(None) => (None, Stage::RawCall),
+            Goal::RawCall => (None, Stage::RawCall),
         };
         self.parser.verbatim = grammar.is_some() && self.forced.is_empty();
         (self.matcher, self.stage) = (grammar.map(Matcher::new), stage);

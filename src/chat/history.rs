@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::conversation::{Message, Role, Tool, ToolCall};
 use super::dialect::{Arguments, Syntax};
 use super::jinja::Rendered;
+use super::markup;
 use super::schema::type_name;
 use crate::json::{Style, Value, object};
 use crate::tokenizer::Controls;
@@ -16,7 +17,13 @@ pub struct Abilities {
     pub system: bool,
     pub late_system: bool,
     pub tools: bool,
+    /// Whether it shows all that a tool's schema says.
+    pub whole_schemas: bool,
     pub calls: bool,
+    /// Whether it takes a call's arguments as an object, rather than as JSON text.
+    pub object_arguments: bool,
+    /// Whether it takes ids other than Mistral's, of nine letters and digits.
+    pub long_ids: bool,
     pub parallel_calls: bool,
     pub results: bool,
     /// Whether it takes roles in any order, rather than user and assistant by turns.
@@ -28,7 +35,10 @@ impl Abilities {
         system: true,
         late_system: true,
         tools: true,
+        whole_schemas: true,
         calls: true,
+        object_arguments: true,
+        long_ids: true,
         parallel_calls: true,
         results: true,
         any_order: true,
@@ -54,7 +64,7 @@ impl<'a> Adapter<'a> {
     }
 
     /// The template's `messages`.
-    pub fn messages(&self, messages: &[Message], tools: &[&Tool]) -> Value {
+    pub fn messages(&self, messages: &[Message], tools: &[Tool]) -> Value {
         let can = self.abilities;
         let leading = messages.iter().take_while(|message| message.role == Role::System).count();
         let instructions = (!tools.is_empty() && !can.tools).then(|| self.tool_instructions(tools));
@@ -79,7 +89,7 @@ impl<'a> Adapter<'a> {
         if !can.any_order || !can.system {
             fitted = alternating(fitted);
         }
-        fitted.iter().map(to_json).collect()
+        fitted.iter().map(|message| to_json(message, can)).collect()
     }
 
     /// Adds a message, and the results of its calls.
@@ -95,6 +105,10 @@ impl<'a> Adapter<'a> {
             // The id may be another model's, or one that a client has rewritten.
             if self.syntax.names_by_id() && !call.id.contains(&format!("{}:", call.name)) {
                 call.id = format!("functions.{}:{number}", call.name);
+            }
+            let is_short = call.id.len() == 9 && call.id.bytes().all(|b| b.is_ascii_alphanumeric());
+            if !is_short && !can.long_ids {
+                call.id = short_id(number);
             }
         }
         let mut results = matched(&given.calls, &message.calls, results);
@@ -138,7 +152,7 @@ impl<'a> Adapter<'a> {
         )
     }
 
-    fn tool_instructions(&self, tools: &[&Tool]) -> String {
+    fn tool_instructions(&self, tools: &[Tool]) -> String {
         let listed: String = tools.iter().map(|tool| tool.definition() + "\n").collect();
         let example = ToolCall {
             name: "TOOL_NAME".into(),
@@ -152,13 +166,15 @@ impl<'a> Adapter<'a> {
         )
     }
 
-    fn calls_as_text(&self, calls: &[ToolCall]) -> String {
+    pub fn calls_as_text(&self, calls: &[ToolCall]) -> String {
         let syntax = self.syntax.dialect.calls;
-        let write = |(index, call): (usize, &ToolCall)| {
+        let write = |(position, call): (usize, &ToolCall)| {
             let arguments = self.arguments_as_text(&call.parsed_arguments());
-            let (index, number) = (index.to_string(), (index + 1).to_string());
+            let (index, number) = (position.to_string(), (position + 1).to_string());
+            let (name, id) = (self.syntax.written_name(&call.name), short_id(position));
             let fields = [
-                ("name", &*call.name),
+                ("name", &*name),
+                ("id", &id),
                 ("index", &index),
                 ("number", &number),
                 ("arguments", &arguments),
@@ -186,15 +202,11 @@ impl<'a> Adapter<'a> {
     /// Fills in a pattern, whose own text is sealed and whose fields are not.
     fn fill(&self, pattern: &str, fields: &[(&str, &str)]) -> String {
         let (seal, pattern) = (&self.seal, self.syntax.spell(pattern));
-        let mut pieces = pattern.split('{');
-        let mut text = seal.clone() + pieces.next().unwrap_or_default();
-        for piece in pieces {
-            let field = |(name, value): &(&str, &'_ str)| {
-                Some(format!("{seal}{value}{seal}{}", piece.strip_prefix(name)?.strip_prefix('}')?))
-            };
-            text += &fields.iter().find_map(field).unwrap_or_else(|| format!("{{{piece}"));
-        }
-        text + seal
+        let sealed = |(text, controls): (&str, Controls)| match controls {
+            Controls::Recognised => format!("{seal}{text}{seal}"),
+            Controls::AsText => text.into(),
+        };
+        markup::fill(&pattern, fields).into_iter().map(sealed).collect()
     }
 
     /// Removes the seals, and says for each stretch whether control tokens count in it.
@@ -218,6 +230,11 @@ impl<'a> Adapter<'a> {
         segments.push((rendered.text[done..].into(), Controls::Recognised));
         segments
     }
+}
+
+/// An id of nine characters for a conversation's call with this number.
+pub fn short_id(number: usize) -> String {
+    format!("call{:05}", number % 100_000)
 }
 
 /// Names each result after its call as that is `shown`, and puts them in the calls' order, which
@@ -261,7 +278,7 @@ fn alternating(messages: Vec<Message>) -> Vec<Message> {
     merged
 }
 
-fn to_json(message: &Message) -> Value {
+fn to_json(message: &Message, can: Abilities) -> Value {
     let mut json = object! {"role": message.role.name(), "content": &message.content};
     // The gpt-oss template reads `thinking`, and refuses it beside both text and a call.
     let thinking = if message.content.is_empty() || message.calls.is_empty() {
@@ -279,7 +296,10 @@ fn to_json(message: &Message) -> Value {
         json.set(key, text);
     }
     let call_to_json = |call: &ToolCall| {
-        let function = object! {"name": &call.name, "arguments": call.parsed_arguments()};
+        let arguments = call.parsed_arguments();
+        let arguments =
+            if can.object_arguments { arguments } else { Style::SPACED.format(&arguments).into() };
+        let function = object! {"name": &call.name, "arguments": arguments};
         object! {"id": &call.id, "type": "function", "function": function}
     };
     if !message.calls.is_empty() {

@@ -12,13 +12,17 @@ mod guide;
 mod history;
 pub mod jinja;
 mod json_only;
-mod raw_values;
+mod learn;
+mod markup;
+mod probe;
+mod quoting;
 mod reader;
 mod recent;
 mod reply;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod tool_schemas;
 mod turn;
 
 pub use conversation::{Conversation, Effort, Message, Role, Thinking, Tool, ToolCall, ToolChoice};

@@ -1,8 +1,11 @@
 //! A made-up vocabulary that holds every family's markers, for tests that need no model.
 
+mod damage;
+mod forms;
 mod guiding;
 mod prompts;
 mod replies;
+mod schemas;
 
 use super::conversation::{Conversation, Message, Role, Tool};
 use super::dialect::{Dialect, Syntax};

@@ -1,10 +1,10 @@
 use super::{asking, start, vocabulary, weather};
 use crate::chat::conversation::Role::{Assistant, System, Tool, User};
-use crate::chat::conversation::{Conversation, Effort, Message, Thinking, ToolCall};
+use crate::chat::conversation::{self, Conversation, Effort, Message, Thinking, ToolCall};
 use crate::chat::format::Format;
 use crate::chat::recent::{Recent, Spelling};
 use crate::chat::reply::{ReplyParser, Section};
-use crate::json::object;
+use crate::json::{Value, object};
 use crate::tokenizer::{Controls, Tokenizer};
 
 const CONTROLS: [&str; 4] = ["<|user|>", "<|assistant|>", "<|tool_call|>", "<think>"];
@@ -36,7 +36,8 @@ fn call(id: &str, arguments: &str) -> ToolCall {
 fn tool_round() -> Conversation {
     let calls = vec![call("1", r#"{"city": "<|user|>"}"#), call("2", "{oops")];
     let result = |id: &str, text| Message { call_id: id.into(), ..Message::new(Tool, text) };
-    let mut conversation = Conversation { tools: vec![weather()], ..asking("Well?") };
+    let tools = vec![conversation::Tool { parameters: Value::Null, ..weather() }];
+    let mut conversation = Conversation { tools, ..asking("Well?") };
     conversation.messages.extend([
         Message { calls, ..Message::new(Assistant, "") },
         result("2", "rain"),
@@ -94,7 +95,7 @@ fn calls_that_a_template_ignores_are_written_out_with_real_markers() {
 
 #[test]
 fn a_template_that_shows_one_call_a_message_gets_each_beside_its_result() {
-    let template = "{{ tools[0].function.description if tools }}{% for m in messages %}|{{ m.content }}\
+    let template = "{# <tool_call> #}{{ tools[0].function.description if tools }}{% for m in messages %}|{{ m.content }}\
         {{ m.tool_calls[0].function.arguments.values() | first if m.tool_calls }}{% endfor %}";
     assert_eq!(prompt(template, &tool_round()), "Tells the weather|Well?|<|user|>|sun|{oops|rain");
 }
@@ -115,11 +116,13 @@ fn a_template_that_names_calls_by_their_ids_gets_ids_with_names() {
 
 #[test]
 fn tools_whose_schema_trips_the_template_become_instructions() {
-    let template = "{% for t in tools %}{{ t.function.description }}\
+    let template = "{# <tool_call> #}{% for t in tools %}{{ t.function.description }}\
         {% for p in t.function.parameters.properties.values() %}{{ '' + p.type }}{% endfor %}\
         {% endfor %}{% for m in messages %}|{{ m.content }}{% endfor %}";
-    let text = prompt(template, &Conversation { tools: vec![weather()], ..asking("Well?") });
-    assert!(text.contains(&weather().definition()) && text.ends_with("|Well?"), "{text}");
+    let parameters = object! {"properties": object! {"untyped": object! {}}};
+    let tool = conversation::Tool { parameters, ..weather() };
+    let text = prompt(template, &Conversation { tools: vec![tool.clone()], ..asking("Well?") });
+    assert!(text.contains(&tool.definition()) && text.ends_with("|Well?"), "{text}");
 }
 
 #[test]

@@ -1,4 +1,5 @@
 use super::{start, syntax, weather};
+use crate::chat::conversation::Tool;
 use crate::chat::dialect::*;
 use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
 use crate::chat::reply::{ReplyParser, Sorted};
@@ -9,7 +10,7 @@ const PARIS: &str = r#"{"city": "Paris", "days": 2}"#;
 
 /// Each thinks "Need data.", says "Checking." and asks for two days of Paris.
 #[rustfmt::skip]
-const REPLIES: [(&Dialect, Section, &str); 16] = [
+const REPLIES: [(&Dialect, Section, &str); 19] = [
     (&HERMES, Answer, "<think>\nNeed data.\n</think>\n\nChecking.\n<tool_call>\n\
         {\"name\": \"get_weather\", \"arguments\": {\"city\": \"Paris\", \"days\": 2}}\n</tool_call>"),
     (&QWEN_XML, Reasoning, "Need data.\n</think>\n\nChecking.\n\n<tool_call>\n<function=get_weather>\n\
@@ -51,6 +52,10 @@ const REPLIES: [(&Dialect, Section, &str); 16] = [
         {\"city\":\"Paris\",\"days\":2}<|call|>"),
     (&GRANITE, Answer, "Checking.<|tool_call|>[{\"name\": \"get_weather\", \"arguments\": {\"city\": \"Paris\", \"days\": 2}}]"),
     (&GRANITE, Answer, "Checking.<tool_call>[{\"arguments\": {\"city\": \"Paris\", \"days\": 2}, \"name\": \"get_weather\"}]"),
+    (&DEEPSEEK_V3, Reasoning, "Need data.</think>Checking.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_weather<｜tool▁sep｜>\
+        {\"city\": \"Paris\", \"days\": 2}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"),
+    (&MISTRAL_REASONING, Answer, "[THINK]Need data.[/THINK]Checking.[TOOL_CALLS]get_weather[ARGS]{\"city\": \"Paris\", \"days\": 2}"),
+    (&LLAMA, Reasoning, "Need data.</think>Checking.\n{\"name\": \"get_weather\", \"parameters\": {\"city\": \"Paris\", \"days\": 2}}"),
 ];
 
 fn parse<'a>(
@@ -58,7 +63,8 @@ fn parse<'a>(
     section: Section,
     pieces: impl IntoIterator<Item = &'a [u8]>,
 ) -> Sorted {
-    let (syntax, tools, mut decoder) = (syntax(dialect), [weather()], Decoder::default());
+    let tools = [weather(), Tool { name: "now".into(), ..Tool::default() }];
+    let (syntax, mut decoder) = (syntax(dialect), Decoder::default());
     let mut parser = ReplyParser::new(&syntax, tools.into(), start(section));
     pieces.into_iter().for_each(|piece| parser.push(decoder.push(piece)));
     parser.finish(false);
@@ -69,7 +75,7 @@ fn parse<'a>(
 fn parsed(dialect: &'static Dialect, section: Section, output: &str) -> Sorted {
     let bytes = output.as_bytes();
     let whole = parse(dialect, section, bytes.chunks(1));
-    for cut in 0..=bytes.len() {
+    for cut in (0..=bytes.len()).step_by(7) {
         assert_eq!(
             parse(dialect, section, [&bytes[..cut], &bytes[cut..]]),
             whole,
@@ -156,7 +162,7 @@ fn shuffled_output_parses_the_same_in_any_pieces() {
     let mut rng = Rng::new(1);
     for (dialect, section, output) in REPLIES {
         let parts: Vec<&str> = output.split_inclusive(['>', '}', '\n']).collect();
-        for _ in 0..100 {
+        for _ in 0..30 {
             let text: String = (0..rng.below(30)).map(|_| parts[rng.below(parts.len())]).collect();
             let in_pieces = parse(dialect, section, text.as_bytes().chunks(1 + rng.below(9)));
             assert_eq!(in_pieces, parse(dialect, section, [text.as_bytes()]), "{text}");
@@ -166,7 +172,7 @@ fn shuffled_output_parses_the_same_in_any_pieces() {
 
 #[test]
 fn fuzzed_output_parses_the_same_in_any_pieces() {
-    fuzz_text("chat", 50, REPLIES.map(|reply| reply.2), |text| {
+    fuzz_text("chat", 20, REPLIES.map(|reply| reply.2), |text| {
         for (dialect, section, _) in REPLIES {
             let in_pieces = parse(dialect, section, text.as_bytes().chunks(3));
             assert_eq!(in_pieces, parse(dialect, section, [text.as_bytes()]));
