@@ -1,7 +1,7 @@
 //! OpenAI's `/v1/chat/completions`.
 
 use super::{Ask, Field, Input, Step, Writer, common};
-use crate::chat::{Message, Tool, ToolCall};
+use crate::chat::{Message, Role, Tool, ToolCall};
 use crate::json::{Value, object};
 use crate::server::refusal::Outcome;
 use crate::server::reply::{Block, Ending, Events, Kind, Reply};
@@ -37,9 +37,14 @@ fn message(field: &Field) -> Outcome<Message> {
         let arguments = common::json_text(&function.at("arguments"));
         Ok(ToolCall { id: text(call.at("id"))?, name: text(function.at("name"))?, arguments })
     };
+    let (role, content) = (common::role(field)?, field.at("content"));
     Ok(Message {
-        role: common::role(field)?,
-        content: common::text(&field.at("content"))?,
+        role,
+        content: if role == Role::Tool {
+            common::result_text(&content)
+        } else {
+            common::text(&content)
+        }?,
         reasoning: text(field.at("reasoning_content").or(field.at("reasoning")))?,
         calls: field.at("tool_calls").items()?.map(call).collect::<Outcome<_>>()?,
         call_id: text(field.at("tool_call_id"))?,

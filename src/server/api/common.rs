@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::Field;
+use super::implied_tools::ItemTool;
 use super::toolbox::flat_name;
 use crate::chat::{Conversation, Effort, Message, Role, Thinking, Tool, ToolChoice};
 use crate::json::{self, Value, object};
@@ -42,6 +43,28 @@ pub fn role(message: &Field) -> Outcome<Role> {
 /// Content that is a string, or a list of parts that are all text.
 pub fn text(content: &Field) -> Outcome<String> {
     text_by(content, |part| text_part(part).map(String::from))
+}
+
+/// The content of a tool's result.
+pub fn result_text(content: &Field) -> Outcome<String> {
+    text_by(content, |part| {
+        text_part(part).map(String::from).or_else(|why| left_out(part).ok_or(why))
+    })
+}
+
+/// What a model is told in place of media in a tool's result. A refusal would end the
+/// conversation, since the agent sends that result with every later request.
+pub fn left_out(part: &Field) -> Option<String> {
+    let kind = part.value["type"].as_str()?;
+    let media = [
+        ("image", "A picture"),
+        ("audio", "A recording"),
+        ("video", "A video"),
+        ("file", "A file"),
+        ("document", "A document"),
+    ];
+    let (_, what) = media.into_iter().find(|(word, _)| kind.contains(word))?;
+    Some(format!("[{what} was left out here, because you can only read text.]"))
 }
 
 pub fn text_by(
@@ -112,7 +135,8 @@ pub fn function_named(name: &str, function: &Field, schema_key: &str) -> Outcome
 /// Reads the choice in any API's spelling, and narrows `tools` to those that it allows.
 fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
     let name_of = |tool: &Value| {
-        let name = tool["function"]["name"].as_str().or(tool["name"].as_str())?;
+        let implied = tool["type"].as_str().and_then(ItemTool::named).map(|tool| tool.name);
+        let name = tool["function"]["name"].as_str().or(tool["name"].as_str()).or(implied)?;
         Some(flat_name(tool["namespace"].as_str(), name))
     };
     let mut mode = field.value.as_str().or(field.value["type"].as_str());

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Ask, Field, Input, Step, Writer, common};
+use super::{Ask, Field, Input, Step, Writer, common, implied_tools};
 use crate::chat::{Message, Role, Tool, ToolCall};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
@@ -108,19 +108,20 @@ fn tool_result(block: &Field, deferred: &mut Deferred) -> Outcome<Message> {
     let has_failed =
         block.at("is_error").flag()? == Some(true) || block.at("status").text()? == Some("failed");
     let mark = if has_failed { "Error: " } else { "" };
-    let text = common::text_by(&block.at("content"), |part| block_text(part, deferred))?;
+    let text = common::text_by(&block.at("content"), |part| {
+        block_text(part, deferred).or_else(|why| common::left_out(part).ok_or(why))
+    })?;
     let call_id = block.at("tool_use_id").text_or_empty()?;
     Ok(Message { call_id, ..Message::new(Role::Tool, mark.to_owned() + &text) })
 }
 
 fn tool(field: &Field) -> Outcome<Option<Tool>> {
-    match field.at("type").text()? {
-        None | Some("custom") => {
-            let is_in_history = field.at("defer_loading").flag()? == Some(true);
-            Ok(Some(Tool { is_in_history, ..common::function(field, "input_schema")? }))
-        }
-        Some(_) => Ok(None),
-    }
+    let tool = match field.at("type").text()? {
+        None | Some("custom") => Some(common::function(field, "input_schema")?),
+        Some(_) => implied_tools::anthropic(field)?,
+    };
+    let is_in_history = field.at("defer_loading").flag()? == Some(true);
+    Ok(tool.map(|tool| Tool { is_in_history, ..tool }))
 }
 
 /// Tools that wait to be defined where a message first refers to them.

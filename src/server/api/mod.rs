@@ -5,6 +5,7 @@ mod common;
 pub mod completions;
 mod decoding;
 mod field;
+mod implied_tools;
 mod items;
 mod lacking;
 pub mod messages;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::toolbox::{Form, Origin, SEARCH, Toolbox, flat_name};
-use super::{Ask, Field, Input, Items, Step, Writer, common};
+use super::{Ask, Field, Input, Items, Step, Writer, common, implied_tools};
 use crate::chat::{Message, Role, ToolCall};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
@@ -107,7 +107,7 @@ fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) ->
             assistant(messages, |_| true).calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let result = Message::new(Role::Tool, common::text(&item.at("output"))?);
+            let result = Message::new(Role::Tool, common::result_text(&item.at("output"))?);
             messages.push(Message { call_id: text("call_id")?, ..result });
         }
         "tool_search_output" => {
@@ -118,7 +118,11 @@ fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) ->
         "additional_tools" => {
             messages.push(Message::new(Role::System, toolbox.announce(&item.at("tools"))?))
         }
-        kind => return Err(item.unsupported(format!("its type is {kind}"))),
+        kind => match (implied_tools::call(kind, item)?, implied_tools::result(kind, item)?) {
+            (Some(call), _) => assistant(messages, |_| true).calls.push(call),
+            (_, Some(result)) => messages.push(result),
+            _ => return Err(item.unsupported(format!("its type is {kind}"))),
+        },
     }
     Ok(())
 }
@@ -178,6 +182,7 @@ impl ResponseWriter {
                         .merged(object! {"type": "function_call", "arguments": &block.text}),
                     Form::Custom => (call.merged(self.names(name)))
                         .merged(object! {"type": "custom_tool_call", "input": custom_input(block)}),
+                    Form::Implied(tool) => call.merged(tool.item(&block.text)),
                     Form::Search => call.merged(object! {
                         "type": "tool_search_call",
                         "execution": "client",
@@ -229,14 +234,14 @@ impl ResponseWriter {
             Kind::Call { name, .. } => match (self.form(name), step) {
                 (Form::Function, _) => ("function_call_arguments", "arguments"),
                 (Form::Custom, _) => ("custom_tool_call_input", "input"),
-                // A search has no events of its own.
-                (Form::Search, Step::Open) => {
+                // These have no events of their own, and the second is not valid without arguments.
+                (Form::Search, Step::Open) | (Form::Implied(_), Step::Delta(_)) => {
                     return emit(events, "output_item.added", whole_item());
                 }
-                (Form::Search, Step::Close) => {
+                (Form::Search | Form::Implied(_), Step::Close) => {
                     return emit(events, "output_item.done", whole_item());
                 }
-                (Form::Search, _) => return,
+                (Form::Search | Form::Implied(_), _) => return,
             },
         };
         let with_text = |name: &str, text: &str| match &block.kind {

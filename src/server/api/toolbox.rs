@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::implied_tools::{self, ItemTool};
 use super::{Field, common};
 use crate::chat::Tool;
 use crate::json::{Value, object};
@@ -32,6 +33,8 @@ pub enum Form {
     Custom,
     /// The client's own search, which answers with more tools.
     Search,
+    /// Its type implies its schema, and its calls are items of their own type.
+    Implied(ItemTool),
 }
 
 pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
@@ -83,7 +86,12 @@ impl Toolbox {
             Some(SEARCH) if field.at("execution").text()? == Some("client") => {
                 (Form::Search, common::function_named(SEARCH, field, "parameters")?)
             }
-            Some(_) => return Ok(()),
+            Some(kind) => {
+                implied_tools::refuse_computer(field)?;
+                let Some(implied) = ItemTool::named(kind) else { return Ok(()) };
+                let Some(tool) = implied.function(field)? else { return Ok(()) };
+                (Form::Implied(implied), tool)
+            }
         };
         let mut names = object! {"name": &tool.name};
         if let Some(namespace) = namespace {
