@@ -87,7 +87,7 @@ impl Engine {
             StateDir::open(path, options.state_dir_cap, owner, &layout)
         });
         let settings = Settings {
-            host_bytes: budget.reuse_bytes(),
+            host_bytes: budget.reuse_bytes,
             checkpoints: budget.checkpoints,
             on_card: placement.roles.is_some(),
             streams: placement.streams(),

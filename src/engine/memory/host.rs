@@ -27,8 +27,9 @@ pub struct Budget {
     scratch_bytes: usize,
     pub cache_bytes: usize,
     pub(super) least_cache_bytes: usize,
+    /// The prefix cache's RAM, and the most checkpoints that one sequence keeps in it.
+    pub reuse_bytes: usize,
     pub checkpoints: usize,
-    pub parking_bytes: usize,
 }
 
 impl Solver<'_> {
@@ -86,7 +87,7 @@ impl Solver<'_> {
             cache_bytes: 0,
             least_cache_bytes,
             checkpoints: 0,
-            parking_bytes: 0,
+            reuse_bytes: 0,
         };
         let resident = roles.is_some_and(|roles| roles.vram.resident);
         let most_bytes =
@@ -103,8 +104,7 @@ impl Solver<'_> {
         };
         budget.checkpoints = (reuse_bytes / 2 / state.checkpoint_bytes.max(1))
             .clamp(least_checkpoints, MAX_CHECKPOINTS);
-        budget.parking_bytes =
-            reuse_bytes.saturating_sub(budget.checkpoints * state.checkpoint_bytes);
+        budget.reuse_bytes = reuse_bytes.max(budget.checkpoints * state.checkpoint_bytes);
         budget.cache_bytes = asked_cache.unwrap_or(cache_within(budget.unused_bytes()));
         budget
     }
@@ -130,7 +130,7 @@ impl Solver<'_> {
             (shape.batch < batch.min(shape.context)).then(|| format!("--batch {}", shape.batch)),
             (self.settings.host_cache_bytes.is_some() && fitting.cache_bytes < budget.cache_bytes)
                 .then(|| format!("--cache-gb {}", flag_gib(fitting.cache_bytes))),
-            (budget.reuse_bytes() > fitting.reuse_bytes()).then(|| "--reuse-gb 0".to_owned()),
+            (budget.reuse_bytes > fitting.reuse_bytes).then(|| "--reuse-gb 0".to_owned()),
         ];
         let changes: Vec<String> = changes.into_iter().flatten().collect();
         error.cure(format!("try {}", changes.join(" ")))
@@ -138,17 +138,13 @@ impl Solver<'_> {
 }
 
 impl Budget {
-    pub fn reuse_bytes(&self) -> usize {
-        self.parking_bytes + self.checkpoints * self.state.checkpoint_bytes
-    }
-
     /// The parts, which add up to [`Self::total_bytes`].
     pub fn parts(&self) -> [(&'static str, usize); 5] {
         [
             ("weights", self.weight_bytes),
             ("KV cache", self.state_bytes),
             ("scratch", self.scratch_bytes),
-            ("prompt reuse", self.reuse_bytes()),
+            ("prompt reuse", self.reuse_bytes),
             ("expert cache", self.cache_bytes),
         ]
     }
