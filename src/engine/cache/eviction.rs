@@ -5,8 +5,8 @@
 
 use std::rc::Rc;
 
-use super::{Entry, OnDisk, PrefixCache};
-use crate::backend::Block;
+use super::{Entry, PageRef, PrefixCache};
+use crate::backend::{Block, SlotId};
 use crate::engine::backends::Backends;
 use crate::engine::layout::bytes_of;
 use crate::engine::sequence::Checkpoint;
@@ -20,6 +20,8 @@ pub(super) const SPARE_WORTH: f64 = 0.125;
 const MAX_IDLE_TOKENS: usize = 8 << 20;
 /// A sequence counts as at least so many of them.
 const LEAST_IDLE_TOKENS: usize = 4096;
+/// A card takes a few milliseconds to send a page to RAM.
+const MOVES_IN_A_STEP: usize = 2;
 
 impl PrefixCache {
     fn own_tokens(&self, entry: &Entry) -> usize {
@@ -53,12 +55,15 @@ impl PrefixCache {
         if ids.has_reserved() {
             return Ok(false);
         }
+        let is_needed = ids.free() == 0;
+        let helps = |&page: &PageRef| {
+            let is_wanted = pool.id(page).is_some_and(|id| is_needed || !ids.is_borrowed(id.0));
+            is_wanted && !pool.is_pinned(page)
+        };
         let victim = self.lowest(|_, entry| {
             let pages = &entry.sequence.pages;
-            let at =
-                pages.iter().rposition(|&page| pool.id(page).is_some() && !pool.is_pinned(page))?;
-            let rank = (entry.is_set_aside, pool.is_shared(pages[at]), self.worth(entry));
-            (!entry.is_set_aside || ids.free() == 0).then_some((rank, at))
+            let at = pages.iter().rposition(helps).filter(|_| is_needed || !entry.is_set_aside)?;
+            Some(((entry.is_set_aside, pool.is_shared(pages[at]), self.worth(entry)), at))
         });
         let Some((index, _, at)) = victim else { return Ok(false) };
         self.vacate_page(backends, index, at).map(|()| true)
@@ -72,10 +77,7 @@ impl PrefixCache {
         let extents: Vec<_> = backends.layout.page(at, end).collect();
         let bytes = bytes_of(extents.iter().copied());
         if self.is_worth_copying(entry) && self.make_room(backends, bytes, worth, Some(index)) {
-            let entry = &mut self.idle[index];
-            if entry.on_disk == OnDisk::No && !entry.is_set_aside {
-                entry.on_disk = OnDisk::Due;
-            }
+            self.write_soon(index);
             return self.pool.move_to_ram(backends, page, extents);
         }
         self.cut(backends, index, at * PAGE_POSITIONS);
@@ -85,8 +87,10 @@ impl PrefixCache {
     /// The same for a slot.
     pub(super) fn evict_slot(&mut self, backends: &mut Backends) -> Result<bool> {
         let victim = self.lowest(|_, entry| {
-            let may_go = !entry.is_set_aside || self.pool.slot_ids.free() == 0;
-            entry.sequence.slot.filter(|_| may_go).map(|_| (self.worth(entry), ()))
+            let ids = &self.pool.slot_ids;
+            let helps =
+                |slot: &SlotId| ids.free() == 0 || !(entry.is_set_aside || ids.is_borrowed(slot.0));
+            entry.sequence.slot.filter(helps).map(|_| (self.worth(entry), ()))
         });
         let Some((index, ..)) = victim else { return Ok(false) };
         self.vacate_slot(backends, index).map(|()| true)
@@ -174,12 +178,14 @@ impl PrefixCache {
         true
     }
 
-    /// Ends a step: moves idle sequences out of borrowed memory, and gives that back.
+    /// Ends a step: moves idle sequences out of borrowed memory, and gives that back. While
+    /// requests are running, it goes on after the next step rather than keep them waiting.
     pub fn tidy(&mut self, backends: &mut Backends) -> Result<()> {
         if !self.is_tidy {
+            let mut moves = if self.pool.pinned > 0 { MOVES_IN_A_STEP } else { usize::MAX };
             if self.shape.reserved != self.shape.capacity {
                 for index in 0..self.idle.len() {
-                    self.leave_borrowed(backends, index)?;
+                    self.leave_borrowed(backends, index, &mut moves)?;
                 }
             }
             let charge = |entry: &Entry| entry.sequence.tokens.len().max(LEAST_IDLE_TOKENS);
@@ -192,14 +198,23 @@ impl PrefixCache {
                 let least = self.lowest(|_, entry| Some((self.worth(entry), ())));
                 self.cut(backends, least.map_or(0, |least| least.0), 0);
             }
-            self.is_tidy = true;
+            self.is_tidy = moves > 0;
         }
         self.pool.flush(backends)
     }
 
-    fn leave_borrowed(&mut self, backends: &mut Backends, index: usize) -> Result<()> {
+    fn leave_borrowed(
+        &mut self,
+        backends: &mut Backends,
+        index: usize,
+        moves: &mut usize,
+    ) -> Result<()> {
         let Entry { sequence, is_set_aside: false, .. } = &self.idle[index] else { return Ok(()) };
-        if let Some(slot) = sequence.slot.filter(|slot| self.pool.slot_ids.is_borrowed(slot.0)) {
+        // Dropping what is not worth a copy takes no time.
+        let cost = usize::from(self.is_worth_copying(&self.idle[index]));
+        let slot = sequence.slot.filter(|slot| self.pool.slot_ids.is_borrowed(slot.0));
+        if let Some(slot) = slot.filter(|_| *moves > 0) {
+            *moves -= cost;
             if self.pool.slot_ids.has_reserved() {
                 let own = self.pool.take_slot(backends)?;
                 let copied = backends.copy(Block::Slot(slot), Block::Slot(own));
@@ -211,11 +226,13 @@ impl PrefixCache {
             }
         }
         let mut at = 0;
-        while let Some(&page) = self.idle[index].sequence.pages.get(at) {
-            let is_borrowed =
-                self.pool.id(page).is_some_and(|id| self.pool.page_ids.is_borrowed(id.0));
-            if is_borrowed && !self.pool.is_pinned(page) {
-                match self.pool.page_ids.has_reserved() {
+        while let Some(&page) = self.idle[index].sequence.pages.get(at).filter(|_| *moves > 0) {
+            let ids = &self.pool.page_ids;
+            if self.pool.id(page).is_some_and(|id| ids.is_borrowed(id.0))
+                && !self.pool.is_pinned(page)
+            {
+                *moves -= cost;
+                match ids.has_reserved() {
                     true => self.pool.move_to_pool(backends, page)?,
                     false => self.vacate_page(backends, index, at)?,
                 }

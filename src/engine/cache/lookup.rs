@@ -142,6 +142,12 @@ impl PrefixCache {
         }
     }
 
+    /// If a match is a file that has yet to be checked, starts on that and returns the file.
+    pub fn check_meanwhile(&self, found: &Match) -> Option<Arc<Saved>> {
+        let Source::Saved(saved) = &found.source else { return None };
+        self.directory.as_ref()?.check_meanwhile(saved).then(|| Arc::clone(saved))
+    }
+
     /// The file that spares the most, if that is enough more than what is `at_hand`.
     fn find_saved(
         &self,

@@ -15,7 +15,7 @@ pub use lookup::Match;
 pub use owner::Owner;
 pub use pool::{HostBytes, PageRef};
 pub use saving::SAVED_CHECKPOINTS;
-pub use state_dir::StateDir;
+pub use state_dir::{Saved, StateDir};
 
 use super::backends::Backends;
 use super::sequence::{Sequence, common_len};
@@ -57,6 +57,7 @@ pub struct PrefixCache {
     is_tidy: bool,
     directory: Option<Arc<StateDir>>,
     writer: Option<Writer>,
+    has_writes_due: bool,
 }
 
 /// A sequence that is not running. It has no pending tokens, and none at all once it is dropped.
@@ -105,6 +106,7 @@ impl PrefixCache {
             is_tidy: true,
             directory: directory.map(Arc::new),
             writer: None,
+            has_writes_due: false,
         }
     }
 

@@ -82,12 +82,14 @@ impl PrefixCache {
         // The oldest files go first when the directory is full.
         order.sort_by_key(|&index| self.idle[index].used);
         for index in order {
-            let entry = &mut self.idle[index];
-            if wait {
-                self.write_now(backends, index);
-            } else if entry.on_disk == OnDisk::No && !entry.is_set_aside {
-                entry.on_disk = OnDisk::Due;
-            }
+            if wait { self.write_now(backends, index) } else { self.write_soon(index) }
+        }
+    }
+
+    pub(super) fn write_soon(&mut self, index: usize) {
+        let entry = &mut self.idle[index];
+        if self.directory.is_some() && entry.on_disk == OnDisk::No && !entry.is_set_aside {
+            (entry.on_disk, self.has_writes_due) = (OnDisk::Due, true);
         }
     }
 
@@ -95,10 +97,11 @@ impl PrefixCache {
     pub fn write_some(&mut self, backends: &mut Backends) {
         if self.writer.is_some() {
             self.feed_writer(backends, false);
-        } else if self.directory.is_some()
-            && let Some(index) = self.idle.iter().position(|entry| entry.on_disk == OnDisk::Due)
-        {
-            self.start_writing(&backends.layout, index);
+        } else if self.has_writes_due {
+            match self.idle.iter().position(|entry| entry.on_disk == OnDisk::Due) {
+                Some(index) => self.start_writing(&backends.layout, index),
+                None => self.has_writes_due = false,
+            }
         }
     }
 
@@ -121,7 +124,7 @@ impl PrefixCache {
         }
     }
 
-    /// Waits for a file of which all has been read.
+    /// Waits for the file that is being written.
     pub fn finish_writing(&mut self, backends: &mut Backends) {
         while self.writer.is_some() {
             self.feed_writer(backends, true);

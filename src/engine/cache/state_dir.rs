@@ -13,8 +13,8 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::SystemTime;
 
 use super::{Owner, continues};
@@ -55,8 +55,27 @@ pub struct Saved {
     path: PathBuf,
     /// Its inode and length, which tell it from another that takes its name.
     identity: (u64, u64),
-    /// Then it is not tried again, even where it cannot be removed.
-    is_damaged: AtomicBool,
+    check: Mutex<Check>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Check {
+    Due,
+    UnderWay,
+    /// That holds for one use.
+    Passed,
+    /// It is not tried again, even where it cannot be removed.
+    Failed,
+}
+
+impl Saved {
+    fn check(&self) -> MutexGuard<'_, Check> {
+        self.check.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_being_checked(&self) -> bool {
+        *self.check() == Check::UnderWay
+    }
 }
 
 /// What a file holds, without the state itself.
@@ -173,11 +192,11 @@ impl StateDir {
             let file = self.is_ours(&path).then(|| File::open(&path).ok())??;
             let read = self.read_header(&mut BufReader::new(file));
             let header = read.inspect_err(|error| discard(&path, error)).ok()?;
-            Some(Arc::new(Saved { header, path, identity, is_damaged: AtomicBool::new(false) }))
+            Some(Arc::new(Saved { header, path, identity, check: Mutex::new(Check::Due) }))
         };
         let mut found: Vec<_> = self.files().filter_map(saved).collect();
         *known = found.iter().map(|saved| (saved.path.clone(), Arc::clone(saved))).collect();
-        found.retain(|saved| !saved.is_damaged.load(Ordering::Relaxed));
+        found.retain(|saved| *saved.check() != Check::Failed);
         found
     }
 
@@ -220,28 +239,48 @@ impl StateDir {
         Ok(header)
     }
 
-    fn open_checked(&self, saved: &Saved) -> Result<BufReader<File>> {
-        let mut file = BufReader::with_capacity(1 << 16, File::open(&saved.path)?);
-        let summed_bytes = file.get_ref().metadata()?.len().saturating_sub(CHECKSUM_BYTES);
-        let (mut sum, mut stored) = (Summing(io::sink(), StableHash::EMPTY), [0; 8]);
-        io::copy(&mut file.by_ref().take(summed_bytes), &mut sum)?;
-        file.read_exact(&mut stored)?;
-        ensure!(sum.1.0.to_le_bytes() == stored, "its checksum is wrong");
-        file.rewind()?;
-        ensure!(self.read_header(&mut file)? == saved.header, "it has changed");
-        Ok(file)
-    }
-
-    /// Opens a file at the start of its state, having checked it to its last byte. A damaged one is
-    /// removed.
-    pub fn recall(&self, saved: &Saved) -> Option<BufReader<File>> {
-        let file = self.open_checked(saved).inspect_err(|error| discard(&saved.path, error)).ok();
-        match &file {
-            // The oldest files go first, so one that is used becomes new.
-            Some(file) => drop(file.get_ref().set_modified(SystemTime::now())),
-            None => saved.is_damaged.store(true, Ordering::Relaxed),
+    /// Opens a file at the start of its state. One that is damaged is removed.
+    fn open_saved(&self, saved: &Saved, is_checked: bool) -> Option<BufReader<File>> {
+        let open = || {
+            let mut file = BufReader::with_capacity(1 << 16, File::open(&saved.path)?);
+            if !is_checked {
+                check_sum(&mut file)?;
+            }
+            ensure!(self.read_header(&mut file)? == saved.header, "it has changed");
+            Ok(file)
+        };
+        let file = open().inspect_err(|error| discard(&saved.path, error)).ok();
+        if file.is_none() {
+            *saved.check() = Check::Failed;
         }
         file
+    }
+
+    /// Has a thread check a file, unless that is done, and says whether one is at it. It takes a
+    /// second for each gigabyte.
+    pub fn check_meanwhile(self: &Arc<Self>, saved: &Arc<Saved>) -> bool {
+        let mut check = saved.check();
+        if *check == Check::Due {
+            let (folder, saved) = (Arc::clone(self), Arc::clone(saved));
+            let run = move || {
+                if folder.open_saved(&saved, false).is_some() {
+                    *saved.check() = Check::Passed;
+                }
+            };
+            if thread::Builder::new().name("state checker".into()).spawn(run).is_ok() {
+                *check = Check::UnderWay;
+            }
+        }
+        *check == Check::UnderWay
+    }
+
+    /// Opens a file at the start of its state, if it is sound to its last byte.
+    pub fn recall(&self, saved: &Saved) -> Option<BufReader<File>> {
+        let is_checked = std::mem::replace(&mut *saved.check(), Check::Due) == Check::Passed;
+        let file = self.open_saved(saved, is_checked)?;
+        // The oldest files go first, so one that is used becomes new.
+        let _ = file.get_ref().set_modified(SystemTime::now());
+        Some(file)
     }
 
     /// Writes a sequence in place of the earlier turns of its conversation. If the `state` ends too
@@ -325,6 +364,16 @@ impl StateDir {
 
 fn signature(version: u32, fingerprint: u64) -> Vec<u8> {
     [&MAGIC[..], &version.to_le_bytes(), &fingerprint.to_le_bytes()].concat()
+}
+
+/// Leaves `file` at its start.
+fn check_sum(file: &mut BufReader<File>) -> Result<()> {
+    let summed_bytes = file.get_ref().metadata()?.len().saturating_sub(CHECKSUM_BYTES);
+    let (mut sum, mut stored) = (Summing(io::sink(), StableHash::EMPTY), [0; 8]);
+    io::copy(&mut file.by_ref().take(summed_bytes), &mut sum)?;
+    file.read_exact(&mut stored)?;
+    ensure!(sum.1.0.to_le_bytes() == stored, "its checksum is wrong");
+    Ok(file.rewind()?)
 }
 
 fn read_numbers(file: &mut impl Read, count: usize) -> Result<Vec<u32>> {

@@ -1,9 +1,11 @@
 //! Which waiting requests start: in the order of arrival, while there are slots and pages.
 
+use std::sync::Arc;
+
 use super::{Job, Scheduler};
 use crate::engine::Prefill;
-use crate::engine::cache::{Match, pages_for};
-use crate::engine::request::Events;
+use crate::engine::cache::{Match, Saved, pages_for};
+use crate::engine::request::{Events, RequestId};
 use crate::error::{Kind, Result};
 
 /// So many smaller requests may start before one that waits for pages. Then all wait for it.
@@ -16,9 +18,16 @@ const HEADROOM: usize = 128;
 
 enum Admission {
     Started,
-    /// It waits for another to compute their common prefix.
-    Shares,
+    Awaits,
     NoRoom,
+}
+
+/// What a request that could start waits for, since it will then have less to compute.
+pub enum Awaited {
+    /// Another, until that has computed their common prefix up to this position.
+    Prefix(RequestId, usize),
+    /// The check of a saved state, for which running requests should not stop.
+    File(Arc<Saved>),
 }
 
 impl Job {
@@ -36,10 +45,7 @@ impl Scheduler {
         }
         let (mut index, mut without_room) = (0, 0);
         while index < self.waiting.len() && self.running.len() < self.shape.capacity.slots {
-            if self.waiting[index].awaits.is_some_and(|(id, position)| {
-                let found = self.running.binary_search_by_key(&id, |job| job.generation.id);
-                found.is_ok_and(|at| self.running[at].sequence.computed < position)
-            }) {
+            if self.is_still_awaiting(&self.waiting[index]) {
                 (index, self.is_blocked) = (index + 1, false);
                 continue;
             }
@@ -77,6 +83,17 @@ impl Scheduler {
         Ok(())
     }
 
+    fn is_still_awaiting(&self, job: &Job) -> bool {
+        match &job.awaits {
+            None => false,
+            Some(Awaited::Prefix(id, position)) => {
+                let found = self.running.binary_search_by_key(id, |job| job.generation.id);
+                found.is_ok_and(|at| self.running[at].sequence.computed < *position)
+            }
+            Some(Awaited::File(saved)) => !self.running.is_empty() && saved.is_being_checked(),
+        }
+    }
+
     fn try_to_start(&mut self, job: &mut Job) -> Result<Admission> {
         job.awaits = None;
         loop {
@@ -91,7 +108,7 @@ impl Scheduler {
                     found = self.cache.find(&job.sequence, running());
                 }
                 if self.awaits_prefix(job, found.reused) {
-                    return Ok(Admission::Shares);
+                    return Ok(Admission::Awaits);
                 }
             }
             let context = self.shape.context;
@@ -100,6 +117,12 @@ impl Scheduler {
             let promised: usize = self.running.iter().map(wanting).sum();
             if promised + found.pages_needed(job.claim(context)) > self.cache.available_pages() {
                 return Ok(Admission::NoRoom);
+            }
+            if !self.running.is_empty()
+                && let Some(saved) = self.cache.check_meanwhile(&found)
+            {
+                job.awaits = Some(Awaited::File(saved));
+                return Ok(Admission::Awaits);
             }
             let sequence = &mut job.sequence;
             // So that nothing grows while it decodes.
@@ -122,7 +145,8 @@ impl Scheduler {
         let ahead =
             ahead.filter(|(common, other)| *common >= least && *common > other.sequence.computed);
         job.awaits = ahead.max_by_key(|found| found.0).map(|(common, other)| {
-            (other.generation.id, self.cache.plan_fork(&self.backends, &mut other.sequence, common))
+            let position = self.cache.plan_fork(&self.backends, &mut other.sequence, common);
+            Awaited::Prefix(other.generation.id, position)
         });
         job.awaits.is_some()
     }

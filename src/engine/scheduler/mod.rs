@@ -23,6 +23,7 @@ use crate::error::{Kind, Result, note};
 use crate::plan::StateShape;
 use crate::tokenizer::Tokenizer;
 use crate::util::hash_bytes;
+use admission::Awaited;
 use batch::Batch;
 use pacing::Pacer;
 
@@ -52,8 +53,7 @@ struct Job {
     /// Once it has started.
     prefill: Option<Prefill>,
     acceptance: Acceptance,
-    /// The request that computes a prefix for it, and up to where.
-    awaits: Option<(RequestId, usize)>,
+    awaits: Option<Awaited>,
     /// How many later requests have started while it had no room.
     overtaken: usize,
     /// Its positions in a step that failed. It runs them alone, which shows whose fault that was.

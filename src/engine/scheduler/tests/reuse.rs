@@ -102,3 +102,23 @@ fn on_a_card_only_a_request_without_a_seed_reuses_a_reply() {
         assert_eq!(rig.steps(), [(phase, vec![150 - reused])]);
     }
 }
+
+#[test]
+fn borrowed_memory_is_given_back_a_little_at_each_step_and_its_contents_are_kept() {
+    let mut setup = Setup::new(MODELS[2], 300, 2, 8);
+    setup.shape.reserved = Capacity { slots: 1, pages: 4 };
+    let mut rig = setup.start();
+    rig.add(request(&text(1, 0..800), 100));
+    (0..5).for_each(|_| rig.step());
+    let id = rig.add(request(&text(2, 0..800), 2));
+    while !rig.outcomes.contains_key(&id) {
+        rig.step();
+    }
+    let borrowed = [(); 3].map(|()| {
+        let blocks = rig.log.borrow().borrowed;
+        rig.step();
+        blocks
+    });
+    assert_eq!(borrowed, [3, 1, 0]);
+    assert_eq!(rig.converse(&setup, &text(2, 0..800), 2).1, PROMPT_TAIL);
+}

@@ -116,3 +116,24 @@ fn the_directory_stays_within_its_cap_and_keeps_other_files() {
     assert_eq!(files(&folder).len(), 3);
     assert!(notes.exists());
 }
+
+#[test]
+fn a_state_is_checked_while_others_run() {
+    for is_damaged in [false, true] {
+        let folder = TestFolder::new();
+        let setup = on_disk(Setup::new(MODELS[2], 300, 2, 8), &folder, "model");
+        run(&setup, request(&text(1, 0..300), 1));
+        let path = files(&folder).remove(0);
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[2000] ^= u8::from(is_damaged);
+        fs::write(path, bytes).unwrap();
+        let mut rig = setup.start();
+        rig.add(request(&text(2, 0..20), 300));
+        let id = rig.add(request(&text(1, 0..310), 5));
+        rig.step();
+        assert_eq!(rig.scheduler.load_report().waiting, 1);
+        rig.finish();
+        assert_eq!(rig.reused(id), if is_damaged { 0 } else { 300 });
+        assert_eq!(rig.tokens[&id], setup.alone(request(&text(1, 0..310), 5)));
+    }
+}
