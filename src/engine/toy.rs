@@ -9,6 +9,7 @@ use crate::backend::{
 };
 use crate::error::{Result, ensure};
 use crate::plan::{Capacity, Home, KvFormat, State, StateId, StateShape};
+use crate::util::Rng;
 
 /// What tests can see of a toy that an engine owns.
 #[derive(Default)]
@@ -20,6 +21,8 @@ pub struct Log {
     pub borrowed: usize,
     /// Read and written by the host.
     pub moved_bytes: usize,
+    /// Decides which calls fail for no reason.
+    pub faults: Option<Rng>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -107,6 +110,12 @@ impl Toy {
             usize::from(state.home(&self.shape) == home) * state.block_bytes(&self.shape)
         };
         self.states.iter().map(|state| (0..bytes(state)).map(|at| at as u8).collect()).collect()
+    }
+
+    fn may_fail(&self) -> Result<()> {
+        let faults = &mut self.log.borrow_mut().faults;
+        ensure!(faults.as_mut().is_none_or(|rng| rng.below(100) > 0), "a fault");
+        Ok(())
     }
 
     fn block(&mut self, block: Block) -> &mut Contents {
@@ -244,6 +253,7 @@ impl Backend for Toy {
             self.hashes[rows.start..rows.start + span.wanted_rows().start].fill(None);
         }
         ensure!(!tokens.contains(&Self::POISON), "the step failed");
+        self.may_fail()?;
         if spans.iter().any(|span| span.wanted == Wanted::Tentative) {
             self.tentative.extend(spans);
         }
@@ -253,6 +263,7 @@ impl Backend for Toy {
     fn keep(&mut self, kept: &[usize]) -> Result<()> {
         let mut spans = std::mem::take(&mut self.tentative);
         assert_eq!(spans.len(), kept.len());
+        self.may_fail()?;
         let recurrent =
             self.states.iter().position(|state| matches!(state, State::Recurrent { .. }));
         for ((span, rows), &kept) in with_rows(&spans).zip(kept) {
@@ -305,7 +316,12 @@ impl Backend for Toy {
             Block::Slot(id) => (Home::Slot, id.0 as usize >= self.shape.reserved.slots),
             Block::Step => unreachable!("the ports are always in use"),
         };
-        assert_eq!(self.block(block).is_empty(), in_use);
+        if in_use {
+            assert!(self.block(block).is_empty());
+            self.may_fail()?;
+        } else if self.block(block).is_empty() {
+            return Ok(());
+        }
         *self.block(block) = if in_use { self.rubbish(home) } else { Vec::new() };
         let borrowed = &mut self.log.borrow_mut().borrowed;
         *borrowed = if in_use {
@@ -318,6 +334,7 @@ impl Backend for Toy {
 
     fn copy(&mut self, from: Block, to: Block) -> Result<()> {
         assert!(from != to && !self.block(from).is_empty() && !self.block(to).is_empty());
+        self.may_fail()?;
         *self.block(to) = self.block(from).clone();
         Ok(())
     }
@@ -329,6 +346,7 @@ impl Backend for Toy {
         offset: usize,
         bytes: &mut [u8],
     ) -> Result<()> {
+        self.may_fail()?;
         self.log.borrow_mut().moved_bytes += bytes.len();
         bytes.copy_from_slice(&self.block(block)[state.0][offset..][..bytes.len()]);
         Ok(())
@@ -341,6 +359,7 @@ impl Backend for Toy {
         offset: usize,
         bytes: &[u8],
     ) -> Result<()> {
+        self.may_fail()?;
         self.log.borrow_mut().moved_bytes += bytes.len();
         self.block(block)[state.0][offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())

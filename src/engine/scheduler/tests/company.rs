@@ -3,10 +3,15 @@
 use super::*;
 use crate::util::{TestFolder, allocations_during};
 
+fn is_crowded(seed: u64) -> bool {
+    seed.is_multiple_of(3)
+}
+
 fn random_setup(seed: u64, rng: &mut Rng, folder: &TestFolder) -> Setup {
     let (batch, slots) = ([16, 24, 100, 300][rng.below(4)], 1 + rng.below(9));
-    let mut setup =
-        Setup::new(MODELS[seed as usize % MODELS.len()], batch, slots, 4 + rng.below(5));
+    let (slots, pages) =
+        if is_crowded(seed) { (slots.max(3), 4) } else { (slots, 4 + rng.below(5)) };
+    let mut setup = Setup::new(MODELS[seed as usize % MODELS.len()], batch, slots, pages);
     let Setup { shape, settings, speculation, directory, .. } = &mut setup;
     shape.reserved =
         Capacity { slots: 1 + rng.below(slots), pages: 4 + rng.below(shape.capacity.pages - 3) };
@@ -29,36 +34,58 @@ fn random_setup(seed: u64, rng: &mut Rng, folder: &TestFolder) -> Setup {
     setup
 }
 
-/// Returns how many requests were set aside, how many tokens reused, and how many drafts accepted.
-fn run_randomly(seed: u64) -> [usize; 3] {
-    let (mut rng, folder) = (Rng::new(seed), TestFolder::new());
-    let setup = random_setup(seed, &mut rng, &folder);
-    let (mut rig, mut asked, mut set_aside) = (setup.start(), Vec::<(Vec<u32>, usize)>::new(), 0);
-    let mut cancelled = Vec::new();
-    while asked.len() < 16 {
-        // Most go on from some point of an earlier conversation.
-        let earlier = rng.below(asked.len() + 2);
-        let mut prompt = asked.get(earlier).map_or(Vec::new(), |asked| asked.0.clone());
-        prompt.extend(
-            rig.tokens.get(&RequestId(earlier as u64)).into_iter().flatten().map(|token| token.0),
-        );
+struct Asked {
+    prompt: Vec<u32>,
+    max_tokens: usize,
+    has_seed: bool,
+}
+
+impl Asked {
+    /// Most go on from some point of an earlier conversation, given as `prompt`. Those that `crowd` have a page
+    /// each at first, and then need a second.
+    fn random(rng: &mut Rng, mut prompt: Vec<u32>, crowd: bool) -> Self {
         prompt.retain(|&token| token != Toy::POISON);
         prompt.truncate(rng.below(3 * prompt.len()));
         let more = [0, 12, 250, 700][rng.below(4)];
-        prompt.extend(
-            (0..rng.below(more) + usize::from(prompt.is_empty())).map(|_| rng.below(7) as u32),
-        );
-        prompt.truncate(setup.shape.context);
+        let more = if crowd { 128 } else { rng.below(more) + usize::from(prompt.is_empty()) };
+        prompt.extend((0..more).map(|_| rng.below(7) as u32));
+        prompt.truncate(if crowd { 110 + rng.below(18) } else { 1000 });
         if rng.below(12) == 0 {
             let at = rng.below(prompt.len());
             prompt[at] = Toy::POISON;
         }
-        let most = [3, 30, 30, 400][rng.below(4)];
-        let max_tokens = rng.below(most);
+        let most = [3, 30, 30, 300][rng.below(4)];
+        let max_tokens = if crowd { 150 + rng.below(20) } else { rng.below(most) };
+        Self { prompt, max_tokens, has_seed: max_tokens < 2 || rng.below(3) > 0 }
+    }
+
+    fn request(&self, max_tokens: usize) -> Request {
+        if self.has_seed {
+            request(&self.prompt, max_tokens)
+        } else {
+            unseeded(&self.prompt, max_tokens)
+        }
+    }
+}
+
+/// Returns how many requests were set aside, how many tokens reused, and how many drafts accepted.
+fn run_randomly(seed: u64) -> [usize; 3] {
+    let (mut rng, folder) = (Rng::new(seed), TestFolder::new());
+    let setup = random_setup(seed, &mut rng, &folder);
+    let (mut rig, mut asked, mut cancelled) = (setup.start(), Vec::<Asked>::new(), Vec::new());
+    // After a fault a drafter may lack rows, which the toy takes for a mistake.
+    let has_faults = rng.below(4) == 0 && setup.speculation.network.is_none();
+    rig.log.borrow_mut().faults = has_faults.then(|| Rng::new(seed));
+    while asked.len() < 12 {
+        let earlier = rng.below(asked.len() + 2);
+        let mut history = asked.get(earlier).map_or(Vec::new(), |asked| asked.prompt.clone());
+        let reply = rig.tokens.get(&RequestId(earlier as u64));
+        history.extend(reply.into_iter().flatten().map(|token| token.0));
+        let next = Asked::random(&mut rng, history, is_crowded(seed));
         let (cache_salt, skips_cache) =
             (["", "", "", "salt"][rng.below(4)].into(), rng.below(10) == 0);
-        rig.add(Request { cache_salt, skips_cache, ..request(&prompt, max_tokens) });
-        asked.push((prompt, max_tokens));
+        rig.add(Request { cache_salt, skips_cache, ..next.request(next.max_tokens) });
+        asked.push(next);
         for _ in 0..[0, 0, 2, 40][rng.below(4)] {
             if rng.below(60) == 0 {
                 cancelled.push(RequestId(rng.below(asked.len()) as u64));
@@ -69,30 +96,38 @@ fn run_randomly(seed: u64) -> [usize; 3] {
             rig.step();
         }
     }
-    while !rig.scheduler.is_idle() {
-        rig.step();
-        let waiting = rig.scheduler.waiting.iter();
-        set_aside = set_aside
-            .max(waiting.filter(|job| job.prefill.is_some() && job.suspect.is_empty()).count());
-    }
+    rig.finish();
 
     let (mut reused, mut accepted) = (0, 0);
-    for (id, (prompt, max_tokens)) in (0..).map(RequestId).zip(&asked) {
+    for (id, asked) in (0..).map(RequestId).zip(&asked) {
         let (got, outcome) = (&rig.tokens[&id], &rig.outcomes[&id]);
-        let was_cancelled =
-            outcome.as_ref().is_ok_and(|outcome| outcome.finish == Finish::Cancelled);
-        assert!(!was_cancelled || cancelled.contains(&id), "seed {seed}");
-        if prompt.contains(&Toy::POISON) {
-            assert!(got.is_empty() && (outcome.is_err() || was_cancelled), "seed {seed}");
-            continue;
+        let is_poisoned = asked.prompt.contains(&Toy::POISON);
+        let is_whole = outcome.as_ref().is_ok_and(|outcome| outcome.finish != Finish::Cancelled);
+        match outcome {
+            Ok(_) => assert!(
+                if is_whole { !is_poisoned } else { cancelled.contains(&id) },
+                "seed {seed}"
+            ),
+            Err(_) => assert!(is_poisoned || has_faults, "seed {seed}"),
         }
-        let want =
-            setup.alone(request(prompt, if was_cancelled { got.len() } else { *max_tokens }));
-        assert!(*got == want, "seed {seed}, {id:?}");
-        reused += rig.reused(id);
-        accepted += outcome.as_ref().unwrap().acceptance.map_or(0, |drafts| drafts.accepted);
+        // One without a seed is held to the phases that it was given.
+        let phases = rig.phases.get(&id).filter(|_| !asked.has_seed);
+        if !is_poisoned && (asked.has_seed || phases.is_some()) {
+            let want = setup.alone_in(
+                phases,
+                asked.request(if is_whole { asked.max_tokens } else { got.len() }),
+            );
+            assert!(*got == want, "seed {seed}, {id:?}");
+        }
+        if let Ok(outcome) = outcome {
+            reused += outcome.prefill.reused;
+            accepted += outcome.acceptance.map_or(0, |drafts| drafts.accepted);
+        }
     }
 
+    if rig.log.borrow_mut().faults.take().is_some() {
+        rig.step();
+    }
     assert_eq!(
         (rig.scheduler.load_report().used_pages, rig.log.borrow().borrowed),
         (0, 0),
@@ -103,7 +138,7 @@ fn run_randomly(seed: u64) -> [usize; 3] {
     let pool = &rig.scheduler.cache.pool;
     let free = Capacity { slots: pool.slot_ids.free(), pages: pool.page_ids.free() };
     assert_eq!((free, pool.host_bytes()), (setup.shape.capacity, 0), "seed {seed}");
-    [set_aside, reused, accepted]
+    [rig.set_aside.len(), reused, accepted]
 }
 
 #[test]
@@ -112,7 +147,7 @@ fn every_request_gets_the_bits_that_it_gets_alone_and_nothing_leaks() {
     for seed in 0..60 {
         totals.iter_mut().zip(run_randomly(seed)).for_each(|(total, count)| *total += count);
     }
-    assert!(totals.iter().all(|&total| total > 5), "too little was tried: {totals:?}");
+    assert!(totals.iter().all(|&total| total > 15), "too little was tried: {totals:?}");
 }
 
 #[test]

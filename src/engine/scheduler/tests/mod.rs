@@ -5,7 +5,7 @@ mod reuse;
 mod saved;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -14,6 +14,7 @@ use super::*;
 use crate::backend::Phase;
 use crate::engine::cache::{Owner, Settings, StateDir};
 use crate::engine::layout::Layout;
+use crate::engine::phases::Phases;
 use crate::engine::speculation::DraftModel;
 use crate::engine::toy::{Log, Role, Toy};
 use crate::engine::{Event, Network, Outcome, Sampling, Speculation};
@@ -55,6 +56,9 @@ struct Rig {
     events: Events,
     tokens: HashMap<RequestId, Tokens>,
     outcomes: HashMap<RequestId, Result<Outcome>>,
+    /// Of the requests that have run for more than one step.
+    phases: HashMap<RequestId, Phases>,
+    set_aside: HashSet<RequestId>,
 }
 
 impl Setup {
@@ -124,15 +128,26 @@ impl Setup {
             events: Events::default(),
             tokens: HashMap::new(),
             outcomes: HashMap::new(),
+            phases: HashMap::new(),
+            set_aside: HashSet::new(),
         }
     }
 
     /// The reply from an engine that has nothing else, and no drafts. Its chunks are of another size.
     fn alone(&self, request: Request) -> Tokens {
+        self.alone_in(None, request)
+    }
+
+    fn alone_in(&self, phases: Option<&Phases>, request: Request) -> Tokens {
         let batch = if self.shape.batch <= 16 { 16 } else { 300 };
         let setup = Self::new(self.states, batch, 1, 4).with_ram(0);
         let mut rig = if self.settings.on_card { setup.on_card() } else { setup }.start();
-        rig.answer(request).0
+        let id = rig.add(request);
+        phases
+            .into_iter()
+            .for_each(|phases| rig.scheduler.waiting[0].sequence.phases = phases.clone());
+        rig.finish();
+        rig.tokens[&id].clone()
     }
 }
 
@@ -158,7 +173,13 @@ impl Rig {
                 Event::Finished(outcome) => drop(self.outcomes.insert(id, outcome.clone())),
             }
         }
-        let cache = &self.scheduler.cache;
+        let Scheduler { running, waiting, cache, .. } = &self.scheduler;
+        for job in running.iter().chain(waiting).filter(|job| job.prefill.is_some()) {
+            let id = job.generation.id;
+            self.phases.entry(id).or_insert_with(|| job.sequence.phases.clone());
+            self.set_aside
+                .extend((job.sequence.slot.is_none() && job.suspect.is_empty()).then_some(id));
+        }
         assert!(cache.pool.host_bytes() <= cache.settings.host_bytes);
     }
 
