@@ -99,7 +99,12 @@ macro_rules! ensure {
 macro_rules! note {
     ($($message:tt)*) => {{
         use std::io::Write as _;
-        let _ = $crate::console::stderr().write_all((format!($($message)*) + "\n").as_bytes());
+        let line = format!($($message)*) + "\n";
+        match cfg!(test) {
+            // The harness then shows it only if the test fails.
+            true => eprint!("{line}"),
+            false => drop($crate::console::stderr().write_all(line.as_bytes())),
+        }
     }};
 }
 

@@ -230,6 +230,11 @@ class Reuse(serving.TestCase):
         self.assertEqual(self.computed(server, messages[:-1])[0], 1)
         self.assertLess(self.computed(server, [*messages[:-2], user("Edited")])[0], 30)
 
+    def test_a_pause_saves_the_conversation(self):
+        states = self.scratch / "states"
+        self.serve("--state-dir", states).chat()
+        self.assertEqual(len(serving.wait_for(lambda: list(states.glob("*.pulsar-state")))), 1)
+
     def test_reuse_survives_a_restart(self):
         states, messages = self.scratch / "states", [user("12345" * 200)]
         server = self.serve("--state-dir", states)

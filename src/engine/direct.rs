@@ -81,7 +81,7 @@ impl Engine {
         let reused = direct.sequence.computed;
         let mut prefill = Prefill { reused, done: reused, total: prompt.len() };
         while report(prefill)?.is_continue() && prefill.done < prefill.total {
-            let phase = scheduler.cache.next_phase(&direct.sequence);
+            let phase = scheduler.cache.next_phase(&direct.sequence, false);
             let most = if phase == Phase::Decode { batch.min(DECODE_ROWS) } else { batch };
             let rows = direct.sequence.chunk(most, &scheduler.backends.layout);
             prefill.done += rows;

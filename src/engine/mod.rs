@@ -94,13 +94,19 @@ impl Engine {
         self.warm_start.stop_saving();
     }
 
-    /// Writes the census and, with a state directory, the conversations that have ended. Running
-    /// requests do not wait for those. Failures are only noted.
+    /// Writes the census and, with a state directory, starts on the conversations that have ended.
+    /// Each step then writes a little, as does [`Self::save_some`]. Failures are only noted.
     pub fn save(&mut self) {
         self.warm_start.save();
-        if self.end_direct().is_ok() {
-            self.scheduler.save();
-        }
+        self.scheduler.cache.save();
+    }
+
+    pub fn is_saving(&self) -> bool {
+        self.scheduler.cache.is_writing()
+    }
+
+    pub fn save_some(&mut self) {
+        self.scheduler.cache.write_some(&mut self.scheduler.backends);
     }
 }
 

@@ -83,7 +83,8 @@ pub struct Options {
 
     pub speculation: Speculation,
 
-    /// RAM for checkpoints and parked conversations. `None` is a share of what is free.
+    /// RAM for checkpoints, and for pages that have left the pool.
+    /// `None` is a share of what is free.
     pub reuse: Option<Size>,
     pub state_dir: Option<PathBuf>,
     pub state_dir_cap: Size,

@@ -45,8 +45,9 @@ use crate::sys::{cuda, signals};
 const SPARE_CONNECTIONS: usize = 128;
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const LAST_RESPONSES: Duration = Duration::from_secs(2);
-/// Saving can take seconds, so it waits for a pause, unless none comes.
+/// Saving slows the steps, so it waits for a pause, unless none comes.
 const SAVE_PAUSE: Duration = Duration::from_secs(2);
+const SAVING_POLL: Duration = Duration::from_millis(1);
 const SAVE_AT_MOST_EVERY: Duration = Duration::from_secs(60);
 const SAVE_AT_LEAST_EVERY: Duration = Duration::from_secs(600);
 
@@ -112,7 +113,8 @@ impl Service {
         let mut last_saved: Option<Instant> = None;
         let waker = spawn_waker()?;
         loop {
-            let patience = if runner.is_idle() { SAVE_PAUSE } else { Duration::ZERO };
+            let pause = if engine.is_saving() { SAVING_POLL } else { SAVE_PAUSE };
+            let patience = if runner.is_idle() { pause } else { Duration::ZERO };
             let (jobs, is_closed) = self.queue.take(patience);
             jobs.into_iter().for_each(|job| runner.add(job));
             if is_closed {
@@ -128,6 +130,8 @@ impl Service {
                 unsaved_since.get_or_insert_with(Instant::now);
             } else if is_closed {
                 return Ok(());
+            } else {
+                engine.save_some();
             }
             cuda::take_loss().map_or(Ok(()), Err)?;
             let is_a_good_time =

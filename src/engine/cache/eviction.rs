@@ -29,7 +29,7 @@ impl PrefixCache {
         entry.sequence.computed.saturating_sub(shared.map_or(0, |at| (at + 1) * PAGE_POSITIONS))
     }
 
-    fn worth(&self, entry: &Entry) -> f64 {
+    pub(super) fn worth(&self, entry: &Entry) -> f64 {
         let age = (self.clock + 1).saturating_sub(entry.used).max(1);
         if entry.is_set_aside { f64::MAX } else { (self.own_tokens(entry) + 1) as f64 / age as f64 }
     }

@@ -57,11 +57,15 @@ impl PrefixCache {
         if tokens.min(self.shape.batch) <= DECODE_ROWS { Phase::Decode } else { Phase::Prefill }
     }
 
-    /// The phase of a sequence's next row.
-    pub fn next_phase(&self, sequence: &Sequence) -> Phase {
-        let planned = sequence.phases.at(sequence.computed).0;
-        let planned = planned.filter(|_| self.shape.batch > DECODE_ROWS);
-        planned.unwrap_or(self.phase_for(sequence.pending()))
+    /// The phase of a sequence's next row. Where that decides no bits, a few pending rows go with
+    /// the replies, if their step has room.
+    pub fn next_phase(&self, sequence: &Sequence, decode_is_full: bool) -> Phase {
+        match sequence.phases.at(sequence.computed).0 {
+            _ if self.shape.batch <= DECODE_ROWS => Phase::Decode,
+            Some(planned) => planned,
+            None if decode_is_full && sequence.pending() > 1 => Phase::Prefill,
+            None => self.phase_for(sequence.pending()),
+        }
     }
 
     /// Decides the phase of every position of a new request, where they round differently. One

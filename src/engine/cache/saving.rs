@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, SyncSender, TrySendError};
 use std::thread::{self, JoinHandle};
 
 use super::eviction::SPARE_WORTH;
-use super::state_dir::Header;
+use super::state_dir::{Header, MAX_FILES};
 use super::{OnDisk, PrefixCache, pages_for};
 use crate::backend::Block;
 use crate::engine::backends::Backends;
@@ -73,17 +73,18 @@ fn note_failure(error: &Error) {
 }
 
 impl PrefixCache {
-    /// Has every idle sequence written: at once if it may `wait`, or else between the next steps.
-    pub fn save(&mut self, backends: &mut Backends, wait: bool) {
-        if !self.settings.keeps_conversations {
-            return;
+    /// Has the idle sequences written, or those worth most if the directory cannot hold them all.
+    pub fn save(&mut self) {
+        if self.settings.keeps_conversations {
+            let worths: Vec<_> = self.idle.iter().map(|entry| self.worth(entry)).collect();
+            let mut order: Vec<_> = (0..worths.len()).collect();
+            order.sort_by(|&a, &b| worths[b].total_cmp(&worths[a]));
+            order.into_iter().take(MAX_FILES).for_each(|index| self.write_soon(index));
         }
-        let mut order: Vec<_> = (0..self.idle.len()).collect();
-        // The oldest files go first when the directory is full.
-        order.sort_by_key(|&index| self.idle[index].used);
-        for index in order {
-            if wait { self.write_now(backends, index) } else { self.write_soon(index) }
-        }
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.writer.is_some() || self.has_writes_due
     }
 
     pub(super) fn write_soon(&mut self, index: usize) {
@@ -124,10 +125,11 @@ impl PrefixCache {
         }
     }
 
-    /// Waits for the file that is being written.
+    /// Does all the writing that is due.
     pub fn finish_writing(&mut self, backends: &mut Backends) {
-        while self.writer.is_some() {
+        while self.is_writing() {
             self.feed_writer(backends, true);
+            self.write_some(backends);
         }
     }
 

@@ -33,7 +33,7 @@ const VERSION: u32 = 2;
 const EXTENSION: &str = "pulsar-state";
 const CHECKSUM_BYTES: u64 = 8;
 const MAX_CHECKPOINTS: usize = 64;
-const MAX_FILES: usize = 256;
+pub(super) const MAX_FILES: usize = 256;
 
 pub struct StateDir {
     path: PathBuf,

@@ -6,7 +6,7 @@ use crate::backend::{Draw, Phase, Span, Wanted};
 use crate::engine::cache::pages_for;
 use crate::engine::request::Events;
 use crate::error::{Kind, Result};
-use crate::plan::StateShape;
+use crate::plan::{DECODE_ROWS, StateShape};
 
 /// The oldest prompt has at least one part in so many of a prefill step, so that shorter ones
 /// cannot starve it.
@@ -49,7 +49,7 @@ impl Job {
 
 impl Scheduler {
     fn demand(&self) -> Demand {
-        let is_prompt = |job: &&Job| self.cache.next_phase(&job.sequence) == Phase::Prefill;
+        let is_prompt = |job: &&Job| job.phase == Phase::Prefill;
         let prompts = || self.running.iter().filter(is_prompt);
         let rows = || prompts().map(|job| job.sequence.pending());
         let (count, longest) = (prompts().count(), rows().max().unwrap_or(0));
@@ -64,17 +64,21 @@ impl Scheduler {
 
     /// Picks the step's phase, and gives each running request its `rows`.
     pub(super) fn share_rows(&mut self) -> Phase {
-        self.running.iter_mut().for_each(|job| job.rows = 0);
+        let pending = self.running.iter().map(|job| job.sequence.pending());
+        let is_full =
+            pending.filter(|&rows| rows <= DECODE_ROWS).sum::<usize>() > self.shape.decode_rows;
+        for job in &mut self.running {
+            (job.phase, job.rows) = (self.cache.next_phase(&job.sequence, is_full), 0);
+        }
         let alone = self.running.iter().position(Job::must_run_alone);
         let demand = self.demand();
         let phase = match alone {
-            Some(index) => self.cache.next_phase(&self.running[index].sequence),
+            Some(index) => self.running[index].phase,
             None => self.pacer.phase(&demand),
         };
-        let Self { running, cache, backends, batch: Batch { jobs, .. }, shape, .. } = self;
+        let Self { running, backends, batch: Batch { jobs, .. }, shape, .. } = self;
         let has_turn = |&index: &usize| {
-            alone.is_none_or(|alone| index == alone)
-                && cache.next_phase(&running[index].sequence) == phase
+            alone.is_none_or(|alone| index == alone) && running[index].phase == phase
         };
         jobs.clear();
         jobs.extend((0..running.len()).filter(has_turn));

@@ -19,6 +19,7 @@ use super::request::{Events, Finish, LoadReport, Prefill, Request, RequestId};
 use super::sampler::Scratch;
 use super::sequence::Sequence;
 use super::speculation::{Acceptance, Speculator};
+use crate::backend::Phase;
 use crate::error::{Kind, Result, note};
 use crate::plan::StateShape;
 use crate::tokenizer::Tokenizer;
@@ -58,7 +59,8 @@ struct Job {
     overtaken: usize,
     /// Its positions in a step that failed. It runs them alone, which shows whose fault that was.
     suspect: Range<usize>,
-    /// Its rows in this step, without drafts.
+    /// The phase that it needs next, and its rows in this step, without drafts.
+    phase: Phase,
     rows: usize,
     /// Why it stops running after this step.
     exit: Option<Exit>,
@@ -138,6 +140,7 @@ impl Scheduler {
             awaits: None,
             overtaken: 0,
             suspect: 0..0,
+            phase: Phase::Decode,
             rows: 0,
             exit: None,
         });
@@ -234,13 +237,6 @@ impl Scheduler {
         self.is_blocked = false;
     }
 
-    /// With a state directory, writes the sequences that have ended. Running requests do not wait
-    /// for that.
-    pub fn save(&mut self) {
-        let wait = self.is_idle();
-        self.cache.save(&mut self.backends, wait);
-    }
-
     /// Ends every request without a word, and writes all that they have computed too.
     pub fn close(&mut self) {
         self.cache.least_gain = 1;
@@ -248,8 +244,8 @@ impl Scheduler {
             .extend(self.running.iter().chain(&self.waiting).map(|job| job.generation.id));
         // After a fatal failure there is nothing to save.
         if self.finish_cancelled(&mut Events::default()).is_ok() {
-            self.cache.save(&mut self.backends, true);
+            self.cache.save();
+            self.cache.finish_writing(&mut self.backends);
         }
-        self.cache.finish_writing(&mut self.backends);
     }
 }

@@ -91,7 +91,7 @@ fn run_randomly(seed: u64) -> [usize; 3] {
                 cancelled.push(RequestId(rng.below(asked.len()) as u64));
                 rig.scheduler.cancel(cancelled[cancelled.len() - 1]);
             } else if rng.below(60) == 0 {
-                rig.scheduler.save();
+                rig.scheduler.cache.save();
             }
             rig.step();
         }
@@ -186,11 +186,13 @@ fn requests_that_outgrow_the_pool_are_set_aside_and_each_fills_the_context() {
 
 #[test]
 fn short_prompts_share_a_step_and_then_decode_together() {
-    let mut rig = Setup::new(MODELS[0], 300, 4, 8).start();
-    rig.watch_steps();
-    (1..5).for_each(|seed| _ = rig.add(request(&text(seed, 0..40), 2)));
-    rig.finish();
-    assert_eq!(rig.steps(), [(Phase::Prefill, vec![40; 4]), (Phase::Decode, vec![1; 4])]);
+    for (tokens, phase) in [(40, Phase::Prefill), (12, Phase::Prefill), (8, Phase::Decode)] {
+        let mut rig = Setup::new(MODELS[0], 300, 4, 8).start();
+        rig.watch_steps();
+        (1..5).for_each(|seed| _ = rig.add(request(&text(seed, 0..tokens), 2)));
+        rig.finish();
+        assert_eq!(rig.steps(), [(phase, vec![tokens; 4]), (Phase::Decode, vec![1; 4])]);
+    }
 }
 
 #[test]

@@ -11,7 +11,6 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::*;
-use crate::backend::Phase;
 use crate::engine::cache::{Owner, Settings, StateDir};
 use crate::engine::layout::Layout;
 use crate::engine::phases::Phases;
