@@ -1,7 +1,7 @@
 // Gated units, operation for operation as in `src/plan/activation.rs`.
 #pragma once
 
-#include "device.cuh"
+#include "rows.cuh"
 
 #include "args/rows.h"
 
@@ -28,8 +28,8 @@ DEVICE float soft_bound(float x, float bound) {
     return bound * fmaf(sigmoid(2.0f * x / bound), 2.0f, -1.0f);
 }
 
-DEVICE float activate(const GatedUnit& unit, float gate, float up) {
-    switch (unit.kind) {
+DEVICE float activate(int kind, const GatedUnit& unit, float gate, float up) {
+    switch (kind) {
     case UNIT_GEGLU:
         return gate * sigmoid(gate * fmaf(gate * gate, 0.071354814f, 1.5957692f)) * up;
     case UNIT_CLAMP_GLU:
@@ -44,4 +44,16 @@ DEVICE float activate(const GatedUnit& unit, float gate, float up) {
     default:
         return gate * sigmoid(gate) * up;
     }
+}
+
+// One branch for four channels: a small kernel's time goes mostly on jumps to code that is not cached.
+DEVICE float4 activate(const GatedUnit& unit, float4 gate, float4 up) {
+    const auto all = [&](int kind) {
+        return make_float4(activate(kind, unit, gate.x, up.x), activate(kind, unit, gate.y, up.y),
+                           activate(kind, unit, gate.z, up.z), activate(kind, unit, gate.w, up.w));
+    };
+    if (unit.kind == UNIT_SWIGLU) return all(UNIT_SWIGLU);
+    if (unit.kind == UNIT_GEGLU) return all(UNIT_GEGLU);
+    if (unit.kind == UNIT_CLAMP_GLU) return all(UNIT_CLAMP_GLU);
+    return unit.kind == UNIT_SITU ? all(UNIT_SITU) : all(UNIT_LIMITED_SWIGLU);
 }

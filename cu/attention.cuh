@@ -55,6 +55,7 @@ struct Query {
 struct Work {
     int kv_head, slice, group, split;
     int first_query, queries;
+    bool whole_row;  // Known when compiling, which spares the divisions below.
     Row first_row;  // The others follow it in its span.
     KeyList list;  // The first query's.
     Span visible;  // To any of the queries.
@@ -63,6 +64,7 @@ struct Work {
     // Indices past the end repeat the last query.
     DEVICE Query query(int i) const {
         const int index = first_query + min(i, queries - 1);
+        if (whole_row) return {first_row.index, kv_head * group + index};
         return {index / group, kv_head * group + index % group};
     }
 
@@ -72,7 +74,7 @@ struct Work {
     DEVICE int position(Query q) const { return first_row.position + q.row - first_row.index; }
 
     DEVICE Span seen_by(const AttentionArgs& a, int i) const {
-        return a.tiles_per_row ? visible : visible_positions(a, first_row, position(query(i)));
+        return whole_row || a.tiles_per_row ? visible : visible_positions(a, first_row, position(query(i)));
     }
 
     // Where a key, or its value, is.
@@ -90,26 +92,34 @@ struct Work {
     }
 };
 
-DEVICE Work find_work(const AttentionArgs& a, int split) {
+// With ROW_TILES, a tile is known to hold all of one row's queries, and attention to be dense.
+template <bool ROW_TILES = false> DEVICE Work find_work(const AttentionArgs& a, int split) {
     Work w;
     w.split = split;
     w.group = a.heads / a.kv_heads;
-    w.kv_head = blockIdx.y % a.kv_heads;
-    w.slice = blockIdx.y / a.kv_heads;
+    w.kv_head = ROW_TILES ? blockIdx.y : blockIdx.y % a.kv_heads;
+    w.slice = ROW_TILES ? 0 : blockIdx.y / a.kv_heads;
+    w.whole_row = ROW_TILES;
     // The last rows see the most keys, so they start first.
     const int tile = gridDim.x - 1 - blockIdx.x;
-    if (a.tiles_per_row) {
-        const int within = tile % a.tiles_per_row * a.tile_queries;
-        w.first_query = tile / a.tiles_per_row * w.group + within;
-        w.queries = min(a.tile_queries, w.group - within);
+    if (ROW_TILES) {
+        w.first_query = 0, w.queries = w.group;
+        w.first_row = row_at(a.control, tile);
+        w.visible = visible_positions(a, w.first_row, w.first_row.position);
     } else {
-        w.first_query = tile * a.tile_queries;
-        w.queries = min(a.tile_queries, a.rows * w.group - w.first_query);
+        if (a.tiles_per_row) {
+            const int within = tile % a.tiles_per_row * a.tile_queries;
+            w.first_query = tile / a.tiles_per_row * w.group + within;
+            w.queries = min(a.tile_queries, w.group - within);
+        } else {
+            w.first_query = tile * a.tile_queries;
+            w.queries = min(a.tile_queries, a.rows * w.group - w.first_query);
+        }
+        w.first_row = row_at(a.control, w.query(0).row);
+        w.list = list_keys(a, w.first_row, w.kv_head);
+        const int later_rows = a.whole_step ? 0 : w.query(w.queries - 1).row - w.query(0).row;
+        w.visible = {w.list.visible.first, w.list.visible.end + later_rows};
     }
-    w.first_row = row_at(a.control, w.query(0).row);
-    w.list = list_keys(a, w.first_row, w.kv_head);
-    const int later_rows = a.whole_step ? 0 : w.query(w.queries - 1).row - w.query(0).row;
-    w.visible = {w.list.visible.first, w.list.visible.end + later_rows};
     const int length = split_keys(a, w.visible), first = tile_start(a, w.visible.first) + split * length;
     w.keys = {first, min(first + length, w.visible.end)};
     return w;
@@ -117,10 +127,10 @@ DEVICE Work find_work(const AttentionArgs& a, int split) {
 
 // Calls `attend` with the work of each of the block's splits that has keys, while it returns true.
 // The splits are the same for any number of rows, but with many rows a block takes several.
-template <class Attend> DEVICE void each_split(const AttentionArgs& a, Attend attend) {
+template <bool ROW_TILES = false, class Attend> DEVICE void each_split(const AttentionArgs& a, Attend attend) {
 #pragma unroll 1
     for (int split = blockIdx.z;;) {
-        const Work w = find_work(a, split);
+        const Work w = find_work<ROW_TILES>(a, split);
         if (w.keys.first >= w.keys.end || !attend(w) || w.keys.end == w.visible.end) return;
         if ((split += gridDim.z) >= a.splits) return;
         __syncthreads();

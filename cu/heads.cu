@@ -1,18 +1,7 @@
 // Per-head norms and rotations, and appends to the caches.
 
-#include "cache.cuh"
+#include "heads.cuh"
 #include "rounding.cuh"
-#include "slice.cuh"
-
-// The angle is reduced in whole turns, with the product's rounding error put back, so it is as
-// exact at the millionth position as at the first.
-DEVICE void find_angles(float2* angles, const Transform& t, int position, int lane) {
-    for (int i = lane; i < t.pairs; i += WARP) {
-        const float p = position, high = t.turns[2 * i], turns = p * high;
-        const float fraction = (turns - rintf(turns)) + fmaf(p, t.turns[2 * i + 1], fmaf(p, high, -turns));
-        sincospif(2.0f * fraction, &angles[i].x, &angles[i].y);
-    }
-}
 
 DEVICE void rotate(float* head, const Transform& t, const float2* angles, int lane) {
     for (int i = lane; i < t.pairs; i += WARP) {
@@ -39,7 +28,7 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     float* const room = reinterpret_cast<float*>(shared_memory()) + warp * a.warp_floats;
     float2* const angles = reinterpret_cast<float2*>(room);
     if (t.weight && 32 * lane < t.body.width) prefetch(t.weight + 32 * lane);
-    find_angles(angles, t, position + 1 - t.stride, lane);
+    for (int i = lane; i < t.pairs; i += WARP) angles[i] = find_angle(t, position + 1 - t.stride, i);
     const bool writes = !idle && (t.out || !row.is_idle()) && (position + 1) % t.stride == 0;
     uint8_t* const cached = writes && !t.out ? cache_row(t.cache, row, position / t.stride) : nullptr;
     if (!await_inputs(a.control) || !writes) return;
@@ -79,6 +68,27 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
         }
     }
 }
+
+// The same grid, where every item is plain and of this width, and caches hold halves.
+template <int WIDTH> DEVICE void transform_plain_heads(const HeadsArgs& a) {
+    using Plain = PlainTransform<WIDTH>;
+    int head = blockIdx.y * HEADS_WARPS + threadIdx.x / WARP, item = 0;
+    release_next_kernel();
+    if (head >= a.total_heads) return await_previous(a.control);
+    while (head >= a.items[item].heads) head -= a.items[item++].heads;
+    const Transform& t = a.items[item];
+    const Row row = row_at(a.control, blockIdx.x);
+    const Plain plain(t, row.position);
+    uint8_t* const cached = t.out ? nullptr : cache_row(t.cache, row, row.position) + 2 * head * WIDTH;
+    if (!await_inputs(a.control) || (cached && row.is_idle())) return;
+    const typename Plain::Floats result = plain.apply(plain.load(row.index, head));
+    if (cached) return Plain::store_halves(cached, result);
+    *reinterpret_cast<typename Plain::Floats*>(t.out + (size_t(row.index) * t.heads + head) * WIDTH + Plain::first()) = result;
+}
+
+KERNEL(plain_heads_64, HeadsArgs, HEADS_WARPS * WARP, 1) { transform_plain_heads<64>(a); }
+KERNEL(plain_heads_128, HeadsArgs, HEADS_WARPS * WARP, 1) { transform_plain_heads<128>(a); }
+KERNEL(plain_heads_256, HeadsArgs, HEADS_WARPS * WARP, 1) { transform_plain_heads<256>(a); }
 
 // A block for each row.
 KERNEL(commit_staged, CommitArgs, 128, 1) {

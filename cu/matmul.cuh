@@ -95,12 +95,15 @@ DEVICE int misalignment(const uint8_t* address) { return reinterpret_cast<uintpt
 
 DEVICE void stage(uint8_t* to, const uint8_t* from, int bytes, int lane, int lanes) {
     const int lead = misalignment(from);
-    for (int at = 16 * lane; at < lead + bytes; at += 16 * lanes) copy_async(to + at, from - lead + at);
+    int left = lead + bytes - 16 * lane;
+    from += 16 * lane - lead;
+#pragma unroll 1
+    for (to += 16 * lane; left > 0; left -= 16 * lanes, to += 16 * lanes, from += 16 * lanes) copy_async(to, from);
 }
 
 // The size of a run of 32-weight groups that starts on a block.
 template <class F> DEVICE int groups_bytes(int groups) {
-    return groups * 32 / F::BLOCK_WEIGHTS * F::BLOCK_BYTES;
+    return unsigned(groups) / (F::BLOCK_WEIGHTS / 32) * F::BLOCK_BYTES;
 }
 
 // The sums of a tile without tensor cores, whose threads form a 16 x 16 square.

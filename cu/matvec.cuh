@@ -125,9 +125,11 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
             }
             wait_for_copies<0>();
             moves ? __syncthreads() : __syncwarp();
+            // A strand keeps its place among eight groups, so much of the unpacking is worked out once.
+            piece += groups_bytes<F>(strand & -8);
 #pragma unroll(MAX_INPUTS <= FEW_INPUTS ? 2 : 1)
-            for (int g = strand; g < count; g += a.lanes) {
-                const Group weights = F::unpack(piece, g, table);
+            for (int g = strand; g < count; g += a.lanes, piece += groups_bytes<F>(a.lanes)) {
+                const Group weights = F::unpack(piece, strand % 8, table);
 #pragma unroll
                 for (int i = 0; i < MAX_INPUTS; i++) {
                     // Inputs with no branch between them overlap their loads, which pays for repeating

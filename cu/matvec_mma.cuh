@@ -10,25 +10,22 @@
 
 #if HAS_TENSOR_CORES
 
-// A block's place in its work. Each pass over a tile sums eight strands, a chunk of eight groups a turn.
+// A block's place in its work. Each pass over a tile of rows sums eight strands, a chunk of eight
+// groups a turn.
 struct Cursor {
-    int tile = blockIdx.x, pass = 0, turn = 0, stage = 0;
+    int row = 0, chunk = 0, stage = 0;
 
-    DEVICE int first_group(int passes) const { return 8 * (turn * passes + pass); }
-
-    // Returns whether a new tile starts.
-    DEVICE bool advance(int passes, int turns) {
+    // Returns whether a pass has ended. `chunks` is a multiple of `passes`.
+    DEVICE bool advance(int passes, int chunks) {
         stage = stage + 1 == MMA_STAGES ? 0 : stage + 1;
-        if (++turn < turns) return false;
-        turn = 0;
-        if (++pass < passes) return false;
-        pass = 0, tile += gridDim.x;
+        if ((chunk += passes) < chunks) return false;
+        if ((chunk -= chunks - 1) == passes) chunk = 0, row += MMA_TILE_ROWS;
         return true;
     }
 };
 
 // Adds one group's products with two inputs to `sums`: by weight row, then by input.
-template <class F> DEVICE void add_pair(const Group (&w)[2], const int4 (&codes)[2], int4 scales, bool inside, float (&sums)[4]) {
+template <class F> DEVICE void add_pair(const Group (&w)[2], const int4 (&codes)[2], int4 scales, float (&sums)[4]) {
     // Added to a small integer, these bits are that float plus the integer: a cheap conversion.
     constexpr float BIAS = 12582912.0f;
     constexpr int BITS = 0x4b400000;
@@ -39,7 +36,6 @@ template <class F> DEVICE void add_pair(const Group (&w)[2], const int4 (&codes)
         const int4 x = codes[i / 2];
         mma(dots[F::SPLIT ? i / 2 : 1], weights, i % 2 ? x.z : x.x, i % 2 ? x.w : x.y);
     }
-    if (!inside) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         const int scale = i % 2 ? scales.z : scales.x, code_sums = i % 2 ? scales.w : scales.y;
@@ -48,96 +44,104 @@ template <class F> DEVICE void add_pair(const Group (&w)[2], const int4 (&codes)
     }
 }
 
-// Two warps share 16 weight rows: one has the even strands, and the other the odd ones.
+// Two warps share 16 weight rows: one has the even strands, and the other the odd ones. The kernel
+// is bound by the instructions that it issues, so whatever can be a constant is one.
 template <class F> DEVICE void matvec_mma(const MatmulArgs& a) {
     constexpr int PAIRS = DECODE_TILE_INPUTS / 2, STORES = DECODE_TILE_INPUTS / 4;
+    constexpr int CHUNK_BYTES = 256 / F::BLOCK_WEIGHTS * F::BLOCK_BYTES;
+    constexpr int PIECES = (CHUNK_BYTES + (F::ALIGN == 16 ? 15 : 30)) / 16, ROW_BYTES = 16 * (PIECES | 1);
+    constexpr int CODES = MMA_TILE_ROWS * ROW_BYTES, SCALES = CODES + DECODE_TILE_INPUTS * MMA_CODE_BYTES;
+    constexpr int STAGE_BYTES = CODES + MMA_INPUT_BYTES;
     __shared__ float halves[2][DECODE_TILE_INPUTS][MMA_TILE_ROWS + 16];
+    __shared__ int targets[DECODE_TILE_INPUTS];
     const uint8_t* table = share_table<F>();
     if (!await_weights(a)) return;
     const Inputs inputs = block_inputs(a);
     if (inputs.count == 0) return await_previous(a.control);
-
+    const Tile tile = find_tile(a, blockIdx.x, a.block_rows);
+    const int rows = min(a.block_rows, tile.end_row - tile.first_row);
     const int groups = a.cols / 32, row_bytes = groups_bytes<F>(groups);
-    const int passes = a.lanes / 8, turns = ceil_div(groups, a.lanes);
-    const int weight_bytes = MMA_TILE_ROWS * a.stage_bytes;
-    const auto staged = [&](const Cursor& at) { return shared_memory() + at.stage * (weight_bytes + MMA_INPUT_BYTES); };
+    const int passes = a.lanes / 8, chunks = ((groups + a.lanes - 1) & -a.lanes) / 8;
+    const auto lead_of = [](const uint8_t* address) { return F::ALIGN == 16 ? 0 : misalignment(address); };
 
     // Four threads copy each weight row's chunk, and sixteen each input's.
-    const int copied_input = threadIdx.x / 16, piece = threadIdx.x % 16;
-    const int source = inputs.source(min(copied_input, inputs.count - 1)) * (a.x.width / 32);
-    const uint8_t* copied_row;
-    int copied_group;
-    const auto aim = [&](const Cursor& at) {
-        const Tile tile = find_tile(a, min(at.tile, a.tiles - 1), MMA_TILE_ROWS);
-        copied_row = tile.row(threadIdx.x / 4, row_bytes), copied_group = source + tile.first_col / 32;
-    };
-    const auto copy_weights = [&](const Cursor& at) {
-        const int first = at.first_group(passes);
-        if (at.tile >= a.tiles || first >= groups) return;
-        const int bytes = groups_bytes<F>(min(8, groups - first));
-        stage(staged(at) + threadIdx.x / 4 * a.stage_bytes, copied_row + groups_bytes<F>(first), bytes, threadIdx.x % 4, 4);
-    };
-    const auto copy_inputs = [&](const Cursor& at) {
-        const int group = at.first_group(passes) + piece / 2;
-        if (at.tile < a.tiles && group < groups && copied_input < inputs.count) {
-            uint8_t* const to = staged(at) + weight_bytes;
-            const size_t from = copied_group + group;
-            copy_async(to + copied_input * MMA_CODE_BYTES + 16 * piece, a.x.codes + 32 * from + 16 * (piece % 2));
-            int2* const scales = reinterpret_cast<int2*>(to + DECODE_TILE_INPUTS * MMA_CODE_BYTES + piece / 2 * MMA_SCALE_BYTES);
-            if (piece % 2) copy_async_cached(scales + copied_input, reinterpret_cast<const int2*>(a.x.scales) + from);
-        }
-        commit_copies();
-    };
+    const int quad = threadIdx.x % 4, copied_input = threadIdx.x / 16, piece = threadIdx.x % 16;
     Cursor ahead, now;
-    const auto move_ahead = [&] {
-        if (ahead.advance(passes, turns)) aim(ahead);
+    const uint8_t* copied_row = tile.row(threadIdx.x / 4, row_bytes);
+    const auto copy_weights = [&] {
+        const uint8_t* from = copied_row + ahead.chunk * CHUNK_BYTES;
+        const int left = min(row_bytes - ahead.chunk * CHUNK_BYTES, CHUNK_BYTES), lead = lead_of(from);
+        uint8_t* const to = shared_memory() + ahead.stage * STAGE_BYTES + threadIdx.x / 4 * ROW_BYTES + 16 * quad;
+        from += 16 * quad - lead;
+#pragma unroll
+        for (int at = 0; at < 16 * PIECES; at += 64) {
+            if (left > 0 && at < left + lead - 16 * quad) copy_async(to + at, from + at);
+        }
     };
-    aim(ahead);
-    copy_weights(ahead);
+    copy_weights();
     if (!a.top_k && !await_inputs(a.control)) return commit_copies(), wait_for_copies<0>();
-    copy_inputs(ahead);
-    move_ahead();
-#pragma unroll 1
-    for (int i = 2; i < MMA_STAGES; i++) copy_weights(ahead), copy_inputs(ahead), move_ahead();
 
-    const int quad = threadIdx.x % 4, line = threadIdx.x % WARP / 4, odd = threadIdx.x / WARP % 2;
+    const int own_input = min(copied_input, inputs.count - 1);
+    if (piece == 0) targets[copied_input] = inputs.target(own_input);
+    const unsigned first_group = inputs.source(own_input) * (a.x.width / 32) + tile.first_col / 32 + piece / 2;
+    const auto copy_inputs = [&] {
+        if (copied_input >= inputs.count) return;
+        uint8_t* const to = shared_memory() + ahead.stage * STAGE_BYTES;
+        int2* const scales = reinterpret_cast<int2*>(to + SCALES + piece / 2 * MMA_SCALE_BYTES) + copied_input;
+        const unsigned group = first_group + 8 * ahead.chunk;
+        if (8 * ahead.chunk + piece / 2 < groups) {
+            copy_async(to + CODES + copied_input * MMA_CODE_BYTES + 16 * piece, a.x.codes + (32 * group + 16 * (piece % 2)));
+            if (piece % 2) copy_async_cached(scales, reinterpret_cast<const int2*>(a.x.scales) + group);
+        } else if (piece % 2) {
+            *scales = make_int2(0, 0);  // Past the row's end, both sides' scales are zero.
+        }
+    };
+    const auto move_ahead = [&] {
+        commit_copies();
+        if (ahead.advance(passes, chunks)) copied_row = tile.row(ahead.row + threadIdx.x / 4, row_bytes);
+    };
+    const auto copy_next = [&] {
+        if (ahead.row < rows) copy_weights(), copy_inputs();
+        move_ahead();
+    };
+    copy_inputs(), move_ahead();
+#pragma unroll 1
+    for (int i = 2; i < MMA_STAGES; i++) copy_next();
+
+    const int line = threadIdx.x % WARP / 4, odd = threadIdx.x / WARP % 2;
     const int own_row = threadIdx.x / (2 * WARP) * 16 + line, strand = 2 * quad + odd;
     int4 codes[2] = {};
-    while (now.tile < a.tiles) {
-        const int index = now.tile;
-        int leads[2];
-#pragma unroll
-        for (int r = 0; r < 2; r++) leads[r] = F::ALIGN == 16 ? 0 : misalignment(find_tile(a, index, MMA_TILE_ROWS).row(own_row + 8 * r, row_bytes));
+    while (now.row < rows) {
+        const int first_row = now.row;
+        const int leads[2] = {lead_of(tile.row(first_row + own_row, row_bytes)), lead_of(tile.row(first_row + own_row + 8, row_bytes))};
         float totals[2][STORES] = {};
 #pragma unroll 1
         for (int pass = 0; pass < passes; pass++) {
             float sums[PAIRS][4] = {};
 #pragma unroll 1
-            for (int turn = 0; turn < turns; turn++) {
+            do {
                 wait_for_copies<MMA_STAGES - 2>();
                 __syncthreads();
-                copy_weights(ahead), copy_inputs(ahead), move_ahead();
+                copy_next();
 
-                const int first = now.first_group(passes);
-                const bool inside = first + strand < groups;
-                const uint8_t* const chunk = staged(now);
-                now.advance(passes, turns);
-                if (first >= groups) continue;
+                const uint8_t* const chunk = shared_memory() + now.stage * STAGE_BYTES;
                 Group w[2];
 #pragma unroll
                 for (int r = 0; r < 2; r++) {
-                    const int lead = F::ALIGN == 16 ? 0 : (leads[r] + groups_bytes<F>(first)) % 16;
-                    w[r] = F::unpack(chunk + (own_row + 8 * r) * a.stage_bytes + lead, inside ? strand : 0, table);
+                    const int lead = F::ALIGN == 16 ? 0 : unsigned(leads[r] + now.chunk * CHUNK_BYTES) % 16;
+                    w[r] = F::unpack(chunk + (own_row + 8 * r) * ROW_BYTES + lead, strand, table);
+                    if (8 * now.chunk + strand >= groups) w[r].scale[0] = w[r].scale[1] = w[r].min[0] = w[r].min[1] = 0.0f;
                 }
-                const int4* const own_codes = reinterpret_cast<const int4*>(chunk + weight_bytes + line % 2 * MMA_CODE_BYTES) + 2 * strand;
-                const uint8_t* const scales = chunk + weight_bytes + DECODE_TILE_INPUTS * MMA_CODE_BYTES + strand * MMA_SCALE_BYTES;
+                const int4* const own_codes = reinterpret_cast<const int4*>(chunk + CODES + line % 2 * MMA_CODE_BYTES) + 2 * strand;
+                const int4* const scales = reinterpret_cast<const int4*>(chunk + SCALES + strand * MMA_SCALE_BYTES);
 #pragma unroll
                 for (int pair = 0; pair < PAIRS; pair++) {
-                    if (pair > 0 && 2 * pair >= inputs.count) break;
+                    // Many inputs go two pairs at a time, which then overlap.
+                    if ((pair == 1 || (pair > 0 && pair % 2 == 0)) && 2 * pair >= inputs.count) break;
                     if (line / 2 == quad) codes[0] = own_codes[pair * MMA_CODE_BYTES / 8], codes[1] = own_codes[pair * MMA_CODE_BYTES / 8 + 1];
-                    add_pair<F>(w, codes, reinterpret_cast<const int4*>(scales)[pair], inside, sums[pair]);
+                    add_pair<F>(w, codes, scales[pair], sums[pair]);
                 }
-            }
+            } while (!now.advance(passes, chunks));
 
             // Each shuffle halves the sums that a thread looks after. The two warps' meet last.
 #pragma unroll
@@ -157,14 +161,8 @@ template <class F> DEVICE void matvec_mma(const MatmulArgs& a) {
                 const float sum = halves[0][input][row] + halves[1][input][row];
                 totals[0][n] += pass < 2 ? sum : 0.0f;
                 totals[1][n] += pass < 2 ? 0.0f : sum;
+                if (pass == passes - 1) tile.store(first_row + row, targets[input], totals[0][n] + totals[1][n]);
             }
-        }
-
-        const Tile tile = find_tile(a, index, MMA_TILE_ROWS);
-#pragma unroll
-        for (int n = 0; n < STORES; n++) {
-            const int input = threadIdx.x / MMA_TILE_ROWS + 4 * n;
-            if (input < inputs.count) tile.store(threadIdx.x % MMA_TILE_ROWS, inputs.target(input), totals[0][n] + totals[1][n]);
         }
     }
 }

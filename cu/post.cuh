@@ -14,6 +14,7 @@ template <int PAIRS, int EXPERTS> struct Grouping {
     // Needs no input. Returns the step's live rows.
     DEVICE int prepare(const RouteArgs& a) {
         if (a.directory && 16 * threadIdx.x < a.experts) prefetch(a.directory + 16 * threadIdx.x);
+#pragma unroll 1
         for (int expert = threadIdx.x; expert < a.experts; expert += blockDim.x) counts[expert] = 0;
         if (threadIdx.x == 0) end = misses = 0;
         return a.header->live_rows;
@@ -25,13 +26,16 @@ template <int PAIRS, int EXPERTS> struct Grouping {
         const auto jobs_for = [&](int count) { return (count + a.job_pairs - 1) >> shift; };
         // Asked for now, so that it arrives while the pairs are counted.
         const uint64_t first_slot = threadIdx.x < pairs ? a.directory[chosen[threadIdx.x]] : 0;
+#pragma unroll 1
         for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) ranks[pair] = atomicAdd(&counts[chosen[pair]], 1);
         __syncthreads();
+#pragma unroll 1
         for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
             const int count = counts[chosen[pair]];
             if (ranks[pair] == 0) starts[chosen[pair]] = atomicAdd(&end, jobs_for(count) << 16 | count);
         }
         __syncthreads();
+#pragma unroll 1
         for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
             const int expert = chosen[pair], rank = ranks[pair], count = counts[expert];
             const int first_job = starts[expert] >> 16, entry = (starts[expert] & 0xffff) + rank;
@@ -46,15 +50,32 @@ template <int PAIRS, int EXPERTS> struct Grouping {
             atomicAdd(&misses, 1);
         }
         // The gated unit runs on the entries of idle rows too.
+#pragma unroll 1
         for (int pair = pairs + threadIdx.x; pair < a.rows * a.top_k; pair += blockDim.x) a.pairs[pair] = pair;
+#pragma unroll 1
         for (int job = (end >> 16) + threadIdx.x; job < a.job_count; job += blockDim.x) a.jobs[job].count = 0;
+    }
+
+    // A router's picks for a lone row all differ, so each is a job.
+    DEVICE void make_lone_jobs(const RouteArgs& a) {
+        const int pair = threadIdx.x;
+        if (pair >= a.top_k) return;
+        const int expert = chosen[pair];
+        const uint8_t* slot = reinterpret_cast<const uint8_t*>(a.directory[expert]);
+        Job job{{}, pair, 1};
+        point_at_slot(job, a.layout, expert, slot);
+        a.jobs[pair] = job, a.pairs[pair] = pair;
+        if (slot) return;
+        a.relay->jobs[expert] = {pair, 1};
+        atomicAdd(&misses, 1);
     }
 
     DEVICE void post(const RouteArgs& a, int live_rows) {
         const int pairs = live_rows * a.top_k;
         __syncthreads();
-        if (a.jobs) make_jobs(a, pairs);
+        if (a.jobs) a.rows == 1 && !a.given ? make_lone_jobs(a) : make_jobs(a, pairs);
         uint16_t* const picks = a.mailbox ? a.mailbox->picks : a.log;
+#pragma unroll 1
         for (int pair = threadIdx.x; picks && pair < pairs; pair += blockDim.x) picks[pair] = chosen[pair];
         if (!a.mailbox) return;
         __syncthreads();

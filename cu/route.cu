@@ -70,7 +70,8 @@ DEVICE float weigh_beside_shared(const RouteArgs& a, size_t row, float pick_logi
 }
 
 // Leaves a row's picks in `chosen` and in the output. A lane past the last expert repeats it.
-template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&biases)[N], uint16_t* chosen) {
+// PLAIN is the commonest router, a renormalized softmax, without the others' code in its way.
+template <int N, bool PLAIN> DEVICE void pick(const RouteArgs& a, size_t row, const float (&biases)[N], uint16_t* chosen) {
     const int lane = threadIdx.x % WARP;
     const auto logit = [&](int expert) { return a.logits ? a.logits[row * a.experts + min(expert, a.experts - 1)] : 0.0f; };
     Keys<N> ranked;
@@ -80,17 +81,18 @@ template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&
     bool damaged = false;
 #pragma unroll
     for (float score : scores) damaged |= score != score;
+#pragma unroll
+    for (float bias : biases) damaged |= bias != bias;
     damaged = votes(damaged);
 
     // Renormalizing cancels the softmax's denominator, so then the logits serve as scores.
-    const bool raw = a.scoring == SCORING_SOFTMAX && a.normalize && !a.bias && !a.groups && !a.given;
-    if (a.scoring == SCORING_SIGMOID) {
+    if (!PLAIN && a.scoring == SCORING_SIGMOID) {
 #pragma unroll
         for (float& score : scores) score = sigmoid(score);
-    } else if (a.scoring == SCORING_SQRT_SOFTPLUS) {
+    } else if (!PLAIN && a.scoring == SCORING_SQRT_SOFTPLUS) {
 #pragma unroll
         for (float& score : scores) score = sqrtf(softplus(score));
-    } else if (!raw) {
+    } else if (!PLAIN) {
         float top = NO_SCORE, total = 0.0f;
 #pragma unroll
         for (float score : scores) top = fmaxf(top, score);
@@ -105,12 +107,12 @@ template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&
     const bool mine = lane < a.top_k;
     const size_t at = row * 2 * a.top_k + (mine ? lane : 0);
     int expert = 0;
-    if (a.given) {
+    if (!PLAIN && a.given) {
         expert = int(a.given[at]);
     } else {
 #pragma unroll
         for (int i = 0; i < N; i++) ranked.keys[i] = ranked.expert(i) < a.experts ? rank_key(scores[i] + biases[i]) : INT32_MIN;
-        if (a.groups) ranked.drop_groups(a);
+        if (!PLAIN && a.groups) ranked.drop_groups(a);
 #pragma unroll 1
         for (int rank = 0; rank < a.top_k; rank++) {
             const int best = ranked.take_best().y;
@@ -123,9 +125,9 @@ template <int N> DEVICE void pick(const RouteArgs& a, size_t row, const float (&
         const float score = shuffle(scores[i], expert % WARP);
         weight = i == expert / WARP ? score : weight;
     }
-    if (a.given) weight *= a.given[at + a.top_k];
-    if (raw) weight = portable_exp(weight - shuffle(weight, 0));
-    if (a.shared) weight = weigh_beside_shared(a, row, logit(expert));
+    if (!PLAIN && a.given) weight *= a.given[at + a.top_k];
+    if (PLAIN) weight = portable_exp(weight - shuffle(weight, 0));
+    if (!PLAIN && a.shared) weight = weigh_beside_shared(a, row, logit(expert));
     else if (a.normalize) weight /= fmaxf(lanes_sum(mine ? weight : 0.0f), 0x1p-14f);
     if (!mine) return;
     chosen[lane] = expert;
@@ -143,7 +145,11 @@ template <int N> DEVICE void route(const RouteArgs& a) {
     for (int i = 0; i < N; i++) biases[i] = a.bias ? a.bias[min(i * WARP + int(threadIdx.x % WARP), a.experts - 1)] : 0.0f;
     const int live_rows = posts ? grouping.prepare(a) : 0;
     if (!begin(a.control)) return;
-    if (warp < a.rows_per_block && row < a.rows) pick(a, row, biases, grouping.chosen + warp * a.top_k);
+    if (warp < a.rows_per_block && row < a.rows) {
+        const bool plain = a.scoring == SCORING_SOFTMAX && a.normalize && !a.bias && !a.groups && !a.given && !a.shared;
+        uint16_t* const chosen = grouping.chosen + warp * a.top_k;
+        N <= 8 && plain ? pick<N, true>(a, row, biases, chosen) : pick<N, false>(a, row, biases, chosen);
+    }
     if (posts) grouping.post(a, live_rows);
 }
 

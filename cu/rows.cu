@@ -61,14 +61,13 @@ KERNEL(glu, GluArgs, 256, 1) {
             gate = apply(a.gate_affine, expert, width, c, gate);
             up = apply(a.up_affine, expert, width, c, up);
         }
-        y = make_float4(activate(a.unit, gate.x, up.x), activate(a.unit, gate.y, up.y),
-                        activate(a.unit, gate.z, up.z), activate(a.unit, gate.w, up.w));
+        y = activate(a.unit, gate, up);
     }
     store_channels(a.out, row, c, y);
 }
 
 // Sums in pick order, so that the result does not depend on where or when each expert ran.
-DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
+template <bool AFFINE> DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
     const int width = a.out.width;
     if (c >= width) return splat(0.0f);
     const float* picks = a.picks + row * 2 * a.top_k;
@@ -78,6 +77,7 @@ DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
     const float shared_logit = a.shared ? a.shared_logits[row] : 0.0f;
     float4 sum = splat(0.0f);
     constexpr int AT_ONCE = 8;
+#pragma unroll 1
     for (int first = 0; first < a.top_k; first += AT_ONCE) {
         float4 y[AT_ONCE];
         float weights[AT_ONCE];
@@ -89,9 +89,8 @@ DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
         }
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            if (first + i >= a.top_k) break;
-            if (is_present(a.affine)) y[i] = apply(a.affine, int(picks[first + i]), width, c, y[i]);
-            sum = fma4(y[i], splat(weights[i]), sum);
+            if (AFFINE) y[i] = apply(a.affine, int(picks[min(first + i, a.top_k - 1)]), width, c, y[i]);
+            if (first + i < a.top_k) sum = fma4(y[i], splat(weights[i]), sum);
         }
     }
     if (a.shared) sum = fma4(shared, splat(sigmoid(shared_logit)), sum);
@@ -102,22 +101,26 @@ DEVICE float4 combined(const CombineArgs& a, size_t row, int c) {
 KERNEL(combine, CombineArgs, 256, 1) {
     if (!begin(a.control)) return;
     const int c = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-    store_channels(a.out, blockIdx.x, c, combined(a, blockIdx.x, c));
+    store_channels(a.out, blockIdx.x, c, is_present(a.affine) ? combined<true>(a, blockIdx.x, c) : combined<false>(a, blockIdx.x, c));
 }
 
 // A block for each row. Each thread reads back only the channels that it wrote.
-KERNEL(combine_norm, CombineNormArgs, 1024, 1) {
+template <bool AFFINE> DEVICE void combine_and_normalize(const CombineNormArgs& a) {
     prefetch_gain(a.norm);
     if (!begin(a.combine.control)) return;
     const size_t row = blockIdx.x;
     float4 first = splat(0.0f);
+#pragma unroll 1
     for (int c = 4 * threadIdx.x; c < padded(a.norm.out.width); c += 4 * blockDim.x) {
-        const float4 y = combined(a.combine, row, c);
+        const float4 y = combined<AFFINE>(a.combine, row, c);
         store_channels(a.combine.out, row, c, y);
         if (c == 4 * threadIdx.x) first = y;
     }
     normalize_row(a.norm, row, first);
 }
+
+KERNEL(combine_norm, CombineNormArgs, 1024, 1) { combine_and_normalize<false>(a); }
+KERNEL(combine_affine_norm, CombineNormArgs, 1024, 1) { combine_and_normalize<true>(a); }
 
 // Both ends are aligned to 16 bytes and padded to a multiple of that.
 KERNEL(copy, CopyArgs, 256, 1) {

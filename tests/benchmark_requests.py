@@ -94,11 +94,11 @@ def decode_rate(port, streams, decode):
     return decode * sum(shares) / (end - start)
 
 
-def batch(model, settings, requests, decode):
+def batch(model, settings, requests, prompt, decode):
     """The totals of a `pulsar batch` of short requests, with the time from launch to exit."""
     with tempfile.TemporaryDirectory() as folder:
         lines, results = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
-        bodies = [completion(tokens(SHORT), decode) for _ in range(requests)]
+        bodies = [completion(tokens(prompt), decode) for _ in range(requests)]
         lines.write_text(
             "".join(json.dumps({"url": "/v1/completions", "body": body}) + "\n" for body in bodies)
         )
@@ -166,7 +166,7 @@ class BatchSpeed(Row):
             fetch(port, "/v1/completions", completion(tokens(1), SHORT))
             await_preload(port)
             alone = decode_rate(port, 1, 64)
-        totals = batch(model, self.settings, 512, 6)
+        totals = batch(model, self.settings, 512, PROMPT, 6)
         decode, prefill = (totals[kind]["tokens_per_s"] for kind in ("decode", "prefill"))
         self.show(
             f"one stream {alone:.1f} tok/s; 512 requests, {totals['parallel']} at once, decode "
@@ -177,7 +177,8 @@ class BatchSpeed(Row):
 
 class BatchBytes(Row):
     def measure(self, model, *_):
-        one, many = (batch(model, self.settings, n, SHORT)["disk_read_bytes"] for n in (1, 64))
+        runs = [batch(model, self.settings, requests, SHORT, SHORT) for requests in (1, 64)]
+        one, many = (run["disk_read_bytes"] for run in runs)
         self.show(f"one request reads {one / 1e9:.2f} GB, 64 {many / 1e9:.2f} ({many / one:.2f}x)")
         return {"disk_read_bytes": {1: one, 64: many}}
 

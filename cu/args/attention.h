@@ -114,3 +114,9 @@ typedef struct {
     PTR(float) partial_weights;
     Rows out;
 } AttentionArgs;
+
+// Attention of one row, which first makes that row's query and appends its key and value.
+typedef struct {
+    AttentionArgs attention;
+    Transform inputs[3];
+} HeadsAttentionArgs;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common.h"
+#include "rows.h"
 
 enum {
     MAX_PARTS = 4,
@@ -57,7 +57,14 @@ typedef struct {
 
     // For decode: threads to a weight row, and the pieces of a row that shared memory holds.
     int lanes;
+    int block_rows;  // On tensor cores, in whole tiles.
     int stage_groups;
     int stage_bytes;
     int window_groups;  // Of activations, for all inputs together.
 } MatmulArgs;
+
+// A norm of one row of up to 4096 channels, and its product with one f32 matrix.
+typedef struct {
+    NormArgs norm;
+    Part part;
+} NormProductArgs;

@@ -55,7 +55,8 @@ pub fn check_draws(backend: &mut dyn Backend, row: usize) -> Result<()> {
         for (count, share) in counts.iter().zip(&before[1..]) {
             drawn += count;
             let gap = (f64::from(drawn) / draws.len() as f64 - share / before[counts.len()]).abs();
-            ensure!(gap <= limit, "with {settings:?} the draws are {gap:.2} off their odds");
+            let is_close = gap <= limit;
+            ensure!(is_close, "with {settings:?} the draws are {gap:.2} off their odds");
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{Attention, KvFormat, Plan};
+use crate::plan::{Attention, Destination, HeadTransform, KvFormat, Plan};
 use crate::sys::cuda::Dimensions;
 
 const MAX_HEAD_WIDTH: usize = 1024;
@@ -13,6 +13,29 @@ const MAX_HEAD_WIDTH: usize = 1024;
 const PASS_BYTES: usize = 128 << 20;
 /// However many rows there are, so many blocks share a long sequence's keys.
 const LEAST_BLOCKS: usize = 8;
+
+/// For heads of 64, 128 and 256 channels: any attention, plain attention, and that with its heads.
+const DECODE_KERNELS: [&str; 3] =
+    ["decode_attention_64", "decode_attention_128", "decode_attention_256"];
+const DENSE_KERNELS: [&str; 3] =
+    ["dense_attention_64", "dense_attention_128", "dense_attention_256"];
+const FUSED_KERNELS: [&str; 3] =
+    ["heads_attention_64", "heads_attention_128", "heads_attention_256"];
+
+fn decode_kernel(kernels: [&'static str; 3], width: usize) -> Option<&'static str> {
+    [64, 128, 256].iter().position(|&known| known == width).map(|index| kernels[index])
+}
+
+/// Dense and unbiased, over two caches of halves that are laid out alike.
+fn is_plain(plan: &Plan, op: &Attention, path: &Path) -> bool {
+    let [keys, values] = [op.spec.keys, op.spec.values].map(|id| plan.state(id));
+    let are_alike = (keys.width(), keys.rows(&path.shape), keys.home(&path.shape))
+        == (values.width(), values.rows(&path.shape), values.home(&path.shape));
+    are_alike
+        && op.sparsity.is_dense()
+        && op.by_distance.is_none()
+        && path.shape.kv == KvFormat::F16
+}
 
 pub fn obstacle(op: &Attention) -> Option<String> {
     let (key, value) = (op.q.width / op.spec.heads, op.spec.value_width);
@@ -39,7 +62,7 @@ impl Tiling {
     fn new(plan: &Plan, op: &Attention, path: &Path) -> Self {
         let on_tensor_cores = || {
             Self::latent(op, path)
-                .or_else(|| Self::decode(op, path))
+                .or_else(|| Self::decode(plan, op, path))
                 .or_else(|| Self::flash(op, path))
         };
         let halves = path.traits.tensor_cores && path.shape.kv != KvFormat::F32;
@@ -67,19 +90,33 @@ impl Tiling {
         tiling
     }
 
-    /// The same sums with twice the queries to a block, if so many rows still fill the card.
-    fn widened(&self, op: &Attention, path: &Path, rows: usize) -> Option<Self> {
-        let name = match self.kernel.1 {
-            "flash_attention_64" => "wide_attention_64",
-            "flash_attention_128" => "wide_attention_128",
+    /// The same sums for a span of so many rows: with twice the queries to a block if that still
+    /// fills the card, or with half the values where a few blocks would walk a long context alone.
+    fn for_span(&self, op: &Attention, path: &Path, rows: usize) -> Option<Self> {
+        let (key_width, multiprocessors) =
+            (op.q.width / op.spec.heads, path.traits.multiprocessors);
+        let blocks = (rows * op.spec.heads * self.slices).div_ceil(self.queries);
+        let kernel = |name| Kernel("flash_attention", name, None);
+        let wide = match (self.kernel.1, key_width) {
+            _ if self.per_row != 0 || self.queries != 64 => return None,
+            ("flash_attention_128", _) if 2 * blocks <= multiprocessors => {
+                return Some(Self {
+                    kernel: kernel("flash_attention_64"),
+                    slices: 2 * self.slices,
+                    ..*self
+                });
+            }
+            ("flash_attention_64", 64) => "wide_attention_64",
+            ("flash_attention_128", 128) => "wide_attention_128",
             _ => return None,
         };
-        let (kernel, queries) = (Kernel("flash_attention", name, None), 2 * self.queries);
-        let shared_bytes = self.shared_bytes + self.queries * row_bytes(op.q.width / op.spec.heads);
-        let fills = rows * op.spec.heads * self.slices / queries >= 2 * path.traits.multiprocessors;
-        let fits =
-            self.per_row == 0 && self.queries == 64 && shared_bytes <= path.traits.shared_bytes();
-        (fills && fits).then_some(Self { kernel, queries, shared_bytes, ..*self })
+        let shared_bytes = self.shared_bytes + self.queries * row_bytes(key_width);
+        (blocks >= 4 * multiprocessors).then_some(Self {
+            kernel: kernel(wide),
+            queries: 2 * self.queries,
+            shared_bytes,
+            ..*self
+        })
     }
 
     /// [`Self::per_row`] for tiles of so many queries. Rows can share one only if they share keys.
@@ -112,16 +149,14 @@ impl Tiling {
     }
 
     /// For decode where a key head's queries fit one warp: then the warps share out the keys.
-    fn decode(op: &Attention, path: &Path) -> Option<Self> {
+    fn decode(plan: &Plan, op: &Attention, path: &Path) -> Option<Self> {
         let (spec, key_width) = (op.spec, op.q.width / op.spec.heads);
         let (queries, keys) = (16, 64);
         let name = match key_width {
             _ if path.is_prefill() || spec.heads / spec.kv_heads > queries => None,
             _ if spec.value_width != key_width => None,
-            64 => Some("decode_attention_64"),
-            128 => Some("decode_attention_128"),
-            256 => Some("decode_attention_256"),
-            _ => None,
+            _ if is_plain(plan, op, path) => decode_kernel(DENSE_KERNELS, key_width),
+            _ => decode_kernel(DECODE_KERNELS, key_width),
         };
         Some(Self {
             kernel: Kernel("decode_attention", name?, None),
@@ -189,17 +224,55 @@ pub fn temporaries(plan: &Plan, op: &Attention, path: &Path) -> [usize; 2] {
 impl Encoder<'_> {
     pub(super) fn attention(&mut self, index: usize, op: &Attention) -> Result<()> {
         let tiling = Tiling::new(self.plan, op, self.path());
-        let attend = |encoder: &mut Self| encoder.attention_pass(index, op, &tiling);
+        let attend = |encoder: &mut Self| encoder.attention_pass(index, op, &tiling, None);
         match tiling.per_row {
             0 => self.by_span(attend),
             _ => self.in_passes(pass_rows(op, &tiling, self.path()), attend),
         }
     }
 
-    fn attention_pass(&mut self, index: usize, op: &Attention, tiling: &Tiling) -> Result<()> {
+    /// The transforms of the op's query, key and value, if they are all of `items` and its kernel
+    /// can make them.
+    pub(super) fn attention_inputs<'a>(
+        &self,
+        items: &'a [HeadTransform],
+        op: &Attention,
+    ) -> Option<[&'a HeadTransform; 3]> {
+        let into = |cache| {
+            items.iter().find(|item| matches!(item.to, Destination::Cache(id) if id == cache))
+        };
+        let query = items.iter().find(|item| item.to.value() == Some(op.q))?;
+        let is_dense = DENSE_KERNELS.contains(&Tiling::new(self.plan, op, self.path()).kernel.1);
+        let are_heads = items.len() == 3
+            && query.spec.width == op.spec.value_width
+            && op.spec.keys != op.spec.values;
+        (is_dense && are_heads && self.are_plain(items)).then_some([
+            query,
+            into(op.spec.keys)?,
+            into(op.spec.values)?,
+        ])
+    }
+
+    pub(super) fn heads_and_attention(
+        &mut self,
+        index: usize,
+        inputs: [&HeadTransform; 3],
+        op: &Attention,
+    ) -> Result<()> {
+        let inputs = inputs.map(|item| self.transform(item));
+        self.attention_pass(index, op, &Tiling::new(self.plan, op, self.path()), Some(inputs))
+    }
+
+    fn attention_pass(
+        &mut self,
+        index: usize,
+        op: &Attention,
+        tiling: &Tiling,
+        inputs: Option<[Transform; 3]>,
+    ) -> Result<()> {
         let (spec, prefill) = (op.spec, self.path().is_prefill());
-        let widened = tiling.widened(op, self.path(), self.rows);
-        let tiling = widened.as_ref().unwrap_or(tiling);
+        let for_span = tiling.for_span(op, self.path(), self.rows);
+        let tiling = for_span.as_ref().unwrap_or(tiling);
         let [partial_sums, partial_weights] =
             if prefill { [0, 0] } else { self.scratch.temporaries(index) };
         let argument = AttentionArgs {
@@ -234,11 +307,14 @@ impl Encoder<'_> {
         };
         let sharing = (2 * tiling.splits).div_ceil(self.rows).max(LEAST_BLOCKS).min(tiling.splits);
         let grid = [tiles, spec.kv_heads * tiling.slices, sharing];
-        self.launch(
-            tiling.kernel,
-            Dimensions { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes },
-            &argument,
-        )?;
+        let size = Dimensions { grid, threads: tiling.threads, shared_bytes: tiling.shared_bytes };
+        match inputs.zip(decode_kernel(FUSED_KERNELS, spec.value_width)) {
+            Some((inputs, name)) => {
+                let argument = HeadsAttentionArgs { attention: argument, inputs };
+                self.launch(Kernel("decode_attention", name, None), size, &argument)?;
+            }
+            None => self.launch(tiling.kernel, size, &argument)?,
+        }
         if prefill {
             return Ok(());
         }

@@ -326,8 +326,9 @@ impl Encoder<'_> {
             );
         };
         let argument = CombineNormArgs { combine, norm: self.norm_args(norm) };
+        let is_affine = bank.matrices[2].scales.or(bank.matrices[2].biases).is_some();
         self.launch(
-            Kernel("rows", "combine_norm", None),
+            Kernel("rows", if is_affine { "combine_affine_norm" } else { "combine_norm" }, None),
             by_rows(self.rows, op.out.width),
             &argument,
         )

@@ -5,7 +5,7 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{Destination, HeadTransform, Home, KvFormat, Pairing, Plan, StateId};
+use crate::plan::{Destination, HeadTransform, Home, KvFormat, Pairing, Plan, Rope, StateId};
 use crate::sys::cuda::Dimensions;
 
 /// A warp's share of 48 KB of shared memory.
@@ -68,7 +68,7 @@ impl Encoder<'_> {
         })
     }
 
-    fn transform(&self, item: &HeadTransform) -> Transform {
+    pub(super) fn transform(&self, item: &HeadTransform) -> Transform {
         let mut transform = Transform {
             body: self.strided(item.x.body),
             tail: item.x.tail.map(|tail| self.strided(tail)).unwrap_or_default(),
@@ -107,6 +107,31 @@ impl Encoder<'_> {
         transform
     }
 
+    /// Whether all are as wide as the first, and what `PlainTransform` does.
+    pub(super) fn are_plain(&self, items: &[HeadTransform]) -> bool {
+        let (width, kv) = (items[0].spec.width, self.states.shape.kv);
+        let is_plain = |HeadTransform { x, spec, to }: &HeadTransform| {
+            let is_aligned =
+                [x.body.first, x.body.stride, x.body.x.width].iter().all(|at| at.is_multiple_of(4));
+            let in_lanes = |rope: Rope| {
+                [rope.first, rope.pairs].iter().all(|at| at.is_multiple_of(width / 32))
+            };
+            let holds_halves = match *to {
+                Destination::Value(_) => true,
+                Destination::Cache(id) => self.plan.state(id).format(kv) == KvFormat::F16,
+            };
+            let has_more =
+                x.tail.is_some() || spec.shift.is_some() || spec.spread || spec.rounding.is_some();
+            spec.width == width
+                && is_aligned
+                && holds_halves
+                && !has_more
+                && to.stride(self.plan) == 1
+                && spec.rope.is_none_or(in_lanes)
+        };
+        matches!(width, 64 | 128 | 256) && items.iter().all(is_plain)
+    }
+
     pub(super) fn heads(&mut self, items: &[HeadTransform]) -> Result<()> {
         let mut argument = HeadsArgs { control: self.control(), ..HeadsArgs::default() };
         for (index, item) in items.iter().enumerate() {
@@ -117,6 +142,12 @@ impl Encoder<'_> {
         let warps = HEADS_WARPS as usize;
         let size = blocks(self.rows, (argument.total_heads as usize).div_ceil(warps), 32 * warps);
         let size = Dimensions { shared_bytes: warps * argument.warp_floats as usize * 4, ..size };
-        self.launch(Kernel("heads", "transform_heads", None), size, &argument)
+        let name = match items[0].spec.width {
+            _ if !self.are_plain(items) => "transform_heads",
+            64 => "plain_heads_64",
+            128 => "plain_heads_128",
+            _ => "plain_heads_256",
+        };
+        self.launch(Kernel("heads", name, None), size, &argument)
     }
 }

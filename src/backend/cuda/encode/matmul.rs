@@ -1,12 +1,13 @@
 //! Matrix products, dense or by expert.
 
+use super::rows::by_rows;
 use super::{Encoder, blocks};
 use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Form;
 use crate::error::Result;
 use crate::formats::Format;
-use crate::plan::{Matmul, Product};
+use crate::plan::{Matmul, Norm, Product, Value};
 use crate::sys::cuda::Dimensions;
 
 const MATVEC_THREADS: usize = MATVEC_WARPS as usize * 32;
@@ -21,10 +22,12 @@ const USUAL_JOBS: usize = 64;
 /// An expert's row is summed in this many strands, as on the CPU lane.
 const EXPERT_LANES: usize = 8;
 
+/// From this width on, a whole block sums each row of a float matrix, in place of a warp.
+const BLOCK_SUM_COLS: usize = 1024;
 /// From so many rows on, a dense product is faster on tensor cores, and from so many, experts are.
 const MMA_ROWS: [usize; 2] = [5, 4];
 /// A block on tensor cores takes tiles until it has about this many chunks to overlap.
-const MMA_TURNS: usize = 8;
+const MMA_TURNS: usize = 12;
 
 /// How a launch divides its work.
 struct Tiling {
@@ -41,7 +44,45 @@ fn staged_bytes(format: Format, bytes: usize) -> usize {
 }
 
 impl Encoder<'_> {
-    pub(super) fn matmul(&mut self, op: &Matmul) -> Result<()> {
+    /// Which of a lone row's products can make their input's norm too: a router's.
+    pub(super) fn takes_norm(&self, op: &Matmul, norm: &Norm) -> Option<usize> {
+        let width = op.x.width;
+        let fits =
+            op.x == norm.out && (BLOCK_SUM_COLS..=4096).contains(&width) && width.is_multiple_of(8);
+        op.products.iter().position(|product| {
+            let tensor = self.plan.tensor(product.linear.weight);
+            fits && (tensor.format, tensor.cols) == (Format::F32, width)
+                && tensor.rows <= MAX_EXPERTS as usize
+                && product.add.is_none()
+        })
+    }
+
+    /// `index` is the products'.
+    pub(super) fn norm_and_matmul(&mut self, index: usize, norm: &Norm, op: &Matmul) -> Result<()> {
+        let mut products = op.products.clone();
+        let first = products.remove(self.takes_norm(op, norm).expect("they were fused"));
+        let argument = NormProductArgs { norm: self.norm_args(norm), part: self.part(&first) };
+        let size = by_rows(first.out.width, op.x.width);
+        self.launch(Kernel("float_matmul", "norm_matvec", Some(Format::F32)), size, &argument)?;
+        self.label("f32 products", self.plan.tensor(first.linear.weight).bytes());
+        self.convert_inputs(index)?;
+        self.matmul(op.x, products)
+    }
+
+    fn part(&self, product: &Product) -> Part {
+        Part {
+            weights: self.resident.weight(product.linear.weight),
+            bias: self.resident.weight(product.linear.bias),
+            add: self.floats(product.add),
+            out: self.floats(product.out),
+            rows: product.out.width as i32,
+            scale: product.linear.scale,
+            factor: product.factor,
+            ..Part::default()
+        }
+    }
+
+    pub(super) fn matmul(&mut self, x: Value, mut products: Vec<Product>) -> Result<()> {
         let plan = self.plan;
         let tensor = |product: &Product| plan.tensor(product.linear.weight);
         let (resident, prefill) = (self.resident, self.path().is_prefill());
@@ -51,7 +92,6 @@ impl Encoder<'_> {
             (tensor(a).format, tensor(a).cols) == (tensor(b).format, tensor(b).cols)
                 && staging(a).or(staging(b)).is_none()
         };
-        let mut products = op.products.clone();
         products.sort_by_key(|product| (tensor(product).format.id(), tensor(product).cols));
         for products in products.chunk_by(alike) {
             if let Some(to) = staging(&products[0]) {
@@ -60,19 +100,13 @@ impl Encoder<'_> {
             }
             let part = |product: &Product| Part {
                 weights: staging(product).unwrap_or(resident.weight(product.linear.weight)),
-                bias: self.resident.weight(product.linear.bias),
-                add: self.floats(product.add),
-                out: self.floats(product.out),
-                rows: product.out.width as i32,
-                scale: product.linear.scale,
-                factor: product.factor,
-                ..Part::default()
+                ..self.part(product)
             };
             let parts: Vec<Part> = products.iter().map(part).collect();
             let (format, cols) = (tensor(&products[0]).format, tensor(&products[0]).cols);
             let tile_inputs =
                 self.tile_inputs(format, cols, parts.iter().map(|part| part.rows as usize).sum());
-            let (x, cols, tiles) = (self.input(op.x), cols as i32, self.rows.div_ceil(tile_inputs));
+            let (x, cols, tiles) = (self.input(x), cols as i32, self.rows.div_ceil(tile_inputs));
             let argument =
                 MatmulArgs { x, cols, tile_inputs: tile_inputs as i32, ..MatmulArgs::default() };
             self.products(format, argument, &parts, tiles)?;
@@ -94,6 +128,14 @@ impl Encoder<'_> {
                 .into_iter()
                 .find(|&inputs| fills(TENSOR_TILE_ROWS, inputs))
                 .unwrap_or(most / 4),
+            Form::Codes if self.uses_mma(false) => {
+                // Less than one block for each multiprocessor will do, as every block unpacks its weights.
+                let enough = MMA_TILE_ROWS * 7 / 8;
+                [most, most / 2]
+                    .into_iter()
+                    .find(|&inputs| fills(enough, inputs))
+                    .unwrap_or(most / 4)
+            }
             Form::Floats if !path.is_prefill() && rows <= MAX_EXPERTS as usize => {
                 FEW_INPUTS as usize
             }
@@ -137,7 +179,7 @@ impl Encoder<'_> {
                 threads: 256,
                 shared_bytes: 0,
             },
-            _ => self.decode_tiling(format, rows, &mut argument),
+            _ => self.decode_tiling(format, rows, tiles, &mut argument),
         };
         argument.part_count = parts.len() as i32;
         for (slot, part) in argument.parts.iter_mut().zip(parts) {
@@ -146,11 +188,7 @@ impl Encoder<'_> {
         }
 
         let mut count = argument.tiles as usize;
-        if tiling.name == "matvec_mma" {
-            let by_turns = MMA_TURNS.div_ceil((argument.cols as usize).div_ceil(256));
-            let spare = count * tiles.min(USUAL_JOBS) / (4 * self.path().traits.multiprocessors);
-            count = count.div_ceil(by_turns.min(spare).max(1));
-        } else if format.is_quantized() && !self.path().is_prefill() {
+        if tiling.name != "matvec_mma" && format.is_quantized() && !self.path().is_prefill() {
             // A block takes several tiles of a large matrix, and loads its format's table once.
             let most = (BLOCKS_PER_MULTIPROCESSOR * self.path().traits.multiprocessors)
                 .div_ceil(tiles.min(USUAL_JOBS));
@@ -164,12 +202,25 @@ impl Encoder<'_> {
         self.launch(Kernel(file, tiling.name, Some(format)), size, &argument)
     }
 
+    fn uses_mma(&self, for_experts: bool) -> bool {
+        let path = self.path();
+        path.traits.tensor_cores
+            && !path.is_prefill()
+            && self.rows >= MMA_ROWS[usize::from(for_experts)]
+    }
+
     /// The lanes follow the matrices alone, since the number of inputs must not change a sum.
-    fn decode_tiling(&self, format: Format, rows: usize, argument: &mut MatmulArgs) -> Tiling {
+    fn decode_tiling(
+        &self,
+        format: Format,
+        rows: usize,
+        tiles: usize,
+        argument: &mut MatmulArgs,
+    ) -> Tiling {
         let (cols, threads) = (argument.cols as usize, MATVEC_THREADS);
         let name = if self.rows == 1 { "matvec" } else { "matvec_rows" };
         if !format.is_quantized() {
-            let lanes = if cols >= 1024 { threads } else { 32 };
+            let lanes = if cols >= BLOCK_SUM_COLS { threads } else { 32 };
             argument.lanes = lanes as i32;
             return Tiling { name, rows: threads / lanes, threads, shared_bytes: 0 };
         }
@@ -184,9 +235,14 @@ impl Encoder<'_> {
             lanes *= 2;
         }
         argument.lanes = lanes as i32;
-        if self.path().traits.tensor_cores && self.rows >= MMA_ROWS[usize::from(argument.jobs != 0)]
-        {
-            return mma_tiling(format, argument);
+        if self.uses_mma(argument.jobs != 0) {
+            let spare = rows * tiles.min(USUAL_JOBS)
+                / (4 * MMA_TILE_ROWS as usize * self.path().traits.multiprocessors);
+            return mma_tiling(
+                format,
+                MMA_TURNS.div_ceil(cols.div_ceil(256)).min(spare).max(1),
+                argument,
+            );
         }
         let several = self.rows > 1 && argument.jobs == 0;
         let name = if several && self.rows <= FEW_INPUTS as usize { "matvec_few" } else { name };
@@ -215,11 +271,11 @@ impl Encoder<'_> {
     }
 }
 
-fn mma_tiling(format: Format, argument: &mut MatmulArgs) -> Tiling {
-    let (rows, stage_bytes) = (MMA_TILE_ROWS as usize, staged_bytes(format, format.bytes(256)));
-    argument.stage_bytes = stage_bytes as i32;
-    let shared_bytes = MMA_STAGES as usize * (rows * stage_bytes + MMA_INPUT_BYTES as usize);
-    Tiling { name: "matvec_mma", rows, threads: 256, shared_bytes }
+fn mma_tiling(format: Format, tiles_each: usize, argument: &mut MatmulArgs) -> Tiling {
+    let (rows, row_bytes) = (MMA_TILE_ROWS as usize, staged_bytes(format, format.bytes(256)));
+    argument.block_rows = (tiles_each * rows) as i32;
+    let shared_bytes = MMA_STAGES as usize * (rows * row_bytes + MMA_INPUT_BYTES as usize);
+    Tiling { name: "matvec_mma", rows: tiles_each * rows, threads: 256, shared_bytes }
 }
 
 fn tensor_tiling(format: Format, argument: &mut MatmulArgs) -> Tiling {

@@ -7,6 +7,7 @@ mod convolution;
 mod delta;
 mod distance;
 mod experts;
+mod fusion;
 mod heads;
 mod history;
 mod matmul;
@@ -23,6 +24,7 @@ pub use experts::{
 
 use std::ops::Range;
 
+use self::fusion::Fusion;
 use super::Gpu;
 use super::args::{self, Control, Rows};
 use super::gpu::{Kernel, Launch};
@@ -32,7 +34,7 @@ use super::scratch::{Path, Scratch};
 use super::states::States;
 use crate::backend::{Span, with_rows};
 use crate::error::Result;
-use crate::plan::{self, Norm, Op, Plan, Value};
+use crate::plan::{self, Op, Plan, Value};
 use crate::sys::cuda::{Address, Dimensions};
 
 // A kernel's argument has room for all that the plan puts in one op.
@@ -114,17 +116,19 @@ impl Encoder<'_> {
         let plan = self.plan;
         while let Some(index) = ops.next() {
             self.convert_inputs(index)?;
+            if let Some(fusion) = (!ops.is_empty()).then(|| self.fusion(index)).flatten() {
+                self.fused(index, fusion)?;
+                ops.next();
+                continue;
+            }
             match &plan.ops[index] {
                 Op::Embed(op) => self.embed(op)?,
                 Op::Import(port) => self.import(port)?,
                 Op::Export(port) => self.export(port)?,
                 Op::Norm(op) => self.norm(op)?,
-                Op::Pointwise(stages) => {
-                    let norm = take_norm(plan, &mut ops, &plan.ops[index].writes());
-                    self.pointwise(stages, norm)?;
-                }
+                Op::Pointwise(stages) => self.pointwise(stages, None)?,
                 Op::Blend(op) => self.blend(op)?,
-                Op::Matmul(op) => self.matmul(op)?,
+                Op::Matmul(op) => self.matmul(op.x, op.products.clone())?,
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
                 Op::Select(op) => self.select(index, op)?,
@@ -136,16 +140,20 @@ impl Encoder<'_> {
                 Op::Mix(op) => self.mix(index, op)?,
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
-                Op::Experts(op) => {
-                    // In prefill, the norm's output may take the place of the experts' outputs.
-                    let joins = !self.path().is_prefill();
-                    let norm = joins.then(|| take_norm(plan, &mut ops, &[op.out])).flatten();
-                    self.posted_experts(index, op, norm)?;
-                }
+                Op::Experts(op) => self.posted_experts(index, op, None)?,
             }
             self.commit_staged(index)?;
         }
         Ok(())
+    }
+
+    fn fused(&mut self, index: usize, fusion: Fusion) -> Result<()> {
+        match fusion {
+            Fusion::PointwiseNorm(stages, norm) => self.pointwise(stages, Some(norm)),
+            Fusion::ExpertsNorm(op, norm) => self.posted_experts(index, op, Some(norm)),
+            Fusion::NormMatmul(norm, op) => self.norm_and_matmul(index + 1, norm, op),
+            Fusion::HeadsAttention(inputs, op) => self.heads_and_attention(index + 1, inputs, op),
+        }
     }
 
     /// Encodes launches for some of the present rows alone.
@@ -227,14 +235,6 @@ impl Encoder<'_> {
     /// Names the last launch in the profile.
     fn label(&mut self, name: &'static str, weight_bytes: usize) {
         self.launches.last_mut().expect("a launch to name").stage = (name, weight_bytes);
-    }
-}
-
-/// Takes the next op off `ops` if it is a norm of one of `values`, for their writer to run it.
-fn take_norm<'a>(plan: &'a Plan, ops: &mut Range<usize>, values: &[Value]) -> Option<&'a Norm> {
-    match plan.ops[ops.clone()].first() {
-        Some(Op::Norm(norm)) if values.contains(&norm.x) => ops.next().map(|_| norm),
-        _ => None,
     }
 }
 

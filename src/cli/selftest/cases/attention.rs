@@ -52,6 +52,25 @@ fn heads(name: &str, width: usize, first: usize, pairs: usize, pairing: Pairing)
     })
 }
 
+/// As most layers have it, and so as the kernels for plain heads take it.
+fn with_heads(shape: Shape, first: usize, pairs: usize, pairing: Pairing) -> Case {
+    let Shape { heads, kv_heads, width, window, .. } = shape;
+    Case::new(format!("attention with its heads of {width}"), [Case::HALVES; 2], move |lab| {
+        let [q, k, v] = [heads, kv_heads, kv_heads].map(|count| lab.input(count * width));
+        let rope = Some(Rope { first, ..rope(lab, pairs, pairing) });
+        let [for_q, for_k] = [(); 2].map(|()| {
+            let rms = Some(Rms { weight: Some(lab.vector(width)), eps: 0.1 });
+            HeadSpec { rms, rope, ..HeadSpec::plain(width) }
+        });
+        let (q, keys) = (lab.plan.heads(q, for_q), lab.plan.cache(k, for_k, window));
+        let values = lab.plan.cache(v, HeadSpec::plain(width), window);
+        let (value_width, scale, sinks) = (width, 1.0 / (width as f32).sqrt(), None);
+        let spec =
+            AttentionSpec { heads, kv_heads, keys, values, value_width, scale, window, sinks };
+        lab.plan.attention(q, spec)
+    })
+}
+
 /// Each head is a normalized part of one value, then a rotated part of another.
 fn joined_heads() -> Case {
     Case::new("heads joined from slices", [Case::EXACT; 2], |lab| {
@@ -109,6 +128,12 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         heads("neox", 128, 0, 64, Pairing::Neox),
         heads("partial", 80, 16, 12, Pairing::Adjacent),
+        Case { depth: 250, ..with_heads(grouped(8, 1, 128), 0, 64, Pairing::Neox) },
+        Case {
+            steps: &[1, 37, 1, 37, 1, 5, 1],
+            ..with_heads(Shape { window: Some(9), ..grouped(6, 2, 64) }, 16, 12, Pairing::Adjacent)
+        },
+        with_heads(grouped(13, 1, 256), 0, 32, Pairing::Neox),
         joined_heads(),
         layer_norm(),
         concat(),

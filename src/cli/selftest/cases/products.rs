@@ -35,9 +35,22 @@ fn side_by_side() -> Case {
     })
 }
 
+/// A router's product, which for one row makes the norm that another product then reads.
+fn after_norm(width: usize) -> Case {
+    Case::new(format!("product after a norm of {width}"), [Case::HALVES, Case::BYTES], move |lab| {
+        let (x, gains) = (lab.input(width), lab.vector(width));
+        let x = lab.plan.rms_norm(x, gains, 1e-6);
+        let weights = [Format::Q8_0, Format::F32].map(|format| lab.matrix(format, width, 12));
+        let products = weights.map(|weight| lab.plan.matmul(x, weight));
+        lab.plan.concat(&products)
+    })
+}
+
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         side_by_side(),
+        after_norm(2048),
+        after_norm(2880),
         product(Format::F32, 37, 6, 1),
         product(Format::F16, 100, 9, 3),
         product(Format::Q8_0, 192, 40, 3),

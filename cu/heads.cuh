@@ -1,0 +1,75 @@
+// The commonest transform of a head, a norm and a rotation alone, in a warp's registers.
+#pragma once
+
+#include "cache.cuh"
+#include "slice.cuh"
+
+// The sine and cosine of a pair's angle. That is reduced in whole turns, with the product's rounding
+// error put back, so it is as exact at the millionth position as at the first.
+DEVICE float2 find_angle(const Transform& t, int position, int pair) {
+    const float p = position, high = t.turns[2 * pair], turns = p * high;
+    const float fraction = (turns - rintf(turns)) + fmaf(p, t.turns[2 * pair + 1], fmaf(p, high, -turns));
+    float2 angle;
+    sincospif(2.0f * fraction, &angle.x, &angle.y);
+    return angle;
+}
+
+// A lane has neighbouring channels. All but the input is found before the kernel ahead has ended.
+template <int WIDTH> struct PlainTransform {
+    static constexpr int CHANNELS = WIDTH / WARP;
+    struct __align__(CHANNELS == 2 ? 8 : 16) Floats {
+        float x[CHANNELS];
+    };
+    struct __align__(2 * CHANNELS) Halves {
+        uint32_t pairs[CHANNELS / 2];
+    };
+    const Transform& t;
+    float gains[CHANNELS], sines[CHANNELS], cosines[CHANNELS];
+    int partner;  // The lane that has the other halves of its pairs.
+    bool rotates;
+
+    static DEVICE int first() { return threadIdx.x % WARP * CHANNELS; }
+
+    DEVICE PlainTransform(const Transform& t, int position) : t(t) {
+        const int c = first() - t.first_channel;
+        const bool second = c >= t.pairs;
+        rotates = c >= 0 && c < 2 * t.pairs;
+        partner = (threadIdx.x + (second ? -t.pairs : t.pairs) / CHANNELS) % WARP;
+#pragma unroll
+        for (int i = 0; i < CHANNELS; i++) gains[i] = t.weight ? t.weight[first() + i] : 1.0f;
+        if (!rotates) return;
+#pragma unroll
+        for (int i = 0; i < CHANNELS; i++) {
+            const float2 angle = find_angle(t, position, t.neox ? c + i - (second ? t.pairs : 0) : (c + i) / 2);
+            sines[i] = (t.neox ? second : i % 2) ? angle.x : -angle.x;
+            cosines[i] = angle.y;
+        }
+    }
+
+    DEVICE Floats load(int row, int head) const { return *reinterpret_cast<const Floats*>(head_of(t.body, row, head) + first()); }
+
+    // The whole warp must call it.
+    DEVICE Floats apply(Floats head) const {
+        float squares = 0.0f;
+#pragma unroll
+        for (float x : head.x) squares = fmaf(x, x, squares);
+        const float scale = t.normalize ? rsqrtf(lanes_sum(squares) * (1.0f / WIDTH) + t.eps) : 1.0f;
+#pragma unroll
+        for (int i = 0; i < CHANNELS; i++) head.x[i] = head.x[i] * gains[i] * scale;
+        Floats turned;
+#pragma unroll
+        for (int i = 0; i < CHANNELS; i++) {
+            const float far = shuffle(head.x[i], partner), other = t.neox ? far : head.x[i ^ 1];
+            turned.x[i] = rotates ? t.magnitude * (head.x[i] * cosines[i] + other * sines[i]) : head.x[i];
+        }
+        return turned;
+    }
+
+    // `to` is the head's start.
+    static DEVICE void store_halves(uint8_t* to, const Floats& head) {
+        Halves halves;
+#pragma unroll
+        for (int i = 0; i < CHANNELS / 2; i++) halves.pairs[i] = pack_halves(saturate_half(head.x[2 * i]), saturate_half(head.x[2 * i + 1]));
+        *reinterpret_cast<Halves*>(to + 2 * first()) = halves;
+    }
+};
