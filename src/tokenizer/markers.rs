@@ -54,7 +54,7 @@ pub fn retype(metadata: &Metadata, tokens: &Strings, kinds: &mut [Kind]) {
         let is_marker = match *kind {
             Kind::UserDefined => written.contains(text) || has_bar(text) || is_known_tag(text),
             Kind::Normal if typed.contains(text.as_bytes()) => continue,
-            Kind::Normal => written.contains(text) && has_bar(text),
+            Kind::Normal => written.contains(text) && (has_bar(text) || is_known_tag(text)),
             _ => continue,
         };
         if END_TEXTS.contains(&text) || INFILL_TEXTS.contains(&text) {

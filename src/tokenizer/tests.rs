@@ -53,14 +53,16 @@ fn control_tokens_in_a_message_stay_text_while_merges_span_segments() {
 
 #[test]
 fn a_marker_is_one_token_in_a_template_and_text_in_a_message_whatever_its_type() {
-    let markers = ["<end_of_turn>", "<｜end▁of▁sentence｜>", "<|im_start|>", "<|channel|>"];
+    let markers =
+        ["<end_of_turn>", "<｜end▁of▁sentence｜>", "<|im_start|>", "<|channel|>", "<think>"];
     let only_if_typed = ["[INST]", "</tool_call>", "<turn_of|>"];
     for (kind, texts) in [(1, &markers[..]), (4, &markers), (4, &only_if_typed)] {
         let bytes = (0..=255).map(|byte| (format!("<0x{byte:02X}>"), 6));
         let tokens: Vec<_> = bytes.chain(texts.iter().map(|&text| (text.into(), kind))).collect();
         let mut metadata = metadata("gemma4", tokens);
         metadata.set("tokenizer.ggml.merges", Strings::default());
-        metadata.set("tokenizer.chat_template.tool_use", "{{ x[0] + '<|im_start|>' }}[INST]");
+        metadata
+            .set("tokenizer.chat_template.tool_use", "{{ x[0] + '<|im_start|>' }}[INST]<think>");
         let tokenizer = Tokenizer::new(&metadata).unwrap();
         for (text, token) in texts.iter().zip(256..) {
             assert_eq!(tokenizer.encode(text, Controls::Recognised), [token], "{text}");
