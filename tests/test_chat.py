@@ -55,7 +55,9 @@ class Chat(harness.TestCase):
         return [json.loads(line) for line in done.stdout.split("\n")[:-1]], done.stderr
 
     def test_each_turn_computes_only_what_is_new(self):
-        replies, _ = self.converse(["one", "two", "three"], "--json-schema", json.dumps(SCHEMA))
+        # Left to reason, a random model may never come to its answer.
+        held = "--json-schema", json.dumps(SCHEMA), "--reasoning-budget", 0
+        replies, _ = self.converse(["one", "two", "three"], *held)
         self.assertEqual(len(replies), 3)
         for earlier, later in zip(replies, replies[1:], strict=False):
             computed = len(earlier["prompt_tokens"]) + earlier["generated_tokens"] - 1
@@ -119,9 +121,9 @@ class Schemas(harness.TestCase):
 class SchemaErrors(harness.TestCase):
     def test_a_keyword_that_cannot_be_enforced_is_named(self):
         schema = self.scratch / "schema.json"
-        schema.write_text('{"not": {}}')
+        schema.write_text('{"contains": {}}')
         command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", schema]
-        self.assertIn("'not'", self.refusal(*command))
+        self.assertIn("'contains'", self.refusal(*command))
 
     def test_json_that_is_cut_short_is_a_failure(self):
         command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", json.dumps(SCHEMA)]

@@ -31,8 +31,7 @@ class Honoured(serving.TestCase):
                 ({"min_tokens": 2, "stop": ["Gr", "ld"]}, ("Grüße, wor", "stop")),
                 ({"min_tokens": 4}, (ANSWER, "stop")),
             ]:
-                text, reason = said(server, route, **fields)
-                self.assertEqual((text.strip(), reason), want, fields)
+                self.assertEqual(said(server, route, **fields), want, fields)
             text, reason = said(server, route, min_tokens=6, max_tokens=6)
             self.assertEqual((text[: len(ANSWER)], reason), (ANSWER, "length"))
 

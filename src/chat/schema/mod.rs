@@ -1,15 +1,30 @@
 //! JSON schemas as grammars that are followed byte by byte, while decoding.
 //!
-//! Whatever the matcher lets through can be finished as a valid document. It does not let every
-//! valid document through: properties come in the schema's order, for one.
+//! A schema is read into [`terms`], which [`compile`] multiplies out into rules and shapes. Whatever
+//! the [`Matcher`] lets through can be finished as a valid document, and it lets every valid value
+//! through in some spelling, but for the few that docs/chat.md lists.
 
+mod automaton;
+mod character;
 mod compile;
+mod decimal;
+mod distinct;
+mod formats;
+mod keywords;
 mod matcher;
+mod negate;
+mod nfa;
 mod number;
 mod pattern;
+mod position;
+mod prune;
+mod shapes;
+mod step;
 mod string;
+mod terms;
 #[cfg(test)]
 mod tests;
+mod work;
 
 pub use matcher::Matcher;
 use number::Numbers;
@@ -20,15 +35,22 @@ use crate::json::Value;
 /// An index into [`Grammar::rules`]. The whole document is rule 0.
 type Rule = usize;
 
+#[derive(Default)]
 pub struct Grammar {
     /// For each rule, the shapes that its value may take. None, if nothing satisfies it.
     rules: Vec<Vec<usize>>,
     shapes: Vec<Shape>,
+    /// For each shape, the rule that has it.
+    owners: Vec<Rule>,
+    /// Whether the document goes on a line of text, and so may start with a space.
+    follows_text: bool,
 }
 
 enum Shape {
-    /// Whole values as JSON, sorted.
-    Literals(Vec<String>),
+    /// `true`, `false`, `null` or numbers: their spellings, sorted, and how many values they spell.
+    Words(Vec<String>, usize),
+    /// The contents of strings, sorted.
+    Texts(Vec<String>),
     String(Strings),
     Number(Numbers),
     Array(Arrays),
@@ -40,25 +62,32 @@ struct Arrays {
     rest: Rule,
     min: usize,
     max: usize,
+    is_set: bool,
 }
 
 struct Objects {
-    properties: Vec<Property>,
-    /// The properties' keys again, sorted.
+    /// The keys that the schema names, sorted, and their properties in the same order.
     keys: Vec<String>,
-    /// For values under any other key, if there may be such.
-    others: Option<Rule>,
-    may_be_empty: bool,
+    properties: Vec<Property>,
+    required: usize,
+    /// For keys of the model's choosing. No key fits two of these.
+    others: Vec<Others>,
+    needs_other: bool,
+    min: usize,
     max: usize,
 }
 
 struct Property {
-    /// As JSON, quotes included.
-    key: String,
     rule: Rule,
-    required: bool,
-    /// How many of the later properties are required.
-    required_after: usize,
+    /// Its place among the required ones, which keep the schema's order.
+    rank: Option<usize>,
+}
+
+struct Others {
+    key: Rule,
+    value: Rule,
+    /// How many of the named keys fit `key`, and so are not for the model to choose.
+    named: usize,
 }
 
 impl Arrays {

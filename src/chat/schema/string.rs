@@ -1,142 +1,147 @@
-//! Strings, byte by byte: valid UTF-8 and escapes, counted in characters, along a pattern.
+//! Sets of strings: those of some lengths that an automaton takes, and those of a list.
 
-use super::pattern::Pattern;
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
 
-const ESCAPES: [(u8, u8); 8] = [
-    (b'"', b'"'),
-    (b'\\', b'\\'),
-    (b'/', b'/'),
-    (b'b', 8),
-    (b'f', 12),
-    (b'n', b'\n'),
-    (b'r', b'\r'),
-    (b't', b'\t'),
-];
+use super::automaton::Automaton;
+use super::pattern::LAST_CHAR;
+use super::work::Work;
+use crate::error::Result;
+
+const NEVER: u32 = u32::MAX;
+/// How long a string [`Strings::count`] looks at.
+const MAX_COUNTED_CHARS: usize = 1024;
 
 pub struct Strings {
-    pub pattern: Option<Pattern>,
-    pub min: usize,
-    pub max: usize,
-}
-
-pub static ANY_STRING: Strings = Strings { pattern: None, min: 0, max: usize::MAX };
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct Progress {
-    chars: usize,
-    /// The pattern's state.
-    state: usize,
-    partial: Partial,
-}
-
-/// How far into a character the bytes have come.
-#[derive(Clone, Copy, PartialEq)]
-enum Partial {
-    None,
-    /// The bits so far, the bytes to come, and the least code that needs this many.
-    Utf8 {
-        bits: u32,
-        left: u32,
-        least: u32,
-    },
-    Escape,
-    /// How many bytes have followed `\u`, and whether the last digit or pair began a surrogate.
-    Hex {
-        count: u8,
-        surrogate: bool,
-    },
+    automaton: Option<Arc<Automaton>>,
+    min: usize,
+    max: usize,
+    /// By the number of characters that are owed, and by state: how many more than that the
+    /// shortest way to the end has. The last row holds for all greater numbers.
+    excess: Vec<Vec<u32>>,
 }
 
 impl Strings {
-    pub fn is_possible(&self) -> bool {
-        let mut possible = false;
-        self.start(&mut |_| possible = true);
-        possible
-    }
-
-    /// Reports each way to stand just after the opening quote.
-    pub fn start(&self, report: &mut dyn FnMut(Progress)) {
-        self.enter(self.pattern.as_ref().map_or(0, |pattern| pattern.start), 0, report);
-    }
-
-    fn enter(&self, state: usize, chars: usize, report: &mut dyn FnMut(Progress)) {
-        let mut try_state = |state, shortest: usize, longest: usize| {
-            if self.min.max(chars + shortest) <= self.max.min(chars.saturating_add(longest)) {
-                report(Progress { chars, state, partial: Partial::None });
+    pub fn new(
+        automaton: Option<Arc<Automaton>>,
+        min: usize,
+        max: usize,
+        work: &mut Work,
+    ) -> Result<Self> {
+        let mut excess = vec![vec![0]];
+        if let Some(automaton) = &automaton {
+            let (states, columns) = (automaton.accepts.len(), automaton.row(0).len());
+            work.spend(states * columns / 4)?;
+            excess = vec![distances_to_the_end(automaton)];
+            while let Some(last) = excess.last().filter(|_| excess.len() <= min) {
+                work.spend(states * columns / 8 + states / 4 + 4)?;
+                let least =
+                    |state| automaton.row(state).iter().map(|&next| last[next as usize]).min();
+                let row: Vec<u32> = (0..states as u32).filter_map(least).collect();
+                if row == *last {
+                    break;
+                }
+                excess.push(row);
             }
-        };
-        match &self.pattern {
-            Some(pattern) => pattern.for_each_reachable(state, &mut try_state),
-            None => try_state(0, 0, usize::MAX),
+        }
+        Ok(Self { automaton, min, max, excess })
+    }
+
+    /// Whether any character will do, wherever one may come.
+    pub fn has_no_pattern(&self) -> bool {
+        self.automaton.is_none()
+    }
+
+    /// Whether a string can always be made longer.
+    pub fn is_endless(&self) -> bool {
+        self.has_no_pattern() && self.max == usize::MAX
+    }
+
+    /// Whether a string of `chars` characters that has led to `state` can be finished.
+    pub fn is_alive(&self, state: u32, chars: usize) -> bool {
+        let owed = self.min.saturating_sub(chars);
+        let excess = self.excess[owed.min(self.excess.len() - 1)][state as usize];
+        excess != NEVER && (chars + owed).saturating_add(excess as usize) <= self.max
+    }
+
+    pub fn may_end(&self, state: u32, chars: usize) -> bool {
+        chars >= self.min && self.automaton.as_ref().is_none_or(|it| it.accepts[state as usize])
+    }
+
+    pub fn next(&self, state: u32, character: u32) -> u32 {
+        self.automaton.as_ref().map_or(0, |automaton| automaton.next(state, character))
+    }
+
+    /// Whether some character from `low` to `high` may come next.
+    pub fn takes(&self, state: u32, chars: usize, (low, high): (u32, u32)) -> bool {
+        match &self.automaton {
+            Some(it) => it.nexts(state, low, high).any(|(next, _)| self.is_alive(next, chars + 1)),
+            None => self.is_alive(0, chars + 1),
         }
     }
 
-    /// Whether `byte` is the closing quote, in a place where the string may end.
-    pub fn closes(&self, at: Progress, byte: u8) -> bool {
-        let matched = self.pattern.is_none() || at.state == Pattern::END;
-        byte == b'"' && at.partial == Partial::None && at.chars >= self.min && matched
-    }
-
-    /// Reports each way to go on with `byte`, within the string.
-    pub fn next(&self, at: Progress, byte: u8, report: &mut dyn FnMut(Progress)) {
-        let wants = |low: u32, high: u32| {
-            let is_text = low <= high && !(low >= 0xd800 && high <= 0xdfff);
-            is_text
-                && at.chars < self.max
-                && self.pattern.as_ref().is_none_or(|p| p.takes(at.state, low, high))
+    /// There are at least so many. Counting stops at `most`.
+    pub fn count(&self, most: usize) -> usize {
+        let Some(automaton) = self.automaton.as_ref().filter(|_| self.is_alive(0, 0)) else {
+            return usize::from(self.is_alive(0, 0)) * if self.max > 0 { most } else { 1 };
         };
-        let one = |code: u8| wants(code.into(), code.into()).then_some(Partial::None);
-        let utf8 = |bits: u32, left: u32, least: u32| {
-            let (low, high) = (bits << (6 * left), ((bits + 1) << (6 * left)) - 1);
-            let partial =
-                if left == 0 { Partial::None } else { Partial::Utf8 { bits, left, least } };
-            wants(low.max(least), high.min(char::MAX.into())).then_some(partial)
+        // The strings that have ended, and by state the starts of one length that can go on.
+        let (mut ended, mut starts) = (0usize, HashMap::from([(0, 1)]));
+        let total = |ended, starts: &HashMap<u32, usize>| {
+            starts.values().copied().fold(ended, usize::saturating_add)
         };
-        let partial = match (at.partial, byte) {
-            (Partial::None, b'\\') => {
-                ESCAPES.iter().find_map(|(_, code)| one(*code)).map(|_| Partial::Escape)
+        for chars in 0..MAX_COUNTED_CHARS {
+            if total(ended, &starts) >= most || starts.is_empty() {
+                break;
             }
-            (Partial::None, b'"') => None,
-            (Partial::None, 0x20..0x80) => one(byte),
-            (Partial::None, 0xc0..0xe0) => utf8((byte & 0x1f).into(), 1, 0x80),
-            (Partial::None, 0xe0..0xf0) => utf8((byte & 0x0f).into(), 2, 0x800),
-            (Partial::None, 0xf0..0xf8) => utf8((byte & 0x07).into(), 3, 0x10000),
-            (Partial::Utf8 { bits, left, least }, 0x80..0xc0) => {
-                utf8(bits << 6 | u32::from(byte & 0x3f), left - 1, least)
+            for (state, count) in std::mem::take(&mut starts) {
+                ended += if self.may_end(state, chars) { count } else { 0 };
+                let nexts = automaton.nexts(state, 0, LAST_CHAR);
+                for (next, ways) in nexts.filter(|(next, _)| self.is_alive(*next, chars + 1)) {
+                    let sum = starts.entry(next).or_default();
+                    *sum = count.saturating_mul(ways as usize).saturating_add(*sum);
+                }
             }
-            (Partial::Escape, b'u') if self.pattern.is_none() => {
-                Some(Partial::Hex { count: 0, surrogate: false })
-            }
-            (Partial::Escape, _) => {
-                ESCAPES.iter().find(|(letter, _)| *letter == byte).and_then(|(_, code)| one(*code))
-            }
-            (Partial::Hex { count, surrogate }, _) => hex(count, surrogate, byte),
-            _ => None,
-        };
-        match partial {
-            Some(Partial::None) => {
-                let state = self.pattern.as_ref().map_or(0, |pattern| pattern.after(at.state));
-                self.enter(state, at.chars + 1, report);
-            }
-            Some(partial) => report(Progress { partial, ..at }),
-            None => {}
         }
+        total(ended, &starts)
     }
 }
 
-/// One more byte of `\uXXXX`, or of a surrogate pair `\ud8XX\udcXX`.
-fn hex(count: u8, surrogate: bool, byte: u8) -> Option<Partial> {
-    let digit = char::from(byte).to_digit(16);
-    let surrogate = match (count, digit) {
-        (0, Some(digit)) => digit == 0xd,
-        (1, Some(0xc..)) if surrogate => return None,
-        (1, Some(digit)) => surrogate && digit >= 8,
-        (3, Some(_)) if !surrogate => return Some(Partial::None),
-        (4, _) if byte == b'\\' => true,
-        (5, _) if byte == b'u' => true,
-        (2 | 3 | 8, Some(_)) | (6, Some(0xd)) | (7, Some(0xc..)) => surrogate,
-        (9, Some(_)) => return Some(Partial::None),
-        _ => return None,
+fn distances_to_the_end(automaton: &Automaton) -> Vec<u32> {
+    let mut sources = vec![Vec::new(); automaton.accepts.len()];
+    for state in 0..sources.len() {
+        for &next in automaton.row(state as u32) {
+            let sources = &mut sources[next as usize];
+            sources.extend((sources.last() != Some(&state)).then_some(state));
+        }
+    }
+    let mut distances: Vec<u32> =
+        automaton.accepts.iter().map(|&ends| if ends { 0 } else { NEVER }).collect();
+    let mut pending: VecDeque<usize> =
+        (0..sources.len()).filter(|&state| distances[state] == 0).collect();
+    while let Some(state) = pending.pop_front() {
+        for &source in &sources[state] {
+            if distances[source] == NEVER {
+                distances[source] = distances[state] + 1;
+                pending.push_back(source);
+            }
+        }
+    }
+    distances
+}
+
+/// The part of a sorted list that starts with `start`, and then a character from `low` to `high`.
+pub fn continuations(list: &[String], start: &str, (low, high): (u32, u32)) -> Range<usize> {
+    let count_below = |limit: u32| {
+        list.partition_point(|text| match text.strip_prefix(start) {
+            Some(rest) => rest.chars().next().is_none_or(|next| u32::from(next) < limit),
+            None => text.as_str() < start,
+        })
     };
-    Some(Partial::Hex { count: count + 1, surrogate })
+    count_below(low)..count_below(high + 1)
+}
+
+pub fn position(list: &[String], text: &str) -> Option<usize> {
+    list.binary_search_by(|listed| listed.as_str().cmp(text)).ok()
 }
