@@ -2,8 +2,10 @@
 
 use super::{Capacity, Home, Plan, StateId, StateShape};
 
-/// Each state starts on such a boundary, and is followed by bytes that a wide load may run into.
+/// Each state starts on such a boundary.
 const ALIGNMENT: usize = 256;
+/// What a card's wide load may run into after a state.
+const GAP_BYTES: usize = 16;
 
 /// Of some of a plan's states: those of one device.
 #[derive(Clone, Debug)]
@@ -15,11 +17,25 @@ pub struct BlockLayout {
 
 impl BlockLayout {
     pub fn new(plan: &Plan, shape: &StateShape, ids: impl IntoIterator<Item = StateId>) -> Self {
+        Self::with_gap(plan, shape, ids, GAP_BYTES)
+    }
+
+    /// Of all states, for the CPU, which reads nothing past a row.
+    pub fn packed(plan: &Plan, shape: &StateShape) -> Self {
+        Self::with_gap(plan, shape, (0..plan.states.len()).map(StateId), 0)
+    }
+
+    fn with_gap(
+        plan: &Plan,
+        shape: &StateShape,
+        ids: impl IntoIterator<Item = StateId>,
+        gap_bytes: usize,
+    ) -> Self {
         let (mut offsets, mut bytes) = (vec![None; plan.states.len()], [0; 3]);
         for id in ids {
             let end = &mut bytes[plan.state(id).home(shape) as usize];
             offsets[id.0] = Some(*end);
-            *end += (plan.state(id).block_bytes(shape) + 16).next_multiple_of(ALIGNMENT);
+            *end += (plan.state(id).block_bytes(shape) + gap_bytes).next_multiple_of(ALIGNMENT);
         }
         Self { offsets, bytes }
     }

@@ -54,7 +54,7 @@ pub struct Cache<'a> {
 
 impl States {
     pub fn new(plan: &Plan, shape: &StateShape) -> Result<Self> {
-        let (layout, capacity) = (BlockLayout::of_all(plan, shape), shape.capacity);
+        let (layout, capacity) = (BlockLayout::packed(plan, shape), shape.capacity);
         let part = |(index, state): (usize, &State)| {
             let start = layout.offset(StateId(index)).expect("the layout has every state");
             start..start + state.block_bytes(shape)
@@ -72,7 +72,7 @@ impl States {
 
     /// That of the reserved blocks. The others borrow theirs.
     pub fn footprint(plan: &Plan, shape: &StateShape) -> usize {
-        BlockLayout::of_all(plan, shape).bytes(shape.reserved)
+        BlockLayout::packed(plan, shape).bytes(shape.reserved)
     }
 
     pub fn set_pages(&mut self, slot: SlotId, pages: &[PageId]) {

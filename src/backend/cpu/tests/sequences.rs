@@ -196,7 +196,7 @@ fn pages_beyond_the_reserve_borrow_from_the_expert_cache_down_to_its_least_size(
     let shape = StateShape { reserved, capacity, ..single };
     let mut cpu = load_shape(&model, model.plan(true), shape, RESIDENT);
     let want = all_logits(&mut cpu, TOKENS);
-    let page_bytes = BlockLayout::of_all(&cpu.plan, &shape).block_bytes(Home::Page);
+    let page_bytes = BlockLayout::packed(&cpu.plan, &shape).block_bytes(Home::Page);
     let slot_bytes = cpu.supply.store().catalog().classes()[0].slot_bytes;
     for pages in [1, 2, 40, 2, 1] {
         for page in 0..40 {
