@@ -5,7 +5,7 @@
 
 using Format = PASTE(format_, FORMAT);
 
-KERNEL(PASTE(matvec_, FORMAT), MatmulArgs, MATVEC_WARPS * WARP, 8) { matvec<Format, 1>(a); }
+KERNEL(PASTE(matvec_, FORMAT), MatmulArgs, MATVEC_WARPS * WARP, 6) { matvec<Format, 1>(a); }
 
 KERNEL(PASTE(matvec_few_, FORMAT), MatmulArgs, SHARING_WARPS * WARP, 3) { matvec<Format, FEW_INPUTS>(a); }
 

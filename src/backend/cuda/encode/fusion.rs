@@ -30,7 +30,10 @@ impl<'a> Encoder<'a> {
             (Op::Norm(norm), Op::Matmul(op)) if is_lone && self.takes_norm(op, norm).is_some() => {
                 Some(Fusion::NormMatmul(norm, op))
             }
-            (Op::Heads(items), Op::Attention(op)) if is_lone => {
+            // With dependent launch, two kernels overlap better than one that does both.
+            (Op::Heads(items), Op::Attention(op))
+                if is_lone && !self.path().traits.dependent_launch =>
+            {
                 let is_read_later =
                     plan.ops[index + 2..].iter().any(|later| later.reads().contains(&op.q));
                 let inputs = self.attention_inputs(items, op).filter(|_| !is_read_later)?;

@@ -4,7 +4,7 @@ use super::rows::by_rows;
 use super::{Encoder, blocks};
 use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
-use crate::backend::cuda::scratch::Form;
+use crate::backend::cuda::scratch::{Form, Path};
 use crate::error::Result;
 use crate::formats::Format;
 use crate::plan::{Matmul, Norm, Product, Value};
@@ -16,7 +16,7 @@ const WARP_STAGE_BYTES: usize = 4608;
 /// The activations that a block holds at once, in groups of 32.
 const WINDOW_GROUPS: usize = 256;
 /// Of a decode launch: two rounds of those that fit.
-const BLOCKS_PER_MULTIPROCESSOR: usize = 16;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 12;
 /// Rows share their experts, so of a long list of jobs only about this many have work.
 const USUAL_JOBS: usize = 64;
 /// An expert's row is summed in this many strands, as on the CPU lane.
@@ -24,10 +24,8 @@ const EXPERT_LANES: usize = 8;
 
 /// From this width on, a whole block sums each row of a float matrix, in place of a warp.
 const BLOCK_SUM_COLS: usize = 1024;
-/// From so many rows on, a dense product is faster on tensor cores, and from so many, experts are.
-const MMA_ROWS: [usize; 2] = [5, 4];
 /// A block on tensor cores takes tiles until it has about this many chunks to overlap.
-const MMA_TURNS: usize = 12;
+const MMA_TURNS: usize = 8;
 
 /// How a launch divides its work.
 struct Tiling {
@@ -128,7 +126,7 @@ impl Encoder<'_> {
                 .into_iter()
                 .find(|&inputs| fills(TENSOR_TILE_ROWS, inputs))
                 .unwrap_or(most / 4),
-            Form::Codes if self.uses_mma(false) => {
+            Form::Codes if self.uses_mma(false, rows) => {
                 // Less than one block for each multiprocessor will do, as every block unpacks its weights.
                 let enough = MMA_TILE_ROWS * 7 / 8;
                 [most, most / 2]
@@ -202,11 +200,16 @@ impl Encoder<'_> {
         self.launch(Kernel(file, tiling.name, Some(format)), size, &argument)
     }
 
-    fn uses_mma(&self, for_experts: bool) -> bool {
-        let path = self.path();
-        path.traits.tensor_cores
-            && !path.is_prefill()
-            && self.rows >= MMA_ROWS[usize::from(for_experts)]
+    /// Whether a decode product with so many weight rows is faster on tensor cores. A block there
+    /// walks its tile's whole width, so a small dense matrix must have many inputs to fill the card.
+    fn uses_mma(&self, for_experts: bool, rows: usize) -> bool {
+        let Path { traits, .. } = self.path();
+        let most_without = match rows >= 2 * MMA_TILE_ROWS as usize * traits.multiprocessors {
+            _ if for_experts => 1,
+            true => FEW_INPUTS,
+            false => DECODE_TILE_INPUTS,
+        };
+        traits.tensor_cores && !self.path().is_prefill() && self.rows > most_without as usize
     }
 
     /// The lanes follow the matrices alone, since the number of inputs must not change a sum.
@@ -235,7 +238,7 @@ impl Encoder<'_> {
             lanes *= 2;
         }
         argument.lanes = lanes as i32;
-        if self.uses_mma(argument.jobs != 0) {
+        if self.uses_mma(argument.jobs != 0, rows) {
             let spare = rows * tiles.min(USUAL_JOBS)
                 / (4 * MMA_TILE_ROWS as usize * self.path().traits.multiprocessors);
             return mma_tiling(
