@@ -1,4 +1,4 @@
-// The gated delta rule: one kernel for a decode step, and three for a bulk step. An update cannot
+// The gated delta rule: one kernel for a decode step, and three for a prefill step. An update cannot
 // be undone, so a tentative step keeps a journal of its tokens, and those that stay are replayed.
 
 #include "delta.cuh"
@@ -94,7 +94,7 @@ template <bool BY_CHANNEL> DEVICE void replay(const DeltaArgs& a) {
 KERNEL(delta_replay, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { replay<false>(a); }
 KERNEL(delta_replay_by_channel, DeltaArgs, DELTA_THREADS * DELTA_WIDTH, 1) { replay<true>(a); }
 
-// Where a bulk step keeps one head of one row.
+// Where a prefill step keeps one head of one row.
 DEVICE float* prepared(const DeltaArgs& a, int role, size_t row, int head) {
     if (role == VALUE) return a.out.floats + (row * a.heads + head) * a.width;
     return (role == QUERY ? a.queries : a.keys) + (row * a.key_heads + head) * a.width;

@@ -56,7 +56,7 @@ KERNEL(transform_heads, HeadsArgs, HEADS_WARPS * WARP, 1) {
     __syncwarp();
     rotate(head, t, angles, lane);
     __syncwarp();
-    if (t.spread) hadamard(head, t.width, lane);
+    if (t.hadamard) hadamard(head, t.width, lane);
     round_head(head, t.rounding, lane);
 
     for (int c = lane; c - lane < t.width; c += WARP) {

@@ -1,4 +1,4 @@
-// Extends a history after a bulk step. Grid: rows by runs of channels.
+// Extends a history after a prefill step. Grid: rows by runs of channels.
 
 #include "history.cuh"
 

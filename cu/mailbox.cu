@@ -18,7 +18,7 @@ DEVICE Order load_order(const Order* order) {
 // Makes the jobs and the directory what they will be once the order is carried out.
 DEVICE void record(const FetchArgs& a, const Order& order) {
     const auto own = a.relay->jobs[order.expert];
-    for (Job* job = a.jobs + own.first; job < a.jobs + own.first + own.count; job++) {
+    for (ExpertJob* job = a.jobs + own.first; job < a.jobs + own.first + own.count; job++) {
         if (order.flags & ORDER_LANE) {
             const int first = atomicAdd(&a.relay->lane_pair_count, job->count);
             for (int i = 0; i < job->count; i++) a.relay->lane_pairs[first + i] = a.pairs[job->first + i];

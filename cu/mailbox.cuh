@@ -5,7 +5,7 @@
 
 #include "args/experts.h"
 
-DEVICE void point_at_slot(Job& job, const SlotLayout& layout, int expert, const uint8_t* slot) {
+DEVICE void point_at_slot(ExpertJob& job, const SlotLayout& layout, int expert, const uint8_t* slot) {
 #pragma unroll
     for (int role = 0; role < 3; role++) {
         const uint32_t in_file = layout.file_offsets[role] + expert * layout.file_strides[role];

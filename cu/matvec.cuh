@@ -10,21 +10,21 @@
 #include "matmul.cuh"
 
 // 32 quantized activations.
-struct Codes {
+struct Q8Group {
     int codes[8];
     float scale;
     int sums[2];
 };
 
-DEVICE Codes make_codes(int4 low, int4 high, int2 scale) {
+DEVICE Q8Group make_codes(int4 low, int4 high, int2 scale) {
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w},
             __int_as_float(scale.x),
             {short(scale.y), scale.y >> 16}};
 }
 
-DEVICE Codes load_codes(const Rows& x, size_t group) {
-    const int4* words = reinterpret_cast<const int4*>(x.codes) + 2 * group;
-    return make_codes(words[0], words[1], reinterpret_cast<const int2*>(x.scales)[group]);
+DEVICE Q8Group load_codes(const Rows& x, size_t group) {
+    const int4* words = reinterpret_cast<const int4*>(x.q8) + 2 * group;
+    return make_codes(words[0], words[1], reinterpret_cast<const int2*>(x.q8_scales)[group]);
 }
 
 // Groups of activations in shared memory, in three planes so that neighbours read other banks.
@@ -38,18 +38,18 @@ struct Window {
     // Shared among `threads` threads, of which this is the `thread`th.
     DEVICE void start_copy(int to, const Rows& x, size_t first, int count, int thread, int threads) const {
         int4* const plane = (thread % 2 ? highs : lows) + to;
-        const int4* const codes = reinterpret_cast<const int4*>(x.codes) + 2 * first + thread % 2;
+        const int4* const codes = reinterpret_cast<const int4*>(x.q8) + 2 * first + thread % 2;
 #pragma unroll 1
         for (int g = thread / 2; g < count; g += threads / 2) {
             copy_async_cached(plane + g, codes + 2 * g);
-            if (thread % 2) copy_async_cached(scales + to + g, reinterpret_cast<const int2*>(x.scales) + first + g);
+            if (thread % 2) copy_async_cached(scales + to + g, reinterpret_cast<const int2*>(x.q8_scales) + first + g);
         }
     }
 
-    DEVICE Codes operator[](int i) const { return make_codes(lows[i], highs[i], scales[i]); }
+    DEVICE Q8Group operator[](int i) const { return make_codes(lows[i], highs[i], scales[i]); }
 };
 
-template <class F> DEVICE float accumulate(const Group& weights, const Codes& x, float sum) {
+template <class F> DEVICE float accumulate(const Group& weights, const Q8Group& x, float sum) {
     return fmaf(group_dot<F>(weights, x.codes, x.sums[0], x.sums[1]), x.scale, sum);
 }
 
@@ -162,7 +162,7 @@ template <class F, int MAX_INPUTS> DEVICE void matvec(const MatmulArgs& a) {
     }
 }
 
-// Bulk products for cards without tensor cores. Of a tile's 256 threads, each unpacks one group a
+// Prefill products for cards without tensor cores. Of a tile's 256 threads, each unpacks one group a
 // turn and sums four weight rows by eight inputs.
 template <class F> DEVICE void plain_gemm(const MatmulArgs& a) {
     constexpr int STEP = 4, SIDE = 16, ROWS = PLAIN_TILE_ROWS / SIDE, INPUTS = TILE_INPUTS / SIDE;
@@ -172,7 +172,7 @@ template <class F> DEVICE void plain_gemm(const MatmulArgs& a) {
         int unused;
     };
     __shared__ Padded weights[STEP][PLAIN_TILE_ROWS];
-    __shared__ Codes codes[STEP][TILE_INPUTS];
+    __shared__ Q8Group codes[STEP][TILE_INPUTS];
     const uint8_t* table = share_table<F>();
     if (!begin(a.control)) return;
     const Inputs inputs = block_inputs(a);
@@ -199,7 +199,7 @@ template <class F> DEVICE void plain_gemm(const MatmulArgs& a) {
 #pragma unroll
             for (int i = 0; i < INPUTS; i++) {
                 if (down + SIDE * i >= inputs.count) break;
-                const Codes x = codes[step][down + SIDE * i];
+                const Q8Group x = codes[step][down + SIDE * i];
 #pragma unroll
                 for (int r = 0; r < ROWS; r++) sums[i][r] = accumulate<F>(w[r], x, sums[i][r]);
             }

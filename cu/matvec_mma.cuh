@@ -90,8 +90,8 @@ template <class F> DEVICE void matvec_mma(const MatmulArgs& a) {
         int2* const scales = reinterpret_cast<int2*>(to + SCALES + piece / 2 * MMA_SCALE_BYTES) + copied_input;
         const unsigned group = first_group + 8 * ahead.chunk;
         if (8 * ahead.chunk + piece / 2 < groups) {
-            copy_async(to + CODES + copied_input * MMA_CODE_BYTES + 16 * piece, a.x.codes + (32 * group + 16 * (piece % 2)));
-            if (piece % 2) copy_async_cached(scales, reinterpret_cast<const int2*>(a.x.scales) + group);
+            copy_async(to + CODES + copied_input * MMA_CODE_BYTES + 16 * piece, a.x.q8 + (32 * group + 16 * (piece % 2)));
+            if (piece % 2) copy_async_cached(scales, reinterpret_cast<const int2*>(a.x.q8_scales) + group);
         } else if (piece % 2) {
             *scales = make_int2(0, 0);  // Past the row's end, both sides' scales are zero.
         }

@@ -42,7 +42,7 @@ template <int PAIRS, int EXPERTS> struct Grouping {
             a.pairs[entry] = pair;
             if ((rank & (a.job_pairs - 1)) != 0) continue;
             const uint64_t slot = pair == threadIdx.x ? first_slot : a.directory[expert];
-            Job job{{}, entry, min(count - rank, a.job_pairs)};
+            ExpertJob job{{}, entry, min(count - rank, a.job_pairs)};
             point_at_slot(job, a.layout, expert, reinterpret_cast<const uint8_t*>(slot));
             a.jobs[first_job + (rank >> shift)] = job;
             if (slot || rank > 0) continue;
@@ -62,7 +62,7 @@ template <int PAIRS, int EXPERTS> struct Grouping {
         if (pair >= a.top_k) return;
         const int expert = chosen[pair];
         const uint8_t* slot = reinterpret_cast<const uint8_t*>(a.directory[expert]);
-        Job job{{}, pair, 1};
+        ExpertJob job{{}, pair, 1};
         point_at_slot(job, a.layout, expert, slot);
         a.jobs[pair] = job, a.pairs[pair] = pair;
         if (slot) return;

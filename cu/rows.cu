@@ -13,7 +13,7 @@ KERNEL(rms_norm, NormArgs, 1024, 1) {
 }
 
 // Grid: rows by runs of channels.
-KERNEL(to_codes, ConvertArgs, 256, 1) {
+KERNEL(quantize_q8, ConvertArgs, 256, 1) {
     if (!begin(a.control)) return;
     Rows out = a.rows;
     out.floats = nullptr;
@@ -23,19 +23,19 @@ KERNEL(to_codes, ConvertArgs, 256, 1) {
 }
 
 // A block for each row. Rows are scaled to fit, as some models' activations overflow a half.
-KERNEL(to_halves, ConvertArgs, 256, 1) {
+KERNEL(convert_f16, ConvertArgs, 256, 1) {
     if (!begin(a.control)) return;
     const size_t row = blockIdx.x;
-    const int width = a.rows.width, stride = ceil_div(width, HALVES_STEP) * HALVES_STEP;
+    const int width = a.rows.width, stride = ceil_div(width, F16_STEP) * F16_STEP;
     const float* x = a.rows.floats + row * width;
     float largest = 1e-20f;
     for (int c = 4 * threadIdx.x; c < width; c += 4 * blockDim.x) largest = fmaxf(largest, magnitude(load4(x + c)));
     const float scale = block_max(largest) / 4096.0f;
-    if (threadIdx.x == 0) a.rows.half_scales[row] = scale;
+    if (threadIdx.x == 0) a.rows.f16_scales[row] = scale;
     const float4 inverse = splat(1.0f / scale);
     for (int c = 4 * threadIdx.x; c < stride; c += 4 * blockDim.x) {
         const float4 y = c < width ? times(load4(x + c), inverse) : splat(0.0f);
-        *reinterpret_cast<uint2*>(a.rows.halves + row * stride + c) = make_uint2(pack_halves(y.x, y.y), pack_halves(y.z, y.w));
+        *reinterpret_cast<uint2*>(a.rows.f16 + row * stride + c) = make_uint2(pack_halves(y.x, y.y), pack_halves(y.z, y.w));
     }
 }
 

@@ -26,7 +26,7 @@ DEVICE void store_channels(const Rows& out, size_t row, int channel, float4 x) {
     const bool inside = channel < out.width;
     const size_t index = row * out.width + channel;
     if (out.floats && inside) store4(out.floats + index, x);
-    if (!out.codes) return;
+    if (!out.q8) return;
 
     // Rounding would hide a NaN, so it makes the scale infinite, and with that every product NaN.
     const float total = (x.x + x.y) + (x.z + x.w);
@@ -40,9 +40,9 @@ DEVICE void store_channels(const Rows& out, size_t row, int channel, float4 x) {
     sum += shuffle_xor(sum, 2);
     const int other_half = shuffle_xor(sum, 4);
     if (!inside) return;
-    *reinterpret_cast<uint32_t*>(out.codes + index) =
+    *reinterpret_cast<uint32_t*>(out.q8 + index) =
         permute(permute(a, b, 0x40), permute(c, d, 0x40), 0x5410);
     if (channel % 32 == 0) {
-        out.scales[index / 32] = {zero ? 0.0f : largest / 127.0f, {short(sum), short(other_half)}};
+        out.q8_scales[index / 32] = {zero ? 0.0f : largest / 127.0f, {short(sum), short(other_half)}};
     }
 }

@@ -10,7 +10,7 @@ KERNEL(spare_jobs, SpareArgs, 256, 1) {
     if (!begin(a.control) || pair >= a.pair_count) return;
     const int expert = int(a.picks[pair / a.top_k * 2 * a.top_k + pair % a.top_k]);
     const uint8_t* slot = reinterpret_cast<const uint8_t*>(a.directory[expert]);
-    Job job{{}, pair, slot ? 1 : 0};
+    ExpertJob job{{}, pair, slot ? 1 : 0};
     if (slot) point_at_slot(job, a.layout, expert, slot);
     a.jobs[pair] = job;
     a.pairs[pair] = pair;

@@ -1,4 +1,4 @@
-// Bulk products on tensor cores: 128 weight rows by 128 inputs a block, 128 columns a step.
+// Prefill products on tensor cores: 128 weight rows by 128 inputs a block, 128 columns a step.
 //
 // An mma may sum its columns in any order, provided that both sides agree. So each thread unpacks
 // whole groups straight into its fragments, and unpacked weights never pass through memory. `W`
@@ -9,7 +9,7 @@
 
 #if HAS_TENSOR_CORES
 
-constexpr int STEP_BYTES = 2 * HALVES_STEP;
+constexpr int STEP_BYTES = 2 * F16_STEP;
 constexpr int INPUT_TILE_BYTES = TILE_INPUTS * STEP_BYTES;
 
 // Where a 16-byte piece of an input row lies, so that each quarter warp's reads cover all banks.
@@ -19,7 +19,7 @@ DEVICE int swizzled(int input, int piece) {
 
 template <class W> DEVICE void tensor_gemm(const MatmulArgs& a) {
     constexpr int THREADS = 128, COLUMNS = TILE_INPUTS / 8;
-    constexpr int STAGE_GROUPS = W::BLOCK_WEIGHTS > HALVES_STEP ? 8 : 4;
+    constexpr int STAGE_GROUPS = W::BLOCK_WEIGHTS > F16_STEP ? 8 : 4;
     if (!begin(a.control)) return;
     const Inputs inputs = block_inputs(a);
     if (inputs.count == 0) return;
@@ -27,7 +27,7 @@ template <class W> DEVICE void tensor_gemm(const MatmulArgs& a) {
     const int lane = threadIdx.x % WARP, quad = lane % 4, line = lane / 4;
     const int first_row = threadIdx.x / WARP * 32 + line;  // This thread has every eighth of 32.
     const int groups = a.cols / 32, row_bytes = groups_bytes<W>(groups);
-    const int x_stride = ceil_div(a.x.width, HALVES_STEP) * HALVES_STEP;
+    const int x_stride = ceil_div(a.x.width, F16_STEP) * F16_STEP;
     uint8_t* const shared = shared_memory();
     uint8_t* const staged = shared + 2 * INPUT_TILE_BYTES + first_row * a.stage_bytes;
 
@@ -42,7 +42,7 @@ template <class W> DEVICE void tensor_gemm(const MatmulArgs& a) {
         const int col = tile.first_col + (first + piece / 4 < groups ? first * 32 + piece * 8 : 0);
 #pragma unroll 4
         for (int i = threadIdx.x / 16; i < inputs.count; i += THREADS / 16) {
-            copy_async(to + swizzled(i, piece), a.x.halves + size_t(sources[i]) * x_stride + col);
+            copy_async(to + swizzled(i, piece), a.x.f16 + size_t(sources[i]) * x_stride + col);
         }
     };
     // Each quad copies the rows that it will unpack, so only the warp needs to synchronize.
@@ -117,7 +117,7 @@ template <class W> DEVICE void tensor_gemm(const MatmulArgs& a) {
     float* scales = turned + TILE_INPUTS * STRIDE;
     int* targets = reinterpret_cast<int*>(scales + TILE_INPUTS);
     targets[threadIdx.x] = inputs.target(min(int(threadIdx.x), inputs.count - 1));
-    scales[threadIdx.x] = a.x.half_scales[sources[threadIdx.x]] / W::GAIN;
+    scales[threadIdx.x] = a.x.f16_scales[sources[threadIdx.x]] / W::GAIN;
     __syncthreads();
     tile.store_all(threadIdx.x, inputs.count, targets,
                    [&](int i) { return turned[i * STRIDE + threadIdx.x] * scales[i]; });

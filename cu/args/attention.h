@@ -56,7 +56,7 @@ typedef struct {
     int first_channel;
     int neox;
     float magnitude;
-    int spread;
+    int hadamard;
     HeadRounding rounding;
 } Transform;
 

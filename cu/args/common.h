@@ -51,14 +51,14 @@ typedef struct {
 // Rows of activations, in the forms that their readers want. Unwanted ones are null.
 typedef struct {
     PTR(float) floats;
-    PTR(signed char) codes;
-    PTR(GroupScale) scales;
-    PTR(unsigned short) halves;  // Rows are padded with zeros to a multiple of HALVES_STEP.
-    PTR(float) half_scales;      // One a row: value = scale * half.
+    PTR(signed char) q8;
+    PTR(GroupScale) q8_scales;
+    PTR(unsigned short) f16;  // Rows are padded with zeros to a multiple of F16_STEP.
+    PTR(float) f16_scales;    // One a row: value = scale * half.
     int width;
 } Rows;
 
-enum { HALVES_STEP = 128 };
+enum { F16_STEP = 128 };
 
 // The most rows that a sequence has in a decode step, and that a decode product takes at once.
 enum { SPAN_ROWS = 16, DECODE_TILE_INPUTS = 16 };
@@ -69,4 +69,4 @@ typedef struct {
     PTR(const unsigned char) matrices[3];
     int first;
     int count;
-} Job;
+} ExpertJob;

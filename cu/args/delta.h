@@ -5,7 +5,7 @@
 enum {
     DELTA_WIDTH = 128,        // Narrower heads are padded with zeros.
     DELTA_THREADS = 4,        // For each value channel.
-    DELTA_SCAN_CHANNELS = 32, // A bulk step gives a block this many of a head's value channels.
+    DELTA_SCAN_CHANNELS = 32, // A prefill step gives a block this many of a head's value channels.
     DELTA_WARPS = 8,          // In the kernels that give each head of each row a warp.
 };
 
@@ -36,7 +36,7 @@ typedef struct {
     PTR(const float) gates;
     int curve;
     Rows out;
-    // What the kernels of a bulk step hand on. Values, then raw outputs, wait in `out`.
+    // What the kernels of a prefill step hand on. Values, then raw outputs, wait in `out`.
     PTR(float) queries;
     PTR(float) keys;
     PTR(float) decays;

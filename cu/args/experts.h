@@ -87,7 +87,7 @@ typedef struct {
 
     // Where the host does not drive the step. If one block has all rows it goes on to this, and else `post_picks` does.
     PTR(const Header) header;
-    PTR(Job) jobs;
+    PTR(ExpertJob) jobs;
     int job_pairs;  // The most that a job has: a power of two.
     int job_count;  // Those that are left over get no pairs.
     PTR(int) pairs;
@@ -111,7 +111,7 @@ typedef struct {
     int op;
     unsigned patience_ns;
 
-    PTR(Job) jobs;
+    PTR(ExpertJob) jobs;
     PTR(const int) pairs;
     PTR(unsigned long long) directory;
     int first_expert;

@@ -15,7 +15,7 @@ enum {
     MMA_CODE_BYTES = 256 + 16,
     MMA_SCALE_BYTES = 8 * DECODE_TILE_INPUTS + 16,
     MMA_INPUT_BYTES = DECODE_TILE_INPUTS * MMA_CODE_BYTES + 8 * MMA_SCALE_BYTES,
-    // A tile of a bulk product: this many input rows by one of these counts of weight rows.
+    // A tile of a prefill product: this many input rows by one of these counts of weight rows.
     TILE_INPUTS = 128,
     TENSOR_TILE_ROWS = 128,
     PLAIN_TILE_ROWS = 64,
@@ -51,7 +51,7 @@ typedef struct {
 
     // With jobs, gate and up read the pairs' rows and write one row for each entry of `pairs`.
     // Down (`top_k` is 0) reads those, and writes one row for each pair.
-    PTR(const Job) jobs;
+    PTR(const ExpertJob) jobs;
     PTR(const int) pairs;
     int top_k;
 

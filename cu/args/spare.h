@@ -7,7 +7,7 @@ typedef struct {
     Control control;
     PTR(const float) picks;
     PTR(const unsigned long long) directory;  // This bank's slot addresses, 0 for those elsewhere.
-    PTR(Job) jobs;
+    PTR(ExpertJob) jobs;
     PTR(int) pairs;
     PTR(const float) outputs;
     PTR(float) host_outputs;

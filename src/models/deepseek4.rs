@@ -5,8 +5,9 @@ use super::Architecture;
 use super::builder::{Builder, Residual, Rotation, Yarn};
 use crate::error::{Result, ensure};
 use crate::plan::{
-    Activation, AttentionSpec, Gating, HeadSpec, Mix, Pairing, Ranking, Rms, Rope, Rounding,
-    STREAM_GATES, STREAMS, Scoring, Selection, Sparsity, State, Streams, Value,
+    Activation, AttentionSpec, Gating, HeadSpec, HyperConnection, Pairing, Ranking,
+    ResidualStreams, Rms, Rope, Rounding, STREAM_GATES, STREAMS, Scoring, Selection, Sparsity,
+    State, Value,
 };
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["deepseek4"], record };
@@ -50,7 +51,7 @@ fn record(m: &mut Builder) -> Result<()> {
         Ok(entry.followed_by(feed_forward(m, entry.out, vocabulary)?))
     })?;
     let gating = gating(m, "output_hc", STREAMS)?;
-    let x = m.mix(streams, gating, None).out;
+    let x = m.hyper_connection(streams, gating, None).out;
     m.head(x, 1.0)
 }
 
@@ -91,10 +92,10 @@ fn gating(m: &mut Builder, name: &str, gates: usize) -> Result<Gating> {
 }
 
 /// Makes a block's normalized input.
-fn enter(m: &mut Builder, streams: Streams, block: &str) -> Result<Mix> {
+fn enter(m: &mut Builder, streams: ResidualStreams, block: &str) -> Result<HyperConnection> {
     let gating = gating(m, &format!("hc_{block}"), STREAM_GATES)?;
     let rms = m.rms(&format!("{block}_norm"), m.width)?;
-    Ok(m.mix(streams, gating, Some(rms)))
+    Ok(m.hyper_connection(streams, gating, Some(rms)))
 }
 
 /// Steps of one kind stand together, so that they share launches.
@@ -170,7 +171,7 @@ fn select(m: &mut Builder, keys: Summary, q: Value, weights: Value) -> Result<Se
     let q = m.heads(q, HeadSpec { rms: None, ..spec });
     let keys = m.store(keys.pooled, spec, State::Index { width, stride: INDEXED_STRIDE });
     let top = m.count("attention.indexer.top_k")?;
-    Ok(m.select(q, keys, Ranking::Summed { weights }, top))
+    Ok(m.indexer_top_k(q, keys, Ranking::Summed { weights }, top))
 }
 
 /// Each group of heads has a projection of its own, and a second one joins them.

@@ -62,6 +62,6 @@ fn indexed_heads(
     let shift = Some(m.vector("indexer.k_norm.bias", width)?);
     let (q, keys) = (m.heads(q, rotated), m.index_cache(key, HeadSpec { rms, shift, ..rotated }));
     let top = m.count("attention.indexer.top_k")?;
-    *selection = Some(m.select(q, keys, Ranking::Summed { weights }, top));
+    *selection = Some(m.indexer_top_k(q, keys, Ranking::Summed { weights }, top));
     m.attend_latent(queries, latent, *selection)
 }

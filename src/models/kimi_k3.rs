@@ -5,7 +5,7 @@ use super::Architecture;
 use super::builder::{Builder, Latent, Residual};
 use crate::error::{Result, ensure};
 use crate::plan::{
-    Activation, Curve, Decay, DeltaSpec, Formula, MAX_BLENDED, Routing, Scoring, Value,
+    Activation, Curve, Decay, DeltaSpec, Formula, MAX_RESIDUALS, Routing, Scoring, Value,
 };
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["kimi-k3"], record };
@@ -20,16 +20,16 @@ struct Stream {
 
 impl Stream {
     /// What the block of that name reads.
-    fn blend(&self, m: &mut Builder, block: &str) -> Result<Value> {
+    fn attention_residual(&self, m: &mut Builder, block: &str) -> Result<Value> {
         if self.interval == 0 {
             return Ok(self.x);
         }
         let (query, eps) = (m.vector(&format!("{block}_res_score"), m.width)?, m.eps);
-        Ok(m.blend([&self.bank[..], &[self.x]].concat(), query, eps))
+        Ok(m.attention_residual([&self.bank[..], &[self.x]].concat(), query, eps))
     }
 
     fn normalized(&self, m: &mut Builder, block: &str) -> Result<Value> {
-        let x = self.blend(m, block)?;
+        let x = self.attention_residual(m, block)?;
         m.norm(x, &format!("{block}_norm"))
     }
 
@@ -39,8 +39,11 @@ impl Stream {
             return Ok(self.x.into());
         }
         self.bank.push(self.x);
-        let fits = self.bank.len() < MAX_BLENDED;
-        ensure!(fits, "attn_res.block_size leaves more than {MAX_BLENDED} residuals to blend");
+        let fits = self.bank.len() < MAX_RESIDUALS;
+        ensure!(
+            fits,
+            "attn_res.block_size leaves more than {MAX_RESIDUALS} residuals to attention_residual"
+        );
         Ok(Residual::NONE)
     }
 }
@@ -65,7 +68,7 @@ fn record(m: &mut Builder) -> Result<()> {
         stream.x = feed_forward(m, activation, h, stream.x)?;
         Ok(stream)
     })?;
-    let x = stream.blend(m, "output")?;
+    let x = stream.attention_residual(m, "output")?;
     m.head(x, 1.0)
 }
 

@@ -55,7 +55,7 @@ fn indexed_attention(m: &mut Builder, h: Value, attention: &Attention, x: Value)
         run: m.count("attention.indexer.block_size")?,
         recent: top.min(m.require("attention.indexer.local_blocks")?),
     };
-    let selection = Some(m.select(index_q, index_keys, ranking, top));
+    let selection = Some(m.indexer_top_k(index_q, index_keys, ranking, top));
     let mixed = m.sparse_attention(q, spec, Sparsity { pooled: None, selection });
     m.project_onto(mixed, "attn_output", m.width, x)
 }

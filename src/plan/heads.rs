@@ -17,7 +17,7 @@ pub struct HeadSpec {
     pub rope: Option<Rope>,
     /// Passes the rotated head through a Hadamard matrix. Done to both queries and keys it changes
     /// no score, and a key's few large channels no longer set the scale of an integer cache.
-    pub spread: bool,
+    pub hadamard: bool,
     pub rounding: Option<Rounding>,
 }
 
@@ -64,7 +64,7 @@ pub enum Pairing {
 
 impl HeadSpec {
     pub fn plain(width: usize) -> Self {
-        Self { width, rms: None, shift: None, rope: None, spread: false, rounding: None }
+        Self { width, rms: None, shift: None, rope: None, hadamard: false, rounding: None }
     }
 
     pub(super) fn weights(&self) -> Vec<Weight> {

@@ -1,6 +1,6 @@
 //! Runs later routers early, so that their experts can be read while the disk is idle.
 
-use super::{Linear, Matmul, Mix, Norm, Op, Plan, Product, Route, STREAMS, Value};
+use super::{HyperConnection, Linear, Matmul, Norm, Op, Plan, Product, Route, STREAMS, Value};
 
 /// How a router's logits are made: a norm of the residual, then a product.
 #[derive(Clone, Copy)]
@@ -14,14 +14,14 @@ struct Router {
 #[derive(Clone, Copy)]
 enum Input {
     Norm(Norm),
-    Mix(Mix),
+    HyperConnection(HyperConnection),
 }
 
 impl Input {
     fn residual(self) -> Value {
         match self {
             Self::Norm(norm) => norm.x,
-            Self::Mix(mix) => mix.current(),
+            Self::HyperConnection(mix) => mix.current(),
         }
     }
 
@@ -29,9 +29,15 @@ impl Input {
     fn of(self, residual: Value, plan: &mut Plan, out: Value) -> Op {
         match self {
             Self::Norm(norm) => Op::Norm(Norm { x: residual, out, ..norm }),
-            Self::Mix(mix) => {
+            Self::HyperConnection(mix) => {
                 let gates = plan.value(STREAMS);
-                Op::Mix(Mix { streams: residual, inflow: None, gates, out, ..mix })
+                Op::HyperConnection(HyperConnection {
+                    streams: residual,
+                    inflow: None,
+                    gates,
+                    out,
+                    ..mix
+                })
             }
         }
     }
@@ -108,7 +114,7 @@ impl Plan {
             let Op::Matmul(matmul) = writer(logits) else { return None };
             let input = match *writer(matmul.x) {
                 Op::Norm(norm) => Input::Norm(norm),
-                Op::Mix(mix) => Input::Mix(mix),
+                Op::HyperConnection(mix) => Input::HyperConnection(mix),
                 _ => return None,
             };
             let product = matmul.products.iter().find(|product| product.out == logits)?;

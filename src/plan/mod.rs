@@ -4,12 +4,13 @@
 //! with each step. Scratch sizes and bytes per token are derived from the same list.
 
 mod activation;
-mod blend;
+mod attention_residual;
 mod blocks;
 mod convolution;
 mod delta;
 mod distance;
 mod heads;
+mod hyper_connection;
 mod look_ahead;
 mod ops;
 mod pointwise;
@@ -24,11 +25,10 @@ mod sections;
 mod slice;
 mod sparse;
 mod state;
-mod streams;
 mod weights;
 
 pub use activation::{Activation, exp, sigmoid, soft_bound};
-pub use blend::{Blend, MAX_BLENDED};
+pub use attention_residual::{AttentionResidual, MAX_RESIDUALS};
 pub use blocks::BlockLayout;
 pub use convolution::{Convolution, Convolve};
 pub use delta::{Decay, DeltaRule, DeltaSpec, MAX_DELTA_HEAD};
@@ -36,6 +36,7 @@ pub use distance::{DistanceBias, Distances, Sharpening};
 pub use heads::{
     Destination, HeadInput, HeadSpec, HeadTransform, MAX_HEAD_TRANSFORMS, Pairing, Rope,
 };
+pub use hyper_connection::{Gating, HyperConnection, ResidualStreams, STREAM_GATES, STREAMS};
 pub use ops::*;
 pub use pointwise::{Curve, Formula, Gate, MAX_STAGES, Stage};
 pub use pooling::{MAX_POOLINGS, Pooling};
@@ -46,9 +47,8 @@ pub use routing::{Experts, GatedExpert, Groups, Route, Routing, Scoring};
 pub use scratch::{Lifetime, pack};
 pub use sections::Cut;
 pub use slice::{Concat, MAX_CONCAT_PARTS, Slice};
-pub use sparse::{Ranking, Select, Selection, Sparsity};
+pub use sparse::{IndexerTopK, Ranking, Selection, Sparsity};
 pub use state::{Capacity, Home, KvFormat, PAGE_POSITIONS, State, StateId, StateShape};
-pub use streams::{Gating, Mix, STREAM_GATES, STREAMS, Streams};
 pub use weights::{Bank, BankId, BankMatrix, Linear, Source, Tensor, Weight};
 
 /// The most rows that one sequence has in a decode step: a token and its drafts.

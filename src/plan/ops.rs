@@ -1,8 +1,9 @@
 //! The ops. Each is the size of one of a model's ideas, so back ends have little left to fuse.
 
 use super::{
-    Activation, Blend, Concat, Convolve, DeltaRule, Distances, Experts, HeadTransform, Linear, Mix,
-    Plan, Pooling, Port, Route, Select, Sparsity, Stage, StateId, Value, Weight,
+    Activation, AttentionResidual, Concat, Convolve, DeltaRule, Distances, Experts, HeadTransform,
+    HyperConnection, IndexerTopK, Linear, Plan, Pooling, Port, Route, Sparsity, Stage, StateId,
+    Value, Weight,
 };
 
 #[derive(Clone, Debug)]
@@ -12,19 +13,19 @@ pub enum Op {
     Export(Port),
     Norm(Norm),
     Pointwise(Vec<Stage>),
-    Blend(Blend),
+    AttentionResidual(AttentionResidual),
     Matmul(Matmul),
     Concat(Concat),
     /// Independent transforms that can run side by side.
     Heads(Vec<HeadTransform>),
-    Select(Select),
+    IndexerTopK(IndexerTopK),
     Distances(Distances),
     Attention(Attention),
     Convolve(Convolve),
     DeltaRule(Box<DeltaRule>),
     /// Independent poolings.
     Pool(Vec<Pooling>),
-    Mix(Mix),
+    HyperConnection(HyperConnection),
     Glu(Glu),
     Route(Route),
     Experts(Experts),
@@ -120,17 +121,17 @@ impl Op {
             Self::Import(_) | Self::Export(_) => "port",
             Self::Norm(_) => "norm",
             Self::Pointwise(_) => "pointwise",
-            Self::Blend(_) => "blend",
+            Self::AttentionResidual(_) => "attention residual",
             Self::Matmul(_) => "matmul",
             Self::Concat(_) => "concat",
             Self::Heads(_) => "heads",
-            Self::Select(_) => "select",
+            Self::IndexerTopK(_) => "indexer",
             Self::Distances(_) => "distances",
             Self::Attention(_) => "attention",
             Self::Convolve(_) => "convolution",
             Self::DeltaRule(_) => "delta rule",
             Self::Pool(_) => "pool",
-            Self::Mix(_) => "streams",
+            Self::HyperConnection(_) => "hyper-connection",
             Self::Glu(_) => "glu",
             Self::Route(_) => "route",
             Self::Experts(_) => "experts",
@@ -143,11 +144,11 @@ impl Op {
             Self::Export(port) => vec![port.value],
             Self::Norm(op) => vec![op.x],
             Self::Pointwise(stages) => super::pointwise::inputs(stages),
-            Self::Blend(op) => op.inputs.clone(),
+            Self::AttentionResidual(op) => op.inputs.clone(),
             Self::Matmul(op) => operands!([op.x], op.products.iter().filter_map(|p| p.add)),
             Self::Concat(op) => op.parts.iter().map(|part| part.x).collect(),
             Self::Heads(items) => items.iter().flat_map(|item| item.x.values()).collect(),
-            Self::Select(op) => operands!([op.q], op.ranking.weights()),
+            Self::IndexerTopK(op) => operands!([op.q], op.ranking.weights()),
             Self::Distances(op) => vec![op.q, op.bias.mix],
             Self::Attention(op) => {
                 operands!([op.q], op.sparsity.selection.map(|s| s.picks), op.by_distance)
@@ -155,7 +156,7 @@ impl Op {
             Self::Convolve(op) => operands!([op.convolution.x.x], op.add),
             Self::DeltaRule(op) => op.spec.values(),
             Self::Pool(items) => items.iter().flat_map(|item| [item.values, item.scores]).collect(),
-            Self::Mix(op) => op.reads(),
+            Self::HyperConnection(op) => op.reads(),
             Self::Glu(op) => vec![op.gate, op.up],
             Self::Route(op) => operands!(op.logits, op.given, op.x, op.shared.map(|s| s.logits)),
             Self::Experts(op) => {
@@ -172,17 +173,17 @@ impl Op {
             Self::Export(_) => Vec::new(),
             Self::Norm(op) => vec![op.out],
             Self::Pointwise(stages) => stages.iter().map(|stage| stage.out).collect(),
-            Self::Blend(op) => vec![op.out],
+            Self::AttentionResidual(op) => vec![op.out],
             Self::Matmul(op) => op.products.iter().map(|product| product.out).collect(),
             Self::Concat(op) => vec![op.out],
             Self::Heads(items) => items.iter().filter_map(|item| item.to.value()).collect(),
-            Self::Select(op) => vec![op.out.picks],
+            Self::IndexerTopK(op) => vec![op.out.picks],
             Self::Distances(op) => vec![op.sharpened_q, op.table],
             Self::Attention(op) => vec![op.out],
             Self::Convolve(op) => vec![op.out],
             Self::DeltaRule(op) => operands!(op.work, [op.out]),
             Self::Pool(items) => items.iter().map(|item| item.out).collect(),
-            Self::Mix(op) => op.writes(),
+            Self::HyperConnection(op) => op.writes(),
             Self::Glu(op) => vec![op.out],
             Self::Route(op) => operands!([op.picks], op.shared.map(|shared| shared.weights)),
             Self::Experts(op) => vec![op.out],
@@ -192,11 +193,11 @@ impl Op {
     /// The weights that must be where the op runs.
     pub fn weights(&self, plan: &Plan) -> Vec<Weight> {
         match self {
-            Self::Embed(_) | Self::Concat(_) | Self::Select(_) | Self::Glu(_) => Vec::new(),
+            Self::Embed(_) | Self::Concat(_) | Self::IndexerTopK(_) | Self::Glu(_) => Vec::new(),
             Self::Import(_) | Self::Export(_) => Vec::new(),
             Self::Norm(op) => operands!(op.rms.weight),
             Self::Pointwise(stages) => stages.iter().filter_map(|s| s.formula.gains()).collect(),
-            Self::Blend(op) => vec![op.query],
+            Self::AttentionResidual(op) => vec![op.query],
             Self::Matmul(op) => {
                 let linears = op.products.iter().map(|product| product.linear);
                 linears.flat_map(|linear| [Some(linear.weight), linear.bias]).flatten().collect()
@@ -207,7 +208,7 @@ impl Op {
             Self::Convolve(op) => vec![op.convolution.taps],
             Self::DeltaRule(op) => op.spec.weights(),
             Self::Pool(items) => items.iter().map(|item| item.biases).collect(),
-            Self::Mix(op) => op.weights(),
+            Self::HyperConnection(op) => op.weights(),
             Self::Route(op) => operands!(op.routing.bias),
             Self::Experts(op) => {
                 let matrices = plan.bank(op.bank).matrices.iter();

@@ -54,10 +54,10 @@ impl Plan {
         self.head_specs().for_each(|spec| spec.rounding = None);
     }
 
-    /// Leaves [`HeadSpec::spread`] out, unless the caches hold integers.
+    /// Leaves [`HeadSpec::hadamard`] out, unless the caches hold integers.
     pub fn spread_only_for(&mut self, kv: KvFormat) {
         let integers = matches!(kv, KvFormat::Q8 | KvFormat::Q4);
-        self.head_specs().for_each(|spec| spec.spread &= integers);
+        self.head_specs().for_each(|spec| spec.hadamard &= integers);
     }
 
     fn head_specs(&mut self) -> impl Iterator<Item = &mut HeadSpec> {

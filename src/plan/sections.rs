@@ -23,7 +23,7 @@ impl Op {
                 items.iter().filter_map(|item| cache(item.to)).collect()
             }
             Self::Import(port) | Self::Export(port) => vec![port.ring],
-            Self::Select(op) => vec![op.keys],
+            Self::IndexerTopK(op) => vec![op.keys],
             Self::Attention(op) => {
                 [op.spec.keys, op.spec.values].into_iter().chain(op.sparsity.pooled).collect()
             }
@@ -32,8 +32,12 @@ impl Op {
                 op.spec.inputs.iter().map(|input| input.history).chain([op.matrices]).collect()
             }
             Self::Pool(items) => items.iter().flat_map(|item| item.histories).collect(),
-            Self::Embed(_) | Self::Norm(_) | Self::Pointwise(_) | Self::Blend(_) => Vec::new(),
-            Self::Matmul(_) | Self::Concat(_) | Self::Distances(_) | Self::Mix(_) => Vec::new(),
+            Self::Embed(_) | Self::Norm(_) | Self::Pointwise(_) | Self::AttentionResidual(_) => {
+                Vec::new()
+            }
+            Self::Matmul(_) | Self::Concat(_) | Self::Distances(_) | Self::HyperConnection(_) => {
+                Vec::new()
+            }
             Self::Glu(_) | Self::Route(_) | Self::Experts(_) => Vec::new(),
         }
     }
@@ -81,7 +85,7 @@ impl Plan {
         let normalizes = |index: usize| {
             let op = &self.ops[index];
             let has_gains = matches!(op, Op::Pointwise(_)) && !op.weights(self).is_empty();
-            (has_gains || matches!(op, Op::Norm(_) | Op::Mix(_)))
+            (has_gains || matches!(op, Op::Norm(_) | Op::HyperConnection(_)))
                 && op.writes().iter().any(|value| Some(value.width) == width)
         };
         let cuts = (1..self.head_start).filter(|&at| normalizes(at - 1) && !normalizes(at));

@@ -27,7 +27,7 @@ pub struct Selection {
 
 /// Keeps the best of a [`State::Index`](super::State::Index), the lower index on a tie.
 #[derive(Clone, Copy, Debug)]
-pub struct Select {
+pub struct IndexerTopK {
     /// Heads as wide as a key.
     pub q: Value,
     pub keys: StateId,
@@ -76,7 +76,13 @@ impl Sparsity {
 }
 
 impl Plan {
-    pub fn select(&mut self, q: Value, keys: StateId, ranking: Ranking, top: usize) -> Selection {
+    pub fn indexer_top_k(
+        &mut self,
+        q: Value,
+        keys: StateId,
+        ranking: Ranking,
+        top: usize,
+    ) -> Selection {
         let heads = q.width / self.state(keys).width();
         assert!(ranking.weights().is_none_or(|weights| weights.width == heads));
         let (lists, run) = match ranking {
@@ -84,7 +90,7 @@ impl Plan {
             Ranking::Runs { run, .. } => (heads, run),
         };
         let out = Selection { picks: self.value(lists * top), lists, top, run };
-        self.ops.push(Op::Select(Select { q, keys, ranking, out }));
+        self.ops.push(Op::IndexerTopK(IndexerTopK { q, keys, ranking, out }));
         out
     }
 

@@ -36,7 +36,7 @@ pub enum Update {
     Prefill(Counts),
     /// Comes before the pieces that its token completes.
     Scored(Scored),
-    Piece(Kind, String),
+    Delta(Kind, String),
     Ended(Ending, Counts),
     Failed(Refusal),
 }

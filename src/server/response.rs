@@ -148,7 +148,7 @@ impl Response {
                 Some(alignment) => alignment.push(scored),
                 None => reply.logprobs.push(scored),
             },
-            Update::Piece(kind, text) => self.add(index, kind, &text),
+            Update::Delta(kind, text) => self.add(index, kind, &text),
             Update::Ended(ending, counts) => {
                 (reply.ending, reply.counts) = (Some(ending), counts);
                 self.unended -= 1;

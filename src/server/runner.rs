@@ -214,11 +214,11 @@ impl Choice {
         };
         for (kind, text) in [(Kind::Reasoning, reasoning), (Kind::Text, answer)] {
             if !text.is_empty() {
-                send(Update::Piece(kind, text.into()));
+                send(Update::Delta(kind, text.into()));
             }
         }
         for ToolCall { id, name, arguments } in calls.iter().cloned() {
-            send(Update::Piece(Kind::Call { id, name }, arguments));
+            send(Update::Delta(Kind::Call { id, name }, arguments));
         }
     }
 

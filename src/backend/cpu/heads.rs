@@ -43,7 +43,7 @@ pub fn run(cx: &mut Context, item: &HeadTransform, scratch: &mut [Vec<f32>]) {
                     let turns = weights.floats(rope.turns);
                     rotate(rope, turns, end - stride, spec.width, spare, out);
                 }
-                if spec.spread {
+                if spec.hadamard {
                     out.chunks_exact_mut(spec.width).for_each(rounding::hadamard);
                 }
                 if let Some(rounding) = &spec.rounding {

@@ -5,13 +5,14 @@
 //! other rows in a step, the cache or the order in which experts arrive.
 
 mod attention;
-mod blend;
+mod attention_residual;
 mod convolution;
 mod delta;
 mod distance;
 mod experts;
 mod heads;
 mod history;
+mod hyper_connection;
 mod kv;
 mod matmul;
 mod pointwise;
@@ -25,7 +26,6 @@ mod simd;
 mod slice;
 mod spans;
 mod states;
-mod streams;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -35,9 +35,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use experts::{Affine, ExpertRunner, Job};
+pub use experts::{Affine, ExpertJob, ExpertRunner};
 
-use self::attention::select;
+use self::attention::indexer;
 use self::experts::Supply;
 use self::schedule::Schedule;
 use self::spans::Spans;
@@ -101,7 +101,7 @@ struct Scratch {
     /// Floats for each thread, as many as any op asks for.
     threads: Vec<Vec<f32>>,
     matmul: matmul::Buffers,
-    select: select::Buffers,
+    select: indexer::Buffers,
     attention: attention::Buffers,
     experts: experts::Buffers,
 }
@@ -145,7 +145,7 @@ impl Cpu {
             scratch: Scratch {
                 threads: vec![vec![0.0; thread_floats(&plan)]; threads],
                 matmul: matmul::Buffers::new(&plan, &shape),
-                select: select::Buffers::new(&plan, &shape, threads),
+                select: indexer::Buffers::new(&plan, &shape, threads),
                 attention: attention::Buffers::new(&plan, &shape, threads),
                 experts: experts::Buffers::new(gguf, &plan, rows)?,
             },
@@ -170,7 +170,7 @@ impl Cpu {
             scratch_bytes: Values::footprint(plan, &shape)
                 + threads * thread_floats(plan) * size_of::<f32>()
                 + matmul::Buffers::bytes(plan, &shape)
-                + select::Buffers::bytes(plan, &shape, threads)
+                + indexer::Buffers::bytes(plan, &shape, threads)
                 + attention::Buffers::bytes(plan, threads)
                 + experts::Buffers::bytes(plan, shape.step_rows()),
         }
@@ -225,19 +225,19 @@ impl Cpu {
             Op::Export(port) => history::export(cx, port),
             Op::Norm(op) => rows::norm(cx, op),
             Op::Pointwise(stages) => pointwise::run(cx, stages),
-            Op::Blend(op) => blend::run(cx, op),
+            Op::AttentionResidual(op) => attention_residual::run(cx, op),
             Op::Matmul(op) => bytes = matmul::run(cx, op, &mut scratch.matmul),
             Op::Concat(op) => slice::concat(cx, op),
             Op::Heads(items) => {
                 items.iter().for_each(|item| heads::run(cx, item, &mut scratch.threads));
             }
-            Op::Select(op) => select::run(cx, op, &mut scratch.select),
+            Op::IndexerTopK(op) => indexer::run(cx, op, &mut scratch.select),
             Op::Distances(op) => distance::run(cx, op),
             Op::Attention(op) => attention::run(cx, op, &mut scratch.attention),
             Op::Convolve(op) => convolution::convolve(cx, op),
             Op::DeltaRule(op) => delta::run(cx, op, &mut scratch.threads),
             Op::Pool(items) => items.iter().for_each(|item| pooling::pool(cx, item)),
-            Op::Mix(op) => bytes = streams::mix(cx, op),
+            Op::HyperConnection(op) => bytes = hyper_connection::hyper_connection(cx, op),
             Op::Glu(op) => rows::glu(cx, op),
             Op::Route(op) => {
                 let (picks, top_k) = (route::run(cx, op, &mut scratch.threads), op.picks.width / 2);
@@ -363,7 +363,7 @@ impl Backend for Cpu {
     }
 
     fn await_preload(&mut self) -> Result<()> {
-        self.supply.store().settle();
+        self.supply.store().await_idle();
         Ok(())
     }
 

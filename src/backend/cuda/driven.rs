@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::args::{DECODE_TILE_INPUTS, Job, TILE_INPUTS};
+use super::args::{DECODE_TILE_INPUTS, ExpertJob, TILE_INPUTS};
 use super::encode::{self, JobList};
 use super::tiers::{Feed, Target, Tiers};
 use super::{Gpu, Machine, StepSize};
@@ -62,7 +62,7 @@ struct Layer<'a> {
 impl Driver {
     pub fn vram_bytes(plan: &Plan, shape: &StateShape) -> usize {
         let (jobs, pairs) = capacities(plan, shape);
-        jobs * size_of::<Job>() + pairs * 4
+        jobs * size_of::<ExpertJob>() + pairs * 4
     }
 
     pub fn new(gpu: &Gpu, plan: &Plan, shape: &StateShape) -> Result<Self> {
@@ -72,9 +72,9 @@ impl Driver {
             by_expert: PicksByExpert::new(&plan.banks, shape.step_rows()),
             picked: Vec::new(),
             pairs: Vec::with_capacity(pairs),
-            host_jobs: HostBuf::new(context, jobs * size_of::<Job>())?,
+            host_jobs: HostBuf::new(context, jobs * size_of::<ExpertJob>())?,
             device_pairs: DeviceBuf::new(context, pairs * 4)?,
-            device_jobs: DeviceBuf::new(context, jobs * size_of::<Job>())?,
+            device_jobs: DeviceBuf::new(context, jobs * size_of::<ExpertJob>())?,
             jobs: 0..0,
             entries: 0..0,
             copied: Event::new(context)?,
@@ -191,7 +191,7 @@ impl Driver {
             if self.entries.len() + count > layer.max_entries {
                 self.launch(layer)?;
             }
-            let job = Job { matrices, first: self.entries.len() as i32, count: count as i32 };
+            let job = ExpertJob { matrices, first: self.entries.len() as i32, count: count as i32 };
             // SAFETY: a job is plain numbers, and queued copies read only the jobs before this one.
             unsafe { self.host_jobs.items()[self.jobs.end] = job };
             self.jobs.end += 1;
@@ -205,7 +205,7 @@ impl Driver {
             return Ok(());
         }
         let (offset, bytes) =
-            (self.jobs.start * size_of::<Job>(), self.jobs.len() * size_of::<Job>());
+            (self.jobs.start * size_of::<ExpertJob>(), self.jobs.len() * size_of::<ExpertJob>());
         let list = JobList {
             jobs: self.device_jobs.at(offset, bytes),
             count: self.jobs.len(),

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::args::{HALT_DECLINED, Halt, Job, MAX_PAIRS, Relay};
+use super::args::{ExpertJob, HALT_DECLINED, Halt, MAX_PAIRS, Relay};
 use super::encode::{ChannelKind, MissChannel, log_entries, max_entries};
 use super::segments::Segment;
 use super::tiers::{Lane, Mailboxes, Responder, Tiers};
@@ -104,7 +104,7 @@ impl Graphs {
             }
         };
         let directory = DeviceBuf::new(context, catalog.len() * size_of::<Address>())?;
-        let jobs = DeviceBuf::new(context, MAX_PAIRS as usize * size_of::<Job>())?;
+        let jobs = DeviceBuf::new(context, MAX_PAIRS as usize * size_of::<ExpertJob>())?;
         let pairs = DeviceBuf::new(context, MAX_PAIRS as usize * 4)?;
         let channel = MissChannel {
             catalog,

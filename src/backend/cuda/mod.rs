@@ -367,7 +367,7 @@ impl Backend for Cuda {
     fn await_preload(&mut self) -> Result<()> {
         let tiers = &mut Tiers::lock(&self.tiers);
         loop {
-            tiers.store.settle();
+            tiers.store.await_idle();
             if !self.warm.promote(tiers, &mut self.feed)? {
                 return Ok(());
             }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::args::{DECODE_TILE_INPUTS, GroupScale, HALVES_STEP, Rows, TILE_INPUTS};
+use super::args::{DECODE_TILE_INPUTS, F16_STEP, GroupScale, Rows, TILE_INPUTS};
 use super::split::Share;
 use super::{Traits, encode};
 use crate::backend::Phase;
@@ -22,9 +22,11 @@ pub fn head_rows(shape: &StateShape) -> usize {
 /// What a product reads its input as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    Floats,
-    Codes,
-    Halves,
+    F32,
+    /// 8-bit codes, with a scale for each 32.
+    Q8,
+    /// Halves, with a scale for each row.
+    F16,
 }
 
 /// Which kernels a step uses.
@@ -58,9 +60,9 @@ impl Path {
     pub fn form(&self, format: Format, cols: usize) -> Form {
         let rounds = format != Format::F32 && cols.is_multiple_of(32);
         match () {
-            () if self.is_prefill() && self.traits.tensor_cores && rounds => Form::Halves,
-            () if format.is_quantized() => Form::Codes,
-            () => Form::Floats,
+            () if self.is_prefill() && self.traits.tensor_cores && rounds => Form::F16,
+            () if format.is_quantized() => Form::Q8,
+            () => Form::F32,
         }
     }
 }
@@ -68,9 +70,9 @@ impl Path {
 /// The sizes of a form's numbers and of its scales.
 pub fn form_bytes(form: Form, rows: usize, width: usize) -> [usize; 2] {
     match form {
-        Form::Floats => [rows * width * 4, 0],
-        Form::Codes => [rows * width, rows * width / 32 * size_of::<GroupScale>()],
-        Form::Halves => [rows * width.next_multiple_of(HALVES_STEP as usize) * 2, rows * 4],
+        Form::F32 => [rows * width * 4, 0],
+        Form::Q8 => [rows * width, rows * width / 32 * size_of::<GroupScale>()],
+        Form::F16 => [rows * width.next_multiple_of(F16_STEP as usize) * 2, rows * 4],
     }
 }
 
@@ -81,9 +83,9 @@ impl Rows {
 
     pub fn with(mut self, form: Form, [numbers, scales]: [Address; 2]) -> Self {
         match form {
-            Form::Floats => self.floats = numbers,
-            Form::Codes => (self.codes, self.scales) = (numbers, scales),
-            Form::Halves => (self.halves, self.half_scales) = (numbers, scales),
+            Form::F32 => self.floats = numbers,
+            Form::Q8 => (self.q8, self.q8_scales) = (numbers, scales),
+            Form::F16 => (self.f16, self.f16_scales) = (numbers, scales),
         }
         self
     }
@@ -91,9 +93,9 @@ impl Rows {
     /// Without the first so many.
     pub fn skip(self, rows: usize) -> Self {
         let forms = [
-            (Form::Floats, [self.floats, 0]),
-            (Form::Codes, [self.codes, self.scales]),
-            (Form::Halves, [self.halves, self.half_scales]),
+            (Form::F32, [self.floats, 0]),
+            (Form::Q8, [self.q8, self.q8_scales]),
+            (Form::F16, [self.f16, self.f16_scales]),
         ];
         forms.into_iter().filter(|form| form.1[0] != 0).fold(self, |all, (form, starts)| {
             let skipped = form_bytes(form, rows, self.width as usize);
@@ -136,7 +138,7 @@ impl Scratch {
         let end = if path.is_prefill() { plan.head_start } else { plan.ops.len() };
         for (index, op) in plan.ops[..end].iter().enumerate() {
             op.writes().iter().for_each(|value| writers[value.id] = index);
-            let written = op.writes().into_iter().map(|value| (value, Form::Floats));
+            let written = op.writes().into_iter().map(|value| (value, Form::F32));
             // Of another card's op, only the floats that it writes may come here.
             let own = share.works_on(plan, index, path.is_prefill());
             let read = product_inputs(plan, op, &path).into_iter().filter(|_| own);
@@ -148,11 +150,11 @@ impl Scratch {
                 }
                 let writer = writers[value.id];
                 let same_side = (writer < plan.head_start) == (index < plan.head_start);
-                let by_writer = form == Form::Floats
-                    || (form == Form::Codes
+                let by_writer = form == Form::F32
+                    || (form == Form::Q8
                         && same_side
                         && share.runs(writer)
-                        && encode::writes_codes(&plan.ops[writer], &path));
+                        && encode::writes_q8(&plan.ops[writer], &path));
                 let made_before = (!by_writer).then_some(index);
                 versions[value.id].push(Version { form, buffer: buffers.len(), made_before });
                 let sizes = form_bytes(form, rows, value.width);

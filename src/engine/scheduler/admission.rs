@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Job, Scheduler};
+use super::{Scheduler, Task};
 use crate::engine::Prefill;
 use crate::engine::cache::{Match, Saved, pages_for};
 use crate::engine::request::{Events, RequestId};
@@ -30,7 +30,7 @@ pub enum Awaited {
     File(Arc<Saved>),
 }
 
-impl Job {
+impl Task {
     /// The positions that it will soon need.
     fn claim(&self, context: usize) -> usize {
         let reply = self.generation.remaining().saturating_sub(1).min(HEADROOM);
@@ -83,7 +83,7 @@ impl Scheduler {
         Ok(())
     }
 
-    fn is_still_awaiting(&self, job: &Job) -> bool {
+    fn is_still_awaiting(&self, job: &Task) -> bool {
         match &job.awaits {
             None => false,
             Some(Awaited::Prefix(id, position)) => {
@@ -94,7 +94,7 @@ impl Scheduler {
         }
     }
 
-    fn try_to_start(&mut self, job: &mut Job) -> Result<Admission> {
+    fn try_to_start(&mut self, job: &mut Task) -> Result<Admission> {
         job.awaits = None;
         loop {
             let is_new = job.prefill.is_none();
@@ -113,7 +113,7 @@ impl Scheduler {
             }
             let context = self.shape.context;
             let wanting =
-                |job: &Job| pages_for(job.claim(context)).saturating_sub(job.sequence.pages.len());
+                |job: &Task| pages_for(job.claim(context)).saturating_sub(job.sequence.pages.len());
             let promised: usize = self.running.iter().map(wanting).sum();
             if promised + found.pages_needed(job.claim(context)) > self.cache.available_pages() {
                 return Ok(Admission::NoRoom);
@@ -137,7 +137,7 @@ impl Scheduler {
     }
 
     /// Whether a running request is about to compute much more of this one than is `at_hand`.
-    fn awaits_prefix(&mut self, job: &mut Job, at_hand: usize) -> bool {
+    fn awaits_prefix(&mut self, job: &mut Task, at_hand: usize) -> bool {
         let least = at_hand + self.cache.least_prefix(self.waiting.len() + 1);
         let ahead = self.running.iter_mut().filter(|other| other.sequence.pending() > 1);
         let ahead =
@@ -151,7 +151,7 @@ impl Scheduler {
         job.awaits.is_some()
     }
 
-    fn begin(&mut self, mut job: Job, events: &mut Events) {
+    fn begin(&mut self, mut job: Task, events: &mut Events) {
         if job.prefill.is_none() {
             let (reused, total) = (job.sequence.computed, job.sequence.prompt_len);
             let prefill = *job.prefill.insert(Prefill { reused, done: reused, total });

@@ -1,7 +1,7 @@
 //! Which rows a step has.
 
-use super::pacing::Demand;
-use super::{Exit, Job, Scheduler};
+use super::pacing::Backlog;
+use super::{Exit, Scheduler, Task};
 use crate::backend::{Draw, Phase, Span, Wanted};
 use crate::engine::cache::pages_for;
 use crate::engine::request::Events;
@@ -35,7 +35,7 @@ impl Batch {
     }
 }
 
-impl Job {
+impl Task {
     fn must_run_alone(&self) -> bool {
         self.suspect.contains(&self.sequence.computed)
     }
@@ -48,12 +48,12 @@ impl Job {
 }
 
 impl Scheduler {
-    fn demand(&self) -> Demand {
-        let is_prompt = |job: &&Job| job.phase == Phase::Prefill;
+    fn backlog(&self) -> Backlog {
+        let is_prompt = |job: &&Task| job.phase == Phase::Prefill;
         let prompts = || self.running.iter().filter(is_prompt);
         let rows = || prompts().map(|job| job.sequence.pending());
         let (count, longest) = (prompts().count(), rows().max().unwrap_or(0));
-        Demand {
+        Backlog {
             replies: self.running.len() - count,
             prompts: count,
             prompt_rows: rows().sum(),
@@ -70,11 +70,11 @@ impl Scheduler {
         for job in &mut self.running {
             (job.phase, job.rows) = (self.cache.next_phase(&job.sequence, is_full), 0);
         }
-        let alone = self.running.iter().position(Job::must_run_alone);
-        let demand = self.demand();
+        let alone = self.running.iter().position(Task::must_run_alone);
+        let backlog = self.backlog();
         let phase = match alone {
             Some(index) => self.running[index].phase,
-            None => self.pacer.phase(&demand),
+            None => self.pacer.phase(&backlog),
         };
         let Self { running, backends, batch: Batch { jobs, .. }, shape, .. } = self;
         let has_turn = |&index: &usize| {
@@ -84,9 +84,9 @@ impl Scheduler {
         jobs.extend((0..running.len()).filter(has_turn));
         let (mut left, span_rows) = match phase {
             Phase::Decode => (shape.decode_rows, shape.span_rows()),
-            Phase::Prefill => (self.pacer.rows(&demand), shape.batch),
+            Phase::Prefill => (self.pacer.rows(&backlog), shape.batch),
         };
-        let mut give = |job: &mut Job, most: usize| {
+        let mut give = |job: &mut Task, most: usize| {
             let before_suspect = job.suspect.start.checked_sub(job.sequence.computed + 1);
             let most = most.min(before_suspect.map_or(usize::MAX, |rows| rows + 1));
             let rows = job.sequence.chunk(most.min(job.rows + left), &backends.layout);
@@ -94,7 +94,7 @@ impl Scheduler {
         };
         match (phase, jobs.first()) {
             (Phase::Prefill, Some(&oldest)) => {
-                give(&mut running[oldest], self.pacer.rows(&demand) / OLDEST_PARTS);
+                give(&mut running[oldest], self.pacer.rows(&backlog) / OLDEST_PARTS);
             }
             _ => jobs.iter().for_each(|&index| give(&mut running[index], 1)),
         }

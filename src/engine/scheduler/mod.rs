@@ -36,8 +36,8 @@ pub struct Scheduler {
     pub token_limit: usize,
     shape: StateShape,
     /// Both are in the order of arrival.
-    running: Vec<Job>,
-    waiting: VecDeque<Job>,
+    running: Vec<Task>,
+    waiting: VecDeque<Task>,
     cancelled: Vec<RequestId>,
     added: u64,
     /// Whether nothing has happened that would let a waiting request start.
@@ -48,7 +48,7 @@ pub struct Scheduler {
 }
 
 /// A request, and how far it has got.
-struct Job {
+struct Task {
     generation: Generation,
     sequence: Sequence,
     /// Once it has started.
@@ -71,7 +71,7 @@ enum Exit {
     SetAside,
 }
 
-impl AsMut<Sequence> for Job {
+impl AsMut<Sequence> for Task {
     fn as_mut(&mut self) -> &mut Sequence {
         &mut self.sequence
     }
@@ -132,7 +132,7 @@ impl Scheduler {
             inherits,
             self.running.iter().map(|job| &job.sequence),
         );
-        self.waiting.push_back(Job {
+        self.waiting.push_back(Task {
             generation,
             sequence,
             prefill: None,
@@ -195,7 +195,7 @@ impl Scheduler {
 
     fn finish_cancelled(&mut self, events: &mut Events) -> Result<()> {
         while let Some(id) = self.cancelled.pop() {
-            let is_it = |job: &Job| job.generation.id == id;
+            let is_it = |job: &Task| job.generation.id == id;
             if let Some(job) = self.running.iter_mut().find(|job| is_it(job)) {
                 job.exit = Some(Exit::Finished(Ok(Finish::Cancelled)));
             } else if let Some(job) =
@@ -222,7 +222,7 @@ impl Scheduler {
                 _ => {
                     let id = job.generation.id;
                     let place = self.waiting.partition_point(|other| other.generation.id < id);
-                    self.waiting.insert(place, Job { overtaken: 0, ..job });
+                    self.waiting.insert(place, Task { overtaken: 0, ..job });
                 }
             }
             self.is_blocked = false;
@@ -231,7 +231,7 @@ impl Scheduler {
         Ok(())
     }
 
-    fn finish(&mut self, job: Job, finish: Result<Finish>, events: &mut Events) {
+    fn finish(&mut self, job: Task, finish: Result<Finish>, events: &mut Events) {
         let acceptance = self.speculator.is_on().then_some(job.acceptance);
         job.generation.finish(finish, acceptance, events);
         self.is_blocked = false;

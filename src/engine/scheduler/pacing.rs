@@ -19,7 +19,7 @@ const RETRY_STEPS: usize = 32;
 
 /// What the running requests are waiting for.
 #[derive(Clone, Copy, Default)]
-pub struct Demand {
+pub struct Backlog {
     pub replies: usize,
     pub prompts: usize,
     pub prompt_rows: usize,
@@ -61,8 +61,8 @@ impl Pacer {
         }
     }
 
-    pub fn phase(&self, demand: &Demand) -> Phase {
-        let Demand { replies, prompts, prompt_rows, .. } = *demand;
+    pub fn phase(&self, backlog: &Backlog) -> Phase {
+        let Backlog { replies, prompts, prompt_rows, .. } = *backlog;
         // Where experts stream, a step reads most of the file however few rows it has. So a crowd
         // of prompts goes first, and a few wait for more while a crowd decodes.
         let is_few = prompt_rows < self.batch && prompts * CROWD < replies;
@@ -70,18 +70,18 @@ impl Pacer {
             _ if prompts == 0 || replies == 0 => prompts > 0,
             (Phase::Prefill, steps) => self.streams && prompts >= CROWD && steps < MAX_PREFILLS,
             (Phase::Decode, steps) if self.streams && is_few => steps >= MAX_DECODES,
-            (Phase::Decode, _) => demand.has_new || self.owed.is_zero(),
+            (Phase::Decode, _) => backlog.has_new || self.owed.is_zero(),
         };
         if prefills { Phase::Prefill } else { Phase::Decode }
     }
 
     /// The most rows in a prefill step.
-    pub fn rows(&self, demand: &Demand) -> usize {
-        if self.streams || demand.prompts >= CROWD.max(demand.replies) {
+    pub fn rows(&self, backlog: &Backlog) -> usize {
+        if self.streams || backlog.prompts >= CROWD.max(backlog.replies) {
             return self.batch;
         }
-        let most = if demand.replies > 0 { self.rows_beside_replies() } else { self.batch };
-        match demand.short_rows {
+        let most = if backlog.replies > 0 { self.rows_beside_replies() } else { self.batch };
+        match backlog.short_rows {
             0 => most,
             // Short prompts do not wait for much more of a long one than its share.
             rows => most.min(self.least_rows.max(rows.div_ceil(3) * 4)),
@@ -127,8 +127,8 @@ impl Pacer {
 mod tests {
     use super::*;
 
-    const BESIDE: Demand =
-        Demand { replies: 1, prompts: 1, prompt_rows: 1 << 20, short_rows: 0, has_new: false };
+    const BESIDE: Backlog =
+        Backlog { replies: 1, prompts: 1, prompt_rows: 1 << 20, short_rows: 0, has_new: false };
 
     /// The usual chunk, where a step takes `fixed_us` and `row_us` for each row.
     fn usual_chunk(fixed_us: usize, row_us: usize) -> usize {
@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn a_lone_prompt_and_one_whose_experts_stream_have_full_chunks() {
-        assert_eq!(Pacer::new(4096, true, false).rows(&Demand { replies: 0, ..BESIDE }), 4096);
+        assert_eq!(Pacer::new(4096, true, false).rows(&Backlog { replies: 0, ..BESIDE }), 4096);
         assert_eq!(Pacer::new(4096, true, true).rows(&BESIDE), 4096);
     }
 
@@ -160,7 +160,7 @@ mod tests {
         pacer.record(Phase::Prefill, 512, Duration::from_millis(80));
         while pacer.phase(&BESIDE) == Phase::Decode {
             pacer.record(Phase::Decode, 1, Duration::from_millis(5));
-            assert_eq!(pacer.phase(&Demand { has_new: true, ..BESIDE }), Phase::Prefill);
+            assert_eq!(pacer.phase(&Backlog { has_new: true, ..BESIDE }), Phase::Prefill);
             steps += 1;
         }
         assert_eq!(steps, 4);

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use faults::Faults;
 pub use queue::Priority;
-use queue::{Piece, Queue};
+use queue::{Queue, Transfer};
 use shard::Shard;
 
 use super::{ExpertId, Options, Slot, Usage};
@@ -221,7 +221,7 @@ impl Disk {
         }
     }
 
-    pub fn settle(&self) {
+    pub fn await_idle(&self) {
         let busy = |state: &mut State| !state.queue.is_idle();
         drop(self.shared.progress.wait_while(self.shared.lock(), busy));
     }
@@ -270,7 +270,7 @@ impl Shared {
     }
 
     /// The next piece to read, if a drive has room for one.
-    fn take(&self, state: &mut State) -> Option<Piece> {
+    fn take(&self, state: &mut State) -> Option<Transfer> {
         if state.stopping {
             return None;
         }
@@ -281,7 +281,7 @@ impl Shared {
     }
 
     /// Takes note of what one read call returned. Gives back what is left of the piece to read.
-    fn land(&self, mut piece: Piece, returned: std::io::Result<usize>) -> Option<Piece> {
+    fn land(&self, mut piece: Transfer, returned: std::io::Result<usize>) -> Option<Transfer> {
         if let Ok(bytes) = returned {
             self.usage.disk_reads.add(1);
             self.usage.disk_read_bytes.add(bytes);

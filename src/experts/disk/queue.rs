@@ -39,7 +39,7 @@ impl Priority {
 
 /// Whole sectors of one shard, and where they go.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece {
+pub struct Transfer {
     pub slot: Slot,
     pub shard: usize,
     pub file_offset: u64,
@@ -58,7 +58,7 @@ pub enum Ended {
     Failed,
 }
 
-struct Job {
+struct SlotRead {
     id: ExpertId,
     offset: usize,
     drive: usize,
@@ -79,7 +79,7 @@ struct Drive {
 
 pub struct Queue {
     /// One for each slot.
-    jobs: Vec<Job>,
+    jobs: Vec<SlotRead>,
     drives: Vec<Drive>,
     depth: usize,
 }
@@ -90,7 +90,7 @@ impl Queue {
             lines: std::array::from_fn(|_| VecDeque::with_capacity(slots)),
             in_flight: [0; 3],
         };
-        let jobs = (0..slots).map(|_| Job::new(ExpertId(0), 0, 0)).collect();
+        let jobs = (0..slots).map(|_| SlotRead::new(ExpertId(0), 0, 0)).collect();
         Self { jobs, drives: (0..drives).map(drive).collect(), depth }
     }
 
@@ -110,7 +110,7 @@ impl Queue {
     pub fn start(&mut self, slot: Slot, id: ExpertId, offset: usize, drive: usize, line: Priority) {
         self.cancel(slot);
         let job = &mut self.jobs[slot.index()];
-        *job = Job { abandoned: job.abandoned, ..Job::new(id, offset, drive) };
+        *job = SlotRead { abandoned: job.abandoned, ..SlotRead::new(id, offset, drive) };
         self.join_line(slot, line);
     }
 
@@ -142,7 +142,7 @@ impl Queue {
         }
     }
 
-    pub fn take(&mut self, catalog: &Catalog) -> Option<Piece> {
+    pub fn take(&mut self, catalog: &Catalog) -> Option<Transfer> {
         let (slot, priority) = self.drives.iter().find_map(|drive| self.next_job(drive))?;
         let job = &mut self.jobs[slot.index()];
         let piece = job.cut(slot, priority, catalog);
@@ -168,7 +168,7 @@ impl Queue {
     }
 
     /// A piece has landed or failed. Says so if that ended its job.
-    pub fn finish(&mut self, piece: &Piece, outcome: Result<()>) -> Option<Ended> {
+    pub fn finish(&mut self, piece: &Transfer, outcome: Result<()>) -> Option<Ended> {
         self.drives[piece.drive].in_flight[piece.priority as usize] -= 1;
         let job = &mut self.jobs[piece.slot.index()];
         if job.abandoned > 0 {
@@ -186,7 +186,7 @@ impl Queue {
     }
 }
 
-impl Job {
+impl SlotRead {
     fn new(id: ExpertId, offset: usize, drive: usize) -> Self {
         let (line, error) = (None, None);
         Self {
@@ -203,12 +203,12 @@ impl Job {
     }
 
     /// Cuts what is left of the current part into even pieces, and issues the first.
-    fn cut(&mut self, slot: Slot, priority: Priority, catalog: &Catalog) -> Piece {
+    fn cut(&mut self, slot: Slot, priority: Priority, catalog: &Catalog) -> Transfer {
         let extent = catalog.extents(self.id)[self.part];
         let left_bytes = extent.lead_bytes() + extent.bytes - self.issued_bytes;
         let pieces = left_bytes.div_ceil(priority.piece_bytes()).max(1);
         let bytes = left_bytes.div_ceil(pieces).next_multiple_of(SECTOR_BYTES);
-        let piece = Piece {
+        let piece = Transfer {
             slot,
             shard: extent.shard,
             file_offset: extent.file_offset - extent.lead_bytes() as u64 + self.issued_bytes as u64,
@@ -248,17 +248,17 @@ mod tests {
             Self(queue, Catalog::new(&[byte_bank(0, 8, 1, 1 << 20, 0)]))
         }
 
-        fn issue(&mut self) -> Vec<Piece> {
+        fn issue(&mut self) -> Vec<Transfer> {
             std::iter::from_fn(|| self.0.take(&self.1)).collect()
         }
 
         /// Returns how many jobs that completed.
-        fn land(&mut self, pieces: &[Piece]) -> usize {
+        fn land(&mut self, pieces: &[Transfer]) -> usize {
             pieces.iter().filter_map(|piece| self.0.finish(piece, Ok(()))).count()
         }
     }
 
-    fn slots(pieces: &[Piece]) -> Vec<u32> {
+    fn slots(pieces: &[Transfer]) -> Vec<u32> {
         pieces.chunk_by(|a, b| a.slot == b.slot).map(|run| run[0].slot.0).collect()
     }
 

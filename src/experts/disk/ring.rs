@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Shared;
 use super::faults::Fault;
-use super::queue::Piece;
+use super::queue::Transfer;
 use crate::sys::files::SECTOR_BYTES;
 use crate::sys::memory::Arena;
 use crate::sys::uring::Ring;
@@ -43,7 +43,7 @@ pub fn serve(shared: &Shared, ring: Ring) {
 
 /// A read call that has yet to be made. Only an injected fault puts it off.
 struct Call {
-    piece: Piece,
+    piece: Transfer,
     fault: Fault,
     due: Instant,
 }
@@ -52,7 +52,7 @@ struct Server<'a> {
     shared: &'a Shared,
     ring: Ring,
     /// What the ring holds, by tag.
-    submitted: Vec<Option<Piece>>,
+    submitted: Vec<Option<Transfer>>,
     pending: Vec<Call>,
     refused_since: Option<Instant>,
 }
@@ -84,12 +84,12 @@ impl Server<'_> {
         !state.stopping || state.queue.in_flight() > 0
     }
 
-    fn plan_call(&mut self, piece: Piece) {
+    fn plan_call(&mut self, piece: Transfer) {
         let fault = self.shared.faults.draw();
         self.pending.push(Call { piece, fault, due: Instant::now() + fault.delay });
     }
 
-    fn land(&mut self, piece: Piece, returned: io::Result<usize>) {
+    fn land(&mut self, piece: Transfer, returned: io::Result<usize>) {
         if let Some(rest) = self.shared.land(piece, returned) {
             self.plan_call(rest);
         }
@@ -132,7 +132,7 @@ impl Server<'_> {
         }
     }
 
-    fn push(&mut self, piece: Piece, bytes: usize) {
+    fn push(&mut self, piece: Transfer, bytes: usize) {
         let tag = self.submitted.iter().position(Option::is_none);
         let tag = tag.expect("the queue issues no more than the ring holds");
         self.submitted[tag] = Some(piece);

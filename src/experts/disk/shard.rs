@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use super::Io;
-use super::queue::Piece;
+use super::queue::Transfer;
 use crate::error::{Context, Error, Result, note};
 use crate::experts::Options;
 use crate::gguf;
@@ -55,7 +55,7 @@ impl Shard {
     /// Moves the piece past what a read call returned, and says whether it is complete.
     pub fn advance(
         &self,
-        piece: &mut Piece,
+        piece: &mut Transfer,
         arena: &Arena,
         returned: io::Result<usize>,
     ) -> Result<bool> {
@@ -89,7 +89,7 @@ impl Shard {
         Ok(false)
     }
 
-    fn failure(&self, piece: &Piece, cause: io::Error) -> Error {
+    fn failure(&self, piece: &Transfer, cause: io::Error) -> Error {
         let (path, offset) = (self.source.path.display(), piece.file_offset);
         let cure = match cause.kind() {
             io::ErrorKind::Unsupported => "try --io pread",

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use super::queue::Piece;
+use super::queue::Transfer;
 use super::{POISONED, Shared};
 
 pub const MAX_PER_DRIVE: usize = 16;
@@ -16,7 +16,7 @@ pub fn serve(shared: &Shared) {
 }
 
 /// Blocks until there is a piece or the disk is stopping, and passes either news on.
-fn next_piece(shared: &Shared) -> Option<Piece> {
+fn next_piece(shared: &Shared) -> Option<Transfer> {
     let mut state = shared.lock();
     loop {
         let piece = shared.take(&mut state);
@@ -30,7 +30,7 @@ fn next_piece(shared: &Shared) -> Option<Piece> {
     }
 }
 
-fn read(shared: &Shared, piece: &Piece) -> std::io::Result<usize> {
+fn read(shared: &Shared, piece: &Transfer) -> std::io::Result<usize> {
     let fault = shared.faults.draw();
     thread::sleep(fault.delay);
     let bytes = fault.apply(piece.bytes)?;

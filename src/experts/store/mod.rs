@@ -322,8 +322,8 @@ impl Store {
 
     /// Waits until the disk has nothing left to do. A preload that failed is read again on demand,
     /// and reported then.
-    pub fn settle(&self) {
-        self.disk.settle();
+    pub fn await_idle(&self) {
+        self.disk.await_idle();
     }
 }
 

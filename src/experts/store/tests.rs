@@ -110,7 +110,7 @@ fn a_failed_preload_is_read_again_on_demand() {
     let model = Model::new(8_000);
     let mut store = model.store(Io::Uring, 0, "fail=1");
     store.preload(&[ExpertId(3)]);
-    store.settle();
+    store.await_idle();
     assert!(!store.holds(ExpertId(3)));
     model.fetch_and_check(&mut store, 3);
 }
@@ -152,7 +152,7 @@ fn a_guess_never_evicts_a_hotter_expert() {
         model.fetch_and_check(&mut store, id);
     }
     store.guess(ExpertId(7));
-    store.settle();
+    store.await_idle();
     assert_eq!([0, 1, 7].map(|id| store.holds(ExpertId(id))), [true, true, false]);
 }
 
@@ -162,7 +162,7 @@ fn a_right_guess_is_counted_and_not_read_twice() {
     let mut store = model.store(Io::Uring, 0, "");
     store.guess(ExpertId(6));
     store.guess(ExpertId(7));
-    store.settle();
+    store.await_idle();
     store.usage().record(ExpertId(7), Tier::Ram, 1);
     model.fetch_and_check(&mut store, 7);
     store.drop_guesses(BankId(1));
@@ -177,7 +177,7 @@ fn a_warm_start_keeps_the_first_experts_named_and_evicts_nothing() {
     let model = Model::new(16_000);
     let mut store = model.store(Io::Uring, 0, "");
     store.preload(&[9, 2, 5, 14].map(ExpertId));
-    store.settle();
+    store.await_idle();
     let held: Vec<_> = model.catalog.ids().filter(|&id| store.holds(id)).collect();
     assert_eq!(held, [2, 9, 14].map(ExpertId));
     assert_eq!([9, 5].map(|id| store.usage().tier(ExpertId(id))), [Tier::Ram, Tier::Disk]);

@@ -110,7 +110,7 @@ impl Builder<'_> {
         let Attention { head_width: width, rope, qk_norm, value_norm, scale, window } = *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
             let rms = qk_norm.then(|| self.rms(norm, width)).transpose()?;
-            Ok(HeadSpec { rms, rope, spread: width.is_power_of_two(), ..HeadSpec::plain(width) })
+            Ok(HeadSpec { rms, rope, hadamard: width.is_power_of_two(), ..HeadSpec::plain(width) })
         };
         let (q_spec, k_spec) = (head_spec("attn_q_norm")?, head_spec("attn_k_norm")?);
         let rms = value_norm.then_some(Rms { weight: None, eps: self.eps });

@@ -5,8 +5,8 @@
 //! takes all segments, as in prefill, or each takes some, as in decode.
 
 mod block;
+pub mod indexer;
 mod list;
-pub mod select;
 #[cfg(test)]
 mod tests;
 mod tile;

@@ -6,7 +6,7 @@ mod supply;
 
 use std::time::{Duration, Instant};
 
-pub use runner::{Affine, ExpertPass, ExpertRunner, Job};
+pub use runner::{Affine, ExpertJob, ExpertPass, ExpertRunner};
 pub use supply::Supply;
 
 use super::rows::{add_scaled, each_row, row, scale_and_add};
@@ -70,7 +70,7 @@ pub fn run(
     let (mut bytes, mut waited) = (0, Duration::ZERO);
     let mut pass = buffers.runner.begin(cx.workers, bank, [gate, up], x);
     while !supply.is_done() {
-        let (mut jobs, start) = ([Job::default(); BATCH_JOBS], Instant::now());
+        let (mut jobs, start) = ([ExpertJob::default(); BATCH_JOBS], Instant::now());
         let count = supply.next(&mut jobs, pass.capacity())?;
         waited += start.elapsed();
         pass.run(&jobs[..count], slots);
@@ -119,7 +119,7 @@ fn observe(
     [gate, up, down]: &[String; 3],
     bank: &Bank,
     x: &[f32],
-    jobs: &[Job],
+    jobs: &[ExpertJob],
     pass: &ExpertPass,
 ) {
     let pairs = jobs.iter().flat_map(|job| job.rows.iter().map(|&row| (job.expert, row as usize)));

@@ -16,7 +16,7 @@ const ONE_BATCH_ROWS: usize = 16;
 
 /// One expert and the rows that picked it.
 #[derive(Clone, Copy, Default)]
-pub struct Job<'a> {
+pub struct ExpertJob<'a> {
     /// Its index in the bank.
     pub expert: usize,
     /// Gate, up and down.
@@ -139,7 +139,7 @@ impl ExpertPass<'_> {
 
     /// Fills the jobs' slots in `out` with their down products, before any scale, bias or weight.
     /// Slots are below `rows * top_k`, and all differ.
-    pub fn run(&mut self, jobs: &[Job], out: &mut [f32]) {
+    pub fn run(&mut self, jobs: &[ExpertJob], out: &mut [f32]) {
         let pairs = self.runner.claim(jobs);
         self.gate_and_up(jobs, pairs);
         self.down(jobs, out);
@@ -150,7 +150,7 @@ impl ExpertPass<'_> {
         self.runner.gates.chunks_exact(self.bank.matrices[2].cols)
     }
 
-    fn gate_and_up(&mut self, jobs: &[Job], pairs: usize) {
+    fn gate_and_up(&mut self, jobs: &[ExpertJob], pairs: usize) {
         let Self { bank, affines, .. } = *self;
         let ExpertRunner { input, gates, ups, hidden, counting, starts, .. } = self.runner;
         let [gate, up, down] = &bank.matrices;
@@ -188,7 +188,7 @@ impl ExpertPass<'_> {
         });
     }
 
-    fn down(&mut self, jobs: &[Job], out: &mut [f32]) {
+    fn down(&mut self, jobs: &[ExpertJob], out: &mut [f32]) {
         let ExpertRunner { gates, hidden, counting, starts, .. } = &*self.runner;
         let (down, out) = (&self.bank.matrices[2], Disjoint::new(out));
         let x = Operand { floats: gates, quantized: hidden, width: down.cols };
@@ -212,7 +212,7 @@ impl ExpertPass<'_> {
 
 impl ExpertRunner {
     /// Numbers the jobs' pairs and returns their count.
-    fn claim(&mut self, jobs: &[Job]) -> usize {
+    fn claim(&mut self, jobs: &[ExpertJob]) -> usize {
         self.starts.clear();
         let mut pairs = 0;
         for job in jobs {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Job;
+use super::ExpertJob;
 use crate::backend::{Phase, Step};
 use crate::error::Result;
 use crate::experts::{ExpertId, Lease, PicksByExpert, Store, Tier, picked_experts};
@@ -114,7 +114,7 @@ impl Supply {
 
     /// Waits for an expert, then fills `jobs` with ready ones that have at most `capacity` rows
     /// among them. Returns how many; pass that to [`Self::finish`] once they have run.
-    pub fn next<'a>(&'a mut self, jobs: &mut [Job<'a>], capacity: usize) -> Result<usize> {
+    pub fn next<'a>(&'a mut self, jobs: &mut [ExpertJob<'a>], capacity: usize) -> Result<usize> {
         self.store.wait_any(&self.leases)?;
         // Taking half the window at a time leaves the disk the other half to work on.
         let limit = if self.waiting.is_empty() { usize::MAX } else { self.window().div_ceil(2) };
@@ -133,7 +133,7 @@ impl Supply {
         for (job, &lease) in jobs.iter_mut().zip(&self.leases[..count]) {
             let (expert, matrices) = (self.expert(lease), self.store.matrices(lease));
             let (rows, slots) = (self.picks.rows(expert), self.picks.pairs(expert));
-            *job = Job { expert, matrices, rows, slots };
+            *job = ExpertJob { expert, matrices, rows, slots };
         }
         Ok(count)
     }

@@ -39,7 +39,7 @@ impl Recorder {
         let [q, key, weights] = [WIDTH, WIDTH, 1].map(|width| self.input(width));
         let index = State::Index { width: WIDTH, stride };
         let keys = self.plan.store(key, HeadSpec::plain(WIDTH), index);
-        Some(self.plan.select(q, keys, Ranking::Summed { weights }, 6))
+        Some(self.plan.indexer_top_k(q, keys, Ranking::Summed { weights }, 6))
     }
 }
 

@@ -284,13 +284,13 @@ impl Encoder<'_> {
         let form = self.path().form(down.format, down.cols);
         let inner = Rows::new(down.cols).with(form, [numbers, scales]);
         // Halves are scaled by their row's largest, so floats come first, in the gates' place.
-        let floats = Rows::new(down.cols).with(Form::Floats, [gates, 0]);
+        let floats = Rows::new(down.cols).with(Form::F32, [gates, 0]);
         let argument = GluArgs {
             control: self.control(),
             gate: gates,
             up: ups,
             unit: gated_unit(bank.activation),
-            out: if form == Form::Halves { floats } else { inner },
+            out: if form == Form::F16 { floats } else { inner },
             pairs: list.pairs,
             picks: self.floats(op.picks),
             top_k: bank.top_k as i32,
@@ -298,7 +298,7 @@ impl Encoder<'_> {
             up_affine: self.affine(up),
         };
         self.launch(Kernel("rows", "glu", None), by_runs(list.entries, down.cols), &argument)?;
-        if form == Form::Halves {
+        if form == Form::F16 {
             self.convert(Rows { floats: gates, ..inner }, list.entries)?;
         }
         run(self, inner, 0, &[(2, outputs)])

@@ -76,7 +76,7 @@ impl Encoder<'_> {
             stride: item.to.stride(self.plan) as i32,
             heads: item.x.body.heads as i32,
             width: item.spec.width as i32,
-            spread: item.spec.spread.into(),
+            hadamard: item.spec.hadamard.into(),
             ..Transform::default()
         };
         match item.to {
@@ -120,8 +120,10 @@ impl Encoder<'_> {
                 Destination::Value(_) => true,
                 Destination::Cache(id) => self.plan.state(id).format(kv) == KvFormat::F16,
             };
-            let has_more =
-                x.tail.is_some() || spec.shift.is_some() || spec.spread || spec.rounding.is_some();
+            let has_more = x.tail.is_some()
+                || spec.shift.is_some()
+                || spec.hadamard
+                || spec.rounding.is_some();
             spec.width == width
                 && is_aligned
                 && holds_halves

@@ -122,11 +122,11 @@ impl Encoder<'_> {
                 >= path.traits.multiprocessors
         };
         match path.form(format, cols) {
-            Form::Halves => [most, most / 2]
+            Form::F16 => [most, most / 2]
                 .into_iter()
                 .find(|&inputs| fills(TENSOR_TILE_ROWS, inputs))
                 .unwrap_or(most / 4),
-            Form::Codes if self.uses_mma(false, rows) => {
+            Form::Q8 if self.uses_mma(false, rows) => {
                 // Less than one block for each multiprocessor will do, as every block unpacks its weights.
                 let enough = MMA_TILE_ROWS * 7 / 8;
                 [most, most / 2]
@@ -134,10 +134,8 @@ impl Encoder<'_> {
                     .find(|&inputs| fills(enough, inputs))
                     .unwrap_or(most / 4)
             }
-            Form::Floats if !path.is_prefill() && rows <= MAX_EXPERTS as usize => {
-                FEW_INPUTS as usize
-            }
-            Form::Floats
+            Form::F32 if !path.is_prefill() && rows <= MAX_EXPERTS as usize => FEW_INPUTS as usize,
+            Form::F32
                 if path.is_prefill()
                     && format == Format::F32
                     && !fills(PLAIN_TILE_ROWS / 2, most) =>
@@ -162,7 +160,7 @@ impl Encoder<'_> {
             (self.control(), self.rows as i32, slices);
         let rows = parts.iter().map(|part| part.rows as usize).sum();
         let tiling = match self.path().form(format, argument.cols as usize) {
-            Form::Halves => tensor_tiling(format, &mut argument),
+            Form::F16 => tensor_tiling(format, &mut argument),
             _ if self.path().is_prefill() && argument.tile_inputs == SMALL_TILE_INPUTS as i32 => {
                 Tiling {
                     name: "small_gemm",
@@ -282,7 +280,7 @@ fn mma_tiling(format: Format, tiles_each: usize, argument: &mut MatmulArgs) -> T
 }
 
 fn tensor_tiling(format: Format, argument: &mut MatmulArgs) -> Tiling {
-    let (rows, step) = (TENSOR_TILE_ROWS as usize, HALVES_STEP as usize);
+    let (rows, step) = (TENSOR_TILE_ROWS as usize, F16_STEP as usize);
     let stage_bytes = staged_bytes(format, format.bytes(step.max(format.block_weights())));
     argument.stage_bytes = stage_bytes as i32;
     let input_bytes = 2 * TILE_INPUTS as usize * step * 2;

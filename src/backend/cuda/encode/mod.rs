@@ -1,7 +1,7 @@
 //! Turns ops into kernel launches.
 
 mod attention;
-mod blend;
+mod attention_residual;
 mod cards;
 mod convolution;
 mod delta;
@@ -10,13 +10,13 @@ mod experts;
 mod fusion;
 mod heads;
 mod history;
+mod hyper_connection;
+mod indexer;
 mod matmul;
 mod pointwise;
 mod pooling;
 mod rows;
-mod select;
 mod slice;
-mod streams;
 
 pub use experts::{
     COLLECT_LANE, ChannelKind, JobList, MissChannel, log_entries, max_entries, most_jobs,
@@ -41,7 +41,7 @@ use crate::sys::cuda::{Address, Dimensions};
 const _: () = {
     assert!(plan::DECODE_ROWS == args::SPAN_ROWS as usize);
     assert!(plan::PAGE_POSITIONS == args::PAGE_POSITIONS as usize);
-    assert!(plan::MAX_BLENDED <= args::MAX_BLEND_INPUTS as usize);
+    assert!(plan::MAX_RESIDUALS <= args::MAX_RESIDUALS as usize);
     assert!(plan::MAX_CONCAT_PARTS <= args::MAX_CONCAT_PARTS as usize);
     assert!(plan::MAX_HEAD_TRANSFORMS <= args::MAX_TRANSFORMS as usize);
     assert!(plan::MAX_POOLINGS <= args::MAX_POOLINGS as usize);
@@ -51,10 +51,14 @@ const _: () = {
 };
 
 /// Whether the op's last kernel can round its output to codes as well.
-pub fn writes_codes(op: &Op, path: &Path) -> bool {
+pub fn writes_q8(op: &Op, path: &Path) -> bool {
     match op {
         Op::Norm(_) | Op::Concat(_) | Op::Glu(_) | Op::Experts(_) => true,
-        Op::Blend(_) | Op::Convolve(_) | Op::DeltaRule(_) | Op::Mix(_) | Op::Pointwise(_) => true,
+        Op::AttentionResidual(_)
+        | Op::Convolve(_)
+        | Op::DeltaRule(_)
+        | Op::HyperConnection(_)
+        | Op::Pointwise(_) => true,
         Op::Attention(_) => !path.is_prefill(),
         _ => false,
     }
@@ -63,10 +67,10 @@ pub fn writes_codes(op: &Op, path: &Path) -> bool {
 /// The sizes of the buffers that an op needs while it runs.
 pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
     match op {
-        Op::Select(op) => select::temporaries(plan, op, path).to_vec(),
+        Op::IndexerTopK(op) => indexer::temporaries(plan, op, path).to_vec(),
         Op::Attention(op) => attention::temporaries(plan, op, path).to_vec(),
         Op::DeltaRule(op) => delta::temporaries(&op.spec, path).to_vec(),
-        Op::Mix(op) => streams::temporaries(op, path).to_vec(),
+        Op::HyperConnection(op) => hyper_connection::temporaries(op, path).to_vec(),
         Op::Experts(op) => experts::temporaries(plan.bank(op.bank), path).to_vec(),
         _ => Vec::new(),
     }
@@ -76,14 +80,14 @@ pub fn temporaries(plan: &Plan, op: &Op, path: &Path) -> Vec<usize> {
 pub fn obstacle(plan: &Plan, op: &Op, path: &Path) -> Option<String> {
     match op {
         Op::Norm(op) => rows::obstacle(op.out.width),
-        Op::Mix(op) => rows::obstacle(op.out.width),
+        Op::HyperConnection(op) => rows::obstacle(op.out.width),
         Op::Pool(items) => items.iter().find_map(|item| rows::obstacle(item.out.width)),
         Op::Glu(op) => rows::obstacle(op.out.width),
-        Op::Blend(op) => rows::obstacle(op.out.width),
+        Op::AttentionResidual(op) => rows::obstacle(op.out.width),
         Op::Convolve(op) => rows::obstacle(op.out.width),
         Op::DeltaRule(op) => delta::obstacle(&op.spec),
         Op::Heads(items) => heads::obstacle(plan, items, path),
-        Op::Select(op) => select::obstacle(plan, op),
+        Op::IndexerTopK(op) => indexer::obstacle(plan, op),
         Op::Attention(op) => attention::obstacle(op),
         Op::Route(op) => experts::route_obstacle(op),
         Op::Experts(op) => experts::obstacle(plan.bank(op.bank)),
@@ -127,17 +131,17 @@ impl Encoder<'_> {
                 Op::Export(port) => self.export(port)?,
                 Op::Norm(op) => self.norm(op)?,
                 Op::Pointwise(stages) => self.pointwise(stages, None)?,
-                Op::Blend(op) => self.blend(op)?,
+                Op::AttentionResidual(op) => self.attention_residual(op)?,
                 Op::Matmul(op) => self.matmul(op.x, op.products.clone())?,
                 Op::Concat(op) => self.concat(op)?,
                 Op::Heads(items) => self.heads(items)?,
-                Op::Select(op) => self.select(index, op)?,
+                Op::IndexerTopK(op) => self.indexer_top_k(index, op)?,
                 Op::Distances(op) => self.distances(op)?,
                 Op::Attention(op) => self.attention(index, op)?,
                 Op::Convolve(op) => self.convolve(op)?,
                 Op::DeltaRule(op) => self.delta_rule(index, op)?,
                 Op::Pool(items) => self.pool(items)?,
-                Op::Mix(op) => self.mix(index, op)?,
+                Op::HyperConnection(op) => self.hyper_connection(index, op)?,
                 Op::Glu(op) => self.glu(op)?,
                 Op::Route(op) => self.route(op)?,
                 Op::Experts(op) => self.posted_experts(index, op, None)?,

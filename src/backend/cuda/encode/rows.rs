@@ -67,15 +67,15 @@ impl Encoder<'_> {
     /// Makes whichever other forms `rows` has from its floats.
     pub(super) fn convert(&mut self, rows: Rows, count: usize) -> Result<()> {
         let argument = ConvertArgs { control: self.control(), rows };
-        if rows.codes != 0 {
+        if rows.q8 != 0 {
             self.launch(
-                Kernel("rows", "to_codes", None),
+                Kernel("rows", "quantize_q8", None),
                 by_runs(count, rows.width as usize),
                 &argument,
             )?;
         }
-        if rows.halves != 0 {
-            self.launch(Kernel("rows", "to_halves", None), blocks(count, 1, 128), &argument)?;
+        if rows.f16 != 0 {
+            self.launch(Kernel("rows", "convert_f16", None), blocks(count, 1, 128), &argument)?;
         }
         Ok(())
     }

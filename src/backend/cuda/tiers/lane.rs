@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::backend::cpu::{Affine, ExpertRunner, Job};
+use crate::backend::cpu::{Affine, ExpertJob, ExpertRunner};
 use crate::backend::weights;
 use crate::error::Result;
 use crate::experts::{Lease, PicksByExpert, Store};
@@ -157,7 +157,8 @@ impl Lane {
             biases: biases.as_deref(),
         });
         let mut pass = self.runner.begin(&mut self.workers, bank, affines, x);
-        let (mut jobs, mut count, mut pairs, mut work) = ([Job::default(); BATCH_JOBS], 0, 0, 0.0);
+        let (mut jobs, mut count, mut pairs, mut work) =
+            ([ExpertJob::default(); BATCH_JOBS], 0, 0, 0.0);
         for &lease in experts {
             let expert = store.catalog().locate(lease.id).1;
             let (rows, slots) = (picks.rows(expert), picks.pairs(expert));
@@ -165,7 +166,7 @@ impl Lane {
                 pass.run(&jobs[..count], out);
                 (count, pairs) = (0, 0);
             }
-            jobs[count] = Job { expert, matrices: store.matrices(lease), rows, slots };
+            jobs[count] = ExpertJob { expert, matrices: store.matrices(lease), rows, slots };
             (count, pairs) = (count + 1, pairs + rows.len());
             work += cost(rows.len()) * bank.expert_bytes() as f64;
         }

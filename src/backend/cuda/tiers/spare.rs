@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::Tiers;
 use crate::backend::cuda::Gpu;
-use crate::backend::cuda::args::{Job, MAX_PAIRS};
+use crate::backend::cuda::args::{ExpertJob, MAX_PAIRS};
 use crate::error::Result;
 use crate::experts::{Catalog, ExpertId, Pool};
 use crate::plan::BankId;
@@ -32,7 +32,7 @@ pub struct SpareAddresses {
 impl Spare {
     /// What it takes beside its slots.
     pub fn list_bytes(catalog: &Catalog) -> usize {
-        catalog.len() * size_of::<Address>() + MAX_PAIRS as usize * (size_of::<Job>() + 4)
+        catalog.len() * size_of::<Address>() + MAX_PAIRS as usize * (size_of::<ExpertJob>() + 4)
     }
 
     /// Takes the hottest experts that no other spare card has.
@@ -64,7 +64,7 @@ impl Spare {
             banks,
             _slots: slots,
             directory,
-            jobs: DeviceBuf::new(context, MAX_PAIRS as usize * size_of::<Job>())?,
+            jobs: DeviceBuf::new(context, MAX_PAIRS as usize * size_of::<ExpertJob>())?,
             pairs: DeviceBuf::new(context, MAX_PAIRS as usize * 4)?,
         })
     }

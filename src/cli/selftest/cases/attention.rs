@@ -47,8 +47,8 @@ fn heads(name: &str, width: usize, first: usize, pairs: usize, pairing: Pairing)
     Case::new(format!("heads {name}"), [Case::EXACT; 2], move |lab| {
         let (x, weight) = (lab.input(5 * width), Some(lab.vector(width)));
         let rope = Some(Rope { first, ..rope(lab, pairs, pairing) });
-        let (rms, spread) = (Some(Rms { weight, eps: 0.1 }), width.is_power_of_two());
-        lab.plan.heads(x, HeadSpec { rms, rope, spread, ..HeadSpec::plain(width) })
+        let (rms, hadamard) = (Some(Rms { weight, eps: 0.1 }), width.is_power_of_two());
+        lab.plan.heads(x, HeadSpec { rms, rope, hadamard, ..HeadSpec::plain(width) })
     })
 }
 

@@ -2,13 +2,13 @@
 
 mod attention;
 mod experts;
+mod hyper_connection;
 mod pointwise;
 mod pooling;
 mod products;
 mod recurrent;
 mod rows;
 mod sparse;
-mod streams;
 
 use super::lab::Case;
 
@@ -22,7 +22,7 @@ pub fn all() -> Vec<Case> {
         sparse::cases(),
         recurrent::cases(),
         pooling::cases(),
-        streams::cases(),
+        hyper_connection::cases(),
         experts::cases(),
     ];
     let sampling = Case::new("sampling", [Case::EXACT; 2], |lab| lab.input(20_001));

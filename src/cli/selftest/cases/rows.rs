@@ -1,4 +1,4 @@
-//! Norms, blends and gated units.
+//! Norms, attention residuals and gated units.
 
 use crate::cli::selftest::lab::Case;
 use crate::formats::Format;
@@ -25,15 +25,19 @@ pub fn cases() -> Vec<Case> {
             lab.plan.glu(gate, up, activation)
         })
     };
-    let blend = |width: usize, count: usize| {
-        Case::new(format!("blend {count} of {width}"), [Case::EXACT; 2], move |lab| {
+    let attention_residual = |width: usize, count: usize| {
+        Case::new(format!("attention residual {count} of {width}"), [Case::EXACT; 2], move |lab| {
             let inputs = (0..count).map(|_| lab.input(width)).collect();
             let query = lab.matrix(Format::F32, width, 1);
-            lab.plan.blend(inputs, query, 0.1)
+            lab.plan.attention_residual(inputs, query, 0.1)
         })
     };
-    let blends = [blend(300, 2), blend(64, 5), blend(7168, 9).large()];
+    let residuals = [
+        attention_residual(300, 2),
+        attention_residual(64, 5),
+        attention_residual(7168, 9).large(),
+    ];
     let norms =
         [norm(36, false), norm(576, true), norm(7168, true).large(), norm(16384, false).large()];
-    norms.into_iter().chain(blends).chain(ACTIVATIONS.map(glu)).collect()
+    norms.into_iter().chain(residuals).chain(ACTIVATIONS.map(glu)).collect()
 }

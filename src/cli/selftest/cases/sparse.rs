@@ -36,7 +36,7 @@ fn select(lab: &mut Lab, Indexer { heads, width, top, runs }: Indexer, stride: u
     let keys = lab.plan.store(key, HeadSpec::plain(width), State::Index { width, stride });
     let ranking =
         runs.map_or(Ranking::Summed { weights }, |[run, recent]| Ranking::Runs { run, recent });
-    lab.plan.select(q, keys, ranking, top)
+    lab.plan.indexer_top_k(q, keys, ranking, top)
 }
 
 fn picks(name: &str, indexer: Indexer) -> Case {

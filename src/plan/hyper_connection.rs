@@ -35,7 +35,7 @@ pub struct Inflow {
 
 /// All that lies between two blocks: the first's inflow, the second's gates, and its input.
 #[derive(Clone, Copy, Debug)]
-pub struct Mix {
+pub struct HyperConnection {
     /// Side by side, and before the inflow.
     pub streams: Value,
     pub inflow: Option<Inflow>,
@@ -49,22 +49,22 @@ pub struct Mix {
 
 /// The residual as a model holds it.
 #[derive(Clone, Copy)]
-pub struct Streams {
+pub struct ResidualStreams {
     values: Value,
-    /// The last block's output and gates, which the next [`Mix`] lets in.
+    /// The last block's output and gates, which the next [`HyperConnection`] lets in.
     due: Option<[Value; 2]>,
 }
 
-impl Mix {
+impl HyperConnection {
     /// The streams after the inflow.
     pub fn current(&self) -> Value {
         self.inflow.map_or(self.streams, |inflow| inflow.streams)
     }
 
     /// The residual after a block that made `y` of `out`.
-    pub fn followed_by(&self, y: Value) -> Streams {
+    pub fn followed_by(&self, y: Value) -> ResidualStreams {
         assert!(self.gates.width == STREAM_GATES && y.width == self.out.width);
-        Streams { values: self.current(), due: Some([y, self.gates]) }
+        ResidualStreams { values: self.current(), due: Some([y, self.gates]) }
     }
 
     pub(super) fn reads(&self) -> Vec<Value> {
@@ -85,17 +85,22 @@ impl Mix {
 
 impl Plan {
     /// Streams that all start as `x`.
-    pub fn streams(&mut self, x: Value) -> Streams {
-        Streams { values: self.concat(&[x; STREAMS]), due: None }
+    pub fn streams(&mut self, x: Value) -> ResidualStreams {
+        ResidualStreams { values: self.concat(&[x; STREAMS]), due: None }
     }
 
-    pub fn mix(&mut self, streams: Streams, gating: Gating, rms: Option<Rms>) -> Mix {
+    pub fn hyper_connection(
+        &mut self,
+        streams: ResidualStreams,
+        gating: Gating,
+        rms: Option<Rms>,
+    ) -> HyperConnection {
         let (width, matrix) = (streams.values.width, self.tensor(gating.matrix));
         assert!(matrix.cols == width && [STREAMS, STREAM_GATES].contains(&matrix.rows));
         let (gates, out) = (self.value(matrix.rows), self.value(width / STREAMS));
         let inflow = streams.due.map(|[y, gates]| Inflow { y, gates, streams: self.value(width) });
-        let mix = Mix { streams: streams.values, inflow, gating, gates, rms, out };
-        self.ops.push(Op::Mix(mix));
+        let mix = HyperConnection { streams: streams.values, inflow, gating, gates, rms, out };
+        self.ops.push(Op::HyperConnection(mix));
         mix
     }
 }

@@ -3,11 +3,11 @@
 #include "activation.cuh"
 #include "rows.cuh"
 
-#include "args/blend.h"
+#include "args/attention_residual.h"
 
 // A block for each row.
-KERNEL(blend, BlendArgs, 1024, 1) {
-    __shared__ float products[MAX_BLEND_INPUTS][WARP], squares[MAX_BLEND_INPUTS][WARP], scores[MAX_BLEND_INPUTS];
+KERNEL(attention_residual, AttentionResidualArgs, 1024, 1) {
+    __shared__ float products[MAX_RESIDUALS][WARP], squares[MAX_RESIDUALS][WARP], scores[MAX_RESIDUALS];
     const int width = a.out.width, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
     const size_t row = blockIdx.x;
     for (int c = 32 * threadIdx.x; c < width; c += 32 * blockDim.x) prefetch(a.query + c);

@@ -2,28 +2,28 @@
 
 use super::rows::by_rows;
 use super::{Encoder, blocks};
-use crate::backend::cuda::args::{MixArgs, NormArgs};
+use crate::backend::cuda::args::{HyperConnectionArgs, NormArgs};
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{Mix, STREAM_GATES};
+use crate::plan::{HyperConnection, STREAM_GATES};
 
 /// The rows that share one load of the gates' matrix in prefill.
 const PREFILL_ROWS: usize = 32;
 
 /// The gates' partial sums.
-pub fn temporaries(op: &Mix, path: &Path) -> [usize; 1] {
+pub fn temporaries(op: &HyperConnection, path: &Path) -> [usize; 1] {
     [path.max_rows() * op.out.width.next_multiple_of(32) * size_of::<f32>()]
 }
 
 impl Encoder<'_> {
-    pub(super) fn mix(&mut self, index: usize, op: &Mix) -> Result<()> {
+    pub(super) fn hyper_connection(&mut self, index: usize, op: &HyperConnection) -> Result<()> {
         let (gating, width, [partials]) =
             (op.gating, op.out.width, self.scratch.temporaries(index));
         // Decode has a warp to a block, so that all multiprocessors share in loading the matrix.
         let (threads, rows_per_block) =
             if self.path().is_prefill() { (128, PREFILL_ROWS) } else { (32, 1) };
-        let argument = MixArgs {
+        let argument = HyperConnectionArgs {
             norm: NormArgs {
                 control: self.control(),
                 x: self.floats(op.out),
@@ -49,9 +49,9 @@ impl Encoder<'_> {
             gates: self.floats(op.gates),
         };
         let size = blocks(width.div_ceil(threads), self.rows.div_ceil(rows_per_block), threads);
-        self.launch(Kernel("streams", "project_streams", None), size, &argument)?;
+        self.launch(Kernel("hyper_connection", "project_streams", None), size, &argument)?;
         let roles = if op.gates.width == STREAM_GATES { 2 } else { 1 };
         let size = blocks(self.rows, roles, by_rows(self.rows, width).threads);
-        self.launch(Kernel("streams", "collapse_streams", None), size, &argument)
+        self.launch(Kernel("hyper_connection", "collapse_streams", None), size, &argument)
     }
 }

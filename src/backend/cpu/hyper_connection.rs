@@ -2,12 +2,12 @@
 
 use super::Context;
 use super::rows::{add_scaled, dot, each_row, row};
-use crate::plan::{Gating, Mix, STREAM_GATES, STREAMS, exp, sigmoid};
+use crate::plan::{Gating, HyperConnection, STREAM_GATES, STREAMS, exp, sigmoid};
 
 type Carry = [[f32; STREAMS]];
 
 /// Returns the size of the gates' matrix.
-pub fn mix(cx: &mut Context, op: &Mix) -> usize {
+pub fn hyper_connection(cx: &mut Context, op: &HyperConnection) -> usize {
     let (gating, count, width) = (&op.gating, op.gates.width, op.streams.width);
     let streams = let_in(cx, op);
     let [matrix, scales, bases] =
@@ -36,7 +36,7 @@ pub fn mix(cx: &mut Context, op: &Mix) -> usize {
 }
 
 /// The streams after the inflow.
-fn let_in<'a>(cx: &mut Context<'a>, op: &Mix) -> &'a [f32] {
+fn let_in<'a>(cx: &mut Context<'a>, op: &HyperConnection) -> &'a [f32] {
     let (before, width) = (cx.values.read(op.streams), op.out.width);
     let Some(inflow) = op.inflow else { return before };
     let (y, gates) = (cx.values.read(inflow.y), cx.values.read(inflow.gates));

@@ -4,7 +4,7 @@
 
 enum { STREAMS = 4, STREAM_GATES = 24 };
 
-// Both kernels of a `Mix`. `norm` has the control and the output, and its `x` is the output's floats.
+// Both kernels of a `HyperConnection`. `norm` has the control and the output, and its `x` is the output's floats.
 typedef struct {
     NormArgs norm;
     int normalize;
@@ -27,4 +27,4 @@ typedef struct {
     // By row and run of 32 channels, 32 sums: each gate's product, then the squares.
     PTR(float) partials;
     PTR(float) gates;
-} MixArgs;
+} HyperConnectionArgs;

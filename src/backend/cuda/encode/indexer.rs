@@ -5,7 +5,7 @@ use crate::backend::cuda::args::*;
 use crate::backend::cuda::gpu::Kernel;
 use crate::backend::cuda::scratch::Path;
 use crate::error::Result;
-use crate::plan::{Plan, Select, Selection};
+use crate::plan::{IndexerTopK, Plan, Selection};
 use crate::sys::cuda::Dimensions;
 
 /// A long step over a long context is scored in passes of rows, whose scores take this much.
@@ -13,7 +13,7 @@ const PASS_BYTES: usize = 128 << 20;
 /// How many heads, of one row or of several of a span, meet each key that a block loads.
 const TILE_HEADS: usize = 128;
 
-pub fn obstacle(plan: &Plan, op: &Select) -> Option<String> {
+pub fn obstacle(plan: &Plan, op: &IndexerTopK) -> Option<String> {
     let width = plan.state(op.keys).width();
     (!width.is_multiple_of(8)).then(|| format!("index keys of {width} channels are not supported"))
 }
@@ -31,7 +31,7 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn new(plan: &Plan, op: &Select, path: &Path) -> Self {
+    fn new(plan: &Plan, op: &IndexerTopK, path: &Path) -> Self {
         let (width, keys) = (plan.state(op.keys).width(), plan.state(op.keys).rows(&path.shape));
         let heads = (op.q.width / width).next_multiple_of(8);
         let (scorer, rows, shared_bytes, grain) =
@@ -51,7 +51,7 @@ impl Tiling {
 }
 
 /// The scores of one pass.
-pub fn temporaries(plan: &Plan, op: &Select, path: &Path) -> [usize; 1] {
+pub fn temporaries(plan: &Plan, op: &IndexerTopK, path: &Path) -> [usize; 1] {
     let tiling = Tiling::new(plan, op, path);
     [tiling.pass_rows * op.out.lists * tiling.list_scores * 4]
 }
@@ -61,17 +61,17 @@ impl Encoder<'_> {
         Picks { data: self.floats(picks), lists: lists as i32, top: top as i32, run: run as i32 }
     }
 
-    pub(super) fn select(&mut self, index: usize, op: &Select) -> Result<()> {
+    pub(super) fn indexer_top_k(&mut self, index: usize, op: &IndexerTopK) -> Result<()> {
         let tiling = Tiling::new(self.plan, op, self.path());
         self.by_span(|span| {
-            span.in_passes(tiling.pass_rows, |pass| pass.select_pass(index, op, &tiling))
+            span.in_passes(tiling.pass_rows, |pass| pass.indexer_pass(index, op, &tiling))
         })
     }
 
-    fn select_pass(&mut self, index: usize, op: &Select, tiling: &Tiling) -> Result<()> {
+    fn indexer_pass(&mut self, index: usize, op: &IndexerTopK, tiling: &Tiling) -> Result<()> {
         let (state, rows) = (self.plan.state(op.keys), self.rows);
         let (keys, [scores]) = (state.rows(&self.states.shape), self.scratch.temporaries(index));
-        let argument = SelectArgs {
+        let argument = IndexerArgs {
             control: self.control(),
             q: self.floats(op.q),
             weights: self.floats(op.ranking.weights()),
@@ -90,11 +90,11 @@ impl Encoder<'_> {
             let wanted = (8 * self.path().traits.multiprocessors).div_ceil(tiles);
             let size = blocks(tiles, wanted.min(keys.div_ceil(threads)), threads);
             let size = Dimensions { shared_bytes: tiling.shared_bytes, ..size };
-            self.launch(Kernel("select", tiling.scorer, None), size, &argument)?;
+            self.launch(Kernel("indexer", tiling.scorer, None), size, &argument)?;
         }
         let threads = (keys / op.out.run / 8).next_power_of_two().clamp(64, 1024);
         self.launch(
-            Kernel("select", "pick_best", None),
+            Kernel("indexer", "pick_best", None),
             blocks(rows, op.out.lists, threads),
             &argument,
         )

@@ -2,16 +2,16 @@
 
 #include "cache.cuh"
 
-#include "args/select.h"
+#include "args/indexer.h"
 
-DEVICE int visible_to(const SelectArgs& a, int row) { return (a.control.rows[row].position + 1) / a.keys.stride; }
+DEVICE int visible_to(const IndexerArgs& a, int row) { return (a.control.rows[row].position + 1) / a.keys.stride; }
 
-DEVICE float* list_scores(const SelectArgs& a, int row, int list) {
+DEVICE float* list_scores(const IndexerArgs& a, int row, int list) {
     return a.scores + (size_t(row) * a.out.lists + list) * a.list_scores;
 }
 
 // Grid: rows by splits of the keys, with a thread for each key.
-KERNEL(plain_scorer, SelectArgs, SCORER_KEYS, 4) {
+KERNEL(plain_scorer, IndexerArgs, SCORER_KEYS, 4) {
     constexpr int AT_ONCE = 8;
     if (!begin(a.control)) return;
     const int row = blockIdx.x, visible = visible_to(a, row);
@@ -77,7 +77,7 @@ struct WarpKeys {
 };
 
 // Stores one head's scores of a lane's four keys, or the best of the warp's. `out` may be null.
-DEVICE void store_head(const SelectArgs& a, float* out, const float (&dots)[4], int key, int visible) {
+DEVICE void store_head(const IndexerArgs& a, float* out, const float (&dots)[4], int key, int visible) {
     float best = NO_SCORE;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -91,7 +91,7 @@ DEVICE void store_head(const SelectArgs& a, float* out, const float (&dots)[4], 
 }
 
 // Grid: tiles of rows by splits of the keys. Each row's heads are padded with zeros to eights.
-KERNEL(tensor_scorer, SelectArgs, SCORER_KEYS, 4) {
+KERNEL(tensor_scorer, IndexerArgs, SCORER_KEYS, 4) {
     if (!begin(a.control)) return;
     const int first_row = blockIdx.x * a.tile_rows, rows = min(a.tile_rows, a.rows - first_row);
     const int most = visible_to(a, first_row + rows - 1), heads = ceil_div(a.heads, 8) * 8, lane = threadIdx.x % WARP;
@@ -228,7 +228,7 @@ DEVICE Cut find_cut(const Ranks& ranks, int runs, int top) {
 }
 
 // Grid: rows by lists. The block's size is a power of two.
-KERNEL(pick_best, SelectArgs, 1024, 1) {
+KERNEL(pick_best, IndexerArgs, 1024, 1) {
     if (!begin(a.control)) return;
     const int visible = visible_to(a, blockIdx.x), runs = ceil_div(visible, a.out.run);
     float* const out = pick_list(a.out, blockIdx.x, blockIdx.y);

@@ -7,7 +7,7 @@ use crate::backend::cpu::Context;
 use crate::backend::cpu::simd::vectorized;
 use crate::backend::cpu::spans::RowSpan;
 use crate::backend::cpu::states::Cache;
-use crate::plan::{Op, Plan, Select, Selection, StateShape};
+use crate::plan::{IndexerTopK, Op, Plan, Selection, StateShape};
 use crate::sys::workers::Disjoint;
 
 const TASK_KEYS: usize = 4 * TILE_KEYS;
@@ -33,7 +33,7 @@ struct Sizes {
 impl Sizes {
     fn of(plan: &Plan, shape: &StateShape) -> Self {
         plan.ops.iter().fold(Self::default(), |most, op| {
-            let Op::Select(op) = op else { return most };
+            let Op::IndexerTopK(op) = op else { return most };
             let keys = plan.state(op.keys);
             Self {
                 heads: most.heads.max((op.q.width / keys.width()).next_multiple_of(2)),
@@ -73,7 +73,7 @@ struct Scorer<'a> {
     visible: usize,
 }
 
-pub fn run(cx: &mut Context, op: &Select, buffers: &mut Buffers) {
+pub fn run(cx: &mut Context, op: &IndexerTopK, buffers: &mut Buffers) {
     let (q, out) = (cx.values.read(op.q), cx.values.write(op.out.picks));
     let weights = op.ranking.weights().map(|weights| cx.values.read(weights));
     for span in cx.spans.all() {
@@ -84,7 +84,7 @@ pub fn run(cx: &mut Context, op: &Select, buffers: &mut Buffers) {
 /// `q` and `weights` have the rows of all spans.
 fn select(
     cx: &mut Context,
-    op: &Select,
+    op: &IndexerTopK,
     span: &RowSpan,
     (q, weights): (&[f32], Option<&[f32]>),
     buffers: &mut Buffers,
@@ -178,7 +178,7 @@ fn rank(score: f32) -> u32 {
 }
 
 /// Fills one list, given a rank for each visible row.
-fn pick(op: &Select, ranks: &mut [u32], picks: &mut [f32]) {
+fn pick(op: &IndexerTopK, ranks: &mut [u32], picks: &mut [f32]) {
     let (run, runs) = (op.out.run, ranks.len().div_ceil(op.out.run));
     if !op.out.narrows(ranks.len()) {
         let all = (0..runs).map(|index| index as f32).chain(std::iter::repeat(-1.0));
@@ -224,7 +224,8 @@ mod tests {
     fn picked(run: usize, recent: usize, scores: &[f32]) -> [f32; 3] {
         let value = Value { id: 0, width: 3 };
         let out = Selection { picks: value, lists: 1, top: 3, run };
-        let op = Select { q: value, keys: StateId(0), ranking: Ranking::Runs { run, recent }, out };
+        let op =
+            IndexerTopK { q: value, keys: StateId(0), ranking: Ranking::Runs { run, recent }, out };
         let mut picks = [f32::NAN; 3];
         pick(&op, &mut scores.iter().copied().map(rank).collect::<Vec<_>>(), &mut picks);
         picks

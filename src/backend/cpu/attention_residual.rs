@@ -3,15 +3,15 @@
 use super::Context;
 use super::rows::{add_scaled, each_row, row};
 use super::simd::{self, vectorized};
-use crate::plan::{Blend, MAX_BLENDED, exp};
+use crate::plan::{AttentionResidual, MAX_RESIDUALS, exp};
 
-pub fn run(cx: &mut Context, op: &Blend) {
-    let mut inputs: [&[f32]; MAX_BLENDED] = Default::default();
+pub fn run(cx: &mut Context, op: &AttentionResidual) {
+    let mut inputs: [&[f32]; MAX_RESIDUALS] = Default::default();
     inputs.iter_mut().zip(&op.inputs).for_each(|(slot, &input)| *slot = cx.values.read(input));
     let (inputs, query) = (&inputs[..op.inputs.len()], cx.weights.floats(op.query));
     each_row(cx.workers, cx.values.write(op.out), query.len(), |index, out| {
         let inputs = inputs.iter().map(|input| row(input, index, query.len()));
-        let scores = &mut [0.0; MAX_BLENDED][..inputs.len()];
+        let scores = &mut [0.0; MAX_RESIDUALS][..inputs.len()];
         scores.iter_mut().zip(inputs.clone()).for_each(|(to, x)| *to = score(x, query, op.eps));
         let best = scores.iter().copied().fold(f32::MIN, f32::max);
         scores.iter_mut().for_each(|score| *score = exp(*score - best));

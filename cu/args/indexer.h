@@ -24,4 +24,4 @@ typedef struct {
     int grain;
     int recent;
     Picks out;
-} SelectArgs;
+} IndexerArgs;

@@ -4,7 +4,7 @@
 #include "activation.cuh"
 #include "norm.cuh"
 
-#include "args/streams.h"
+#include "args/hyper_connection.h"
 
 constexpr int SQUARES = STREAM_GATES;  // Their place among the partial sums.
 
@@ -21,7 +21,7 @@ template <int STEP = WARP / 2> DEVICE float transposed_sum(float (&sums)[WARP]) 
 }
 
 // Leaves channel `c` of each stream in `x`, as it is after the inflow.
-DEVICE void let_in(const MixArgs& a, size_t row, int c, float (&x)[STREAMS]) {
+DEVICE void let_in(const HyperConnectionArgs& a, size_t row, int c, float (&x)[STREAMS]) {
     const int width = a.norm.out.width;
     const size_t start = row * STREAMS * width + c;
 #pragma unroll
@@ -38,7 +38,7 @@ DEVICE void let_in(const MixArgs& a, size_t row, int c, float (&x)[STREAMS]) {
 
 // Grid: runs of channels by runs of rows. A thread takes one channel of every stream, and keeps its
 // part of the matrix in registers.
-KERNEL(project_streams, MixArgs, 128, 3) {
+KERNEL(project_streams, HyperConnectionArgs, 128, 3) {
     constexpr int ROWS_AHEAD = 4;
     const int width = a.norm.out.width, c = blockIdx.x * blockDim.x + threadIdx.x, runs = ceil_div(width, WARP);
     release_next_kernel();
@@ -69,7 +69,7 @@ KERNEL(project_streams, MixArgs, 128, 3) {
 }
 
 // The whole block calls this. Lane i of the first warp gets the logit of gate i.
-DEVICE float gate_logit(const MixArgs& a, size_t row, float scale, float base) {
+DEVICE float gate_logit(const HyperConnectionArgs& a, size_t row, float scale, float base) {
     __shared__ float totals[WARP][WARP];
     const int width = a.norm.out.width, count = ceil_div(width, WARP) * WARP, lane = threadIdx.x % WARP;
     float sum = 0.0f;
@@ -84,7 +84,7 @@ DEVICE float gate_logit(const MixArgs& a, size_t row, float scale, float base) {
 }
 
 // A warp calls this with the gates' logits. Lane `STREAMS * i + j` gets the gate from i to j.
-DEVICE float carrying_gate(const MixArgs& a, float logit) {
+DEVICE float carrying_gate(const HyperConnectionArgs& a, float logit) {
     const auto balance = [&](float gate, int distance) {
         const float three = shuffle_xor(gate, distance) + (shuffle_xor(gate, 2 * distance) + shuffle_xor(gate, 3 * distance));
         return __fdividef(gate, (gate + a.floor) + three);
@@ -98,7 +98,7 @@ DEVICE float carrying_gate(const MixArgs& a, float logit) {
 
 // Grid: rows by roles. Only the next inflow needs the writing and carrying gates, so a block of
 // their own makes those while the first makes the input.
-KERNEL(collapse_streams, MixArgs, 1024, 1) {
+KERNEL(collapse_streams, HyperConnectionArgs, 1024, 1) {
     __shared__ float reading[STREAMS];
     const int width = a.norm.out.width, gate = min(int(threadIdx.x), a.gate_count - 1), start = 4 * threadIdx.x;
     const float scale = a.scales[min(gate / STREAMS, 2)], base = a.bases[gate];

@@ -23,11 +23,11 @@ fn streams(width: usize, iterations: usize) -> Case {
         for _ in 0..3 {
             let gating = gating(lab, width, STREAM_GATES, iterations);
             let rms = Rms { weight: Some(lab.vector(width)), eps: 0.1 };
-            let entry = lab.plan.mix(streams, gating, Some(rms));
+            let entry = lab.plan.hyper_connection(streams, gating, Some(rms));
             streams = entry.followed_by(entry.out);
         }
         let gating = gating(lab, width, STREAMS, iterations);
-        lab.plan.mix(streams, gating, None).out
+        lab.plan.hyper_connection(streams, gating, None).out
     })
 }
 

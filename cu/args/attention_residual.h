@@ -2,13 +2,13 @@
 
 #include "common.h"
 
-enum { MAX_BLEND_INPUTS = 24 };
+enum { MAX_RESIDUALS = 24 };
 
 typedef struct {
     Control control;
-    PTR(const float) inputs[MAX_BLEND_INPUTS];
+    PTR(const float) inputs[MAX_RESIDUALS];
     int count;
     PTR(const float) query;
     float eps;
     Rows out;
-} BlendArgs;
+} AttentionResidualArgs;
