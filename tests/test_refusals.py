@@ -169,13 +169,13 @@ class Usage(harness.TestCase):
     def test_each_mistake_is_named_before_any_file_is_read(self):
         for arguments, message in [
             ("--tmep 1", "did you mean --temp?"),
-            ("--top_p 1", "did you mean --top-p?"),
+            ("--topp 1", "did you mean --top-p?"),
             ("--frobnicate", "unknown flag --frobnicate"),
             ("-n", "-n needs a value"),
             ("-n many", "-n takes a whole number, not 'many'"),
             ("--top-p 1.5", "from 0 to 1"),
             ("--temp nan", "--temp takes a number"),
-            ("--ctx 0", "--ctx takes a number from 1"),
+            ("--ctx 99999999", "--ctx takes a number from 1"),
             ("--cache-gb 1,5", "decimal point"),
             ("--kv int4", "one of fp16"),
             ("--tokens 1", "cannot be used together"),

@@ -6,7 +6,9 @@ use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::{Command, Setting};
+use super::common::{MODEL, THREADS};
+use super::foreign::{self, Takes};
+use super::{COMMANDS, Command, Setting};
 use crate::error::{Error, Result};
 use crate::util::{Size, nearest};
 
@@ -14,7 +16,10 @@ use crate::util::{Size, nearest};
 pub struct Args {
     command: &'static Command,
     given: Vec<Given>,
+    pub foreign: foreign::Seen,
 }
+
+type Words<'a> = std::slice::Iter<'a, OsString>;
 
 struct Given {
     flag: &'static str,
@@ -25,7 +30,7 @@ struct Given {
 
 impl Args {
     pub fn parse(command: &'static Command, words: &[OsString]) -> Result<Self> {
-        let mut args = Self { command, given: Vec::new() };
+        let mut args = Self { command, given: Vec::new(), foreign: foreign::Seen::default() };
         let mut words = words.iter();
         while let Some(word) = words.next() {
             match word.as_bytes() {
@@ -48,7 +53,7 @@ impl Args {
         Ok(args)
     }
 
-    fn add_flag(&mut self, word: &[u8], rest: &mut std::slice::Iter<OsString>) -> Result<()> {
+    fn add_flag(&mut self, word: &[u8], rest: &mut Words) -> Result<()> {
         let (name, attached) = match memchr::memchr(b'=', word) {
             Some(at) => (&word[..at], Some(OsStr::from_bytes(&word[at + 1..]))),
             // A number may touch its short flag, as in `-n64`.
@@ -57,18 +62,12 @@ impl Args {
             }
             None => (word, None),
         };
-        let name = String::from_utf8_lossy(name);
+        let name = String::from_utf8_lossy(name).replace('_', "-");
         let spelled = |setting: &'static Setting| {
-            let mut spellings = setting.short.into_iter().chain([setting.flag]);
-            spellings.find(|spelling| *spelling == name).map(|spelling| (setting, spelling))
+            setting.spellings().find(|spelling| *spelling == name).map(|found| (setting, found))
         };
         let Some((setting, spelling)) = self.command.settings().find_map(spelled) else {
-            let flags = self.command.settings().map(|setting| setting.flag);
-            let error = Error::usage(format!("unknown flag {name}"));
-            return Err(match nearest(&name, flags) {
-                Some(flag) => error.cure(format!("did you mean {flag}?")),
-                None => self.see_help(error),
-            });
+            return self.add_foreign(&name, attached, rest);
         };
         let value = match (attached, setting.placeholder) {
             (Some(value), _) => value,
@@ -79,6 +78,67 @@ impl Args {
         };
         self.given.push(Given { flag: setting.flag, spelling, value: value.to_owned() });
         Ok(())
+    }
+
+    /// Takes a flag of llama.cpp's whose value needs translating, or that stands for no setting.
+    fn add_foreign(
+        &mut self,
+        name: &str,
+        attached: Option<&OsStr>,
+        rest: &mut Words,
+    ) -> Result<()> {
+        let translator = |setting: &'static Setting| {
+            let (flags, translate) = setting.translation?;
+            Some((setting.flag, flags.split(' ').find(|flag| *flag == name)?, translate))
+        };
+        let translators = Vec::from_iter(self.command.settings().filter_map(translator));
+        let foreign = foreign::find(name).filter(|_| self.runs_a_model());
+        if translators.is_empty() && foreign.is_none() {
+            return Err(self.unknown(name));
+        }
+        let is_choice = |word: &OsString| word == "auto" || bool::from_arg(word).is_ok();
+        let takes_next = match foreign.map_or(Takes::Value, |foreign| foreign.takes) {
+            Takes::Nothing => false,
+            Takes::Value => true,
+            Takes::Choice => rest.as_slice().first().is_some_and(is_choice),
+        };
+        let value = match attached {
+            None if takes_next => {
+                rest.next().ok_or_else(|| Error::usage(format!("{name} needs a value")))?
+            }
+            attached => attached.unwrap_or_default(),
+        };
+        let (value, before) = (value.to_string_lossy(), self.given.len());
+        self.given.extend(translators.into_iter().filter_map(|(flag, spelling, translate)| {
+            Some(Given { flag, spelling, value: translate(value.trim())?.into() })
+        }));
+        match foreign {
+            _ if self.given.len() > before => {}
+            Some(foreign) => self.foreign.add(foreign, &value),
+            None => return Err(Error::usage(format!("{name} cannot take '{value}'"))),
+        }
+        Ok(())
+    }
+
+    fn runs_a_model(&self) -> bool {
+        self.command.has(MODEL) && self.command.has(THREADS)
+    }
+
+    fn unknown(&self, name: &str) -> Error {
+        let error = Error::usage(format!("unknown flag {name}"));
+        let is_long = |flag: &&str| flag.starts_with("--");
+        let own = self.command.settings().flat_map(Setting::spellings);
+        let flags = own.chain(foreign::flags().filter(|_| self.runs_a_model())).filter(is_long);
+        let knows = |command: &&&Command| {
+            name.len() > 2 && command.settings().flat_map(Setting::spellings).any(|it| it == name)
+        };
+        match (COMMANDS.iter().find(knows), nearest(name, flags)) {
+            (Some(other), _) => {
+                self.see_help(error.cure(format!("it is a flag of `{}`", other.invocation())))
+            }
+            (None, Some(flag)) => error.cure(format!("did you mean {flag}?")),
+            (None, None) => self.see_help(error),
+        }
     }
 
     fn add_operand(&mut self, word: &OsStr) -> Result<()> {
@@ -102,10 +162,21 @@ impl Args {
         self.given.iter().filter(move |given| given.flag == setting.flag)
     }
 
+    /// The flags by which a setting was given, in order.
+    pub fn spellings(&self, setting: Setting) -> impl Iterator<Item = &'static str> {
+        self.values(setting).map(|given| given.spelling)
+    }
+
+    /// The value that counts, unless it asks for the default.
+    fn last(&self, setting: Setting) -> Option<&Given> {
+        let is_automatic = |given: &Given| setting.automatic.is_some_and(|it| given.value == it);
+        self.values(setting).last().filter(|given| !is_automatic(given))
+    }
+
     /// Whether a switch is on, or any other setting has a value.
     pub fn has(&self, setting: Setting) -> bool {
         match setting.placeholder {
-            Some(_) => self.values(setting).next().is_some(),
+            Some(_) => self.last(setting).is_some(),
             None => matches!(self.get(setting), Ok(Some(true))),
         }
     }
@@ -122,6 +193,12 @@ impl Args {
     /// Every value of a setting that may be repeated, in order.
     pub fn all<T: FromArg>(&self, setting: Setting) -> Result<Vec<T>> {
         self.values(setting).map(|given| given.convert(T::from_arg)).collect()
+    }
+
+    /// The last value that one of these flags gave a setting.
+    pub fn given_as(&self, setting: Setting, flags: &[&str]) -> Option<&OsStr> {
+        let given = self.values(setting).filter(|given| flags.contains(&given.spelling)).last();
+        given.map(|given| &*given.value)
     }
 
     pub fn within<T>(&self, setting: Setting, range: RangeInclusive<T>) -> Result<Option<T>>
@@ -145,7 +222,7 @@ impl Args {
         setting: Setting,
         convert: impl FnOnce(&OsStr) -> Result<T, String>,
     ) -> Result<Option<T>> {
-        self.values(setting).last().map(|given| given.convert(convert)).transpose()
+        self.last(setting).map(|given| given.convert(convert)).transpose()
     }
 
     /// Refuses a command line that has more than one of `settings`.
@@ -204,6 +281,18 @@ impl FromArg for PathBuf {
             ([], _) => Err("a path".into()),
             ([b'~', b'/', rest @ ..], Some(home)) => Ok(home.join(OsStr::from_bytes(rest))),
             _ => Ok(text.into()),
+        }
+    }
+}
+
+/// A count, where -1 is no limit. So is -2, llama.cpp's "until the context is full".
+pub struct Limit(pub usize);
+
+impl FromArg for Limit {
+    fn from_arg(text: &OsStr) -> Result<Self, String> {
+        match text.as_bytes().trim_ascii() {
+            b"-1" | b"-2" => Ok(Self(usize::MAX)),
+            _ => usize::from_arg(text).map(Self),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! `pulsar -m FILE --chat`: converses, or with a prompt answers once.
 
 use std::io::{IsTerminal, Write, stdin};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::common::{self, JSON};
-use super::generate::{MAX_TOKENS, STOP};
+use super::generate::{self, STOP};
 use super::lines::{Input, Lines};
 use super::loading::{self, CONVERSATION_CONTEXT};
 use super::report::{self, PromptProgress};
@@ -19,22 +19,57 @@ use crate::error::{Context, Error, Result, note};
 use crate::json::{self, Value};
 use crate::sys::signals;
 
-pub const CHAT: Setting = Setting::switch("--chat", "Chat; with a prompt, answer it and exit");
-const SYSTEM: Setting = Setting::value("--system", "TEXT", "The system message");
-const THINK: Setting = Setting::switch("--think", "Switch the model's reasoning on");
-const NO_THINK: Setting = Setting::switch("--no-think", "Switch it off");
+pub const CHAT: Setting = Setting::switch("--chat", "Chat; with a prompt, answer it and exit")
+    .also("-cnv --conversation -st --single-turn -i --interactive -if --interactive-first");
+pub const NO_CHAT: Setting =
+    Setting::switch("--no-chat", "Only continue a prompt, whatever else suggests a chat")
+        .also("-no-cnv --no-conversation");
+const SYSTEM: Setting =
+    Setting::value("--system", "TEXT", "The system message").also("-sys --system-prompt");
+const SYSTEM_FILE: Setting =
+    Setting::value("--system-prompt-file", "FILE", "The same from a file").also("-sysf");
+const THINK: Setting = Setting::switch("--think", "Switch the model's reasoning on")
+    .translating("-rea --reasoning", |choice| {
+        Some(if choice == "auto" { "off" } else { choice }.into())
+    });
+const NO_THINK: Setting = Setting::switch("--no-think", "Switch it off")
+    .translating("-rea --reasoning", |choice| {
+        Some(matches!(choice, "off" | "false" | "0" | "no").to_string())
+    });
 const EFFORT: Setting =
     Setting::value("--reasoning-effort", "LEVEL", "none, minimal, low, medium, high or max");
-const BUDGET: Setting = Setting::value("--reasoning-budget", "N", "End reasoning after N tokens");
+const BUDGET: Setting =
+    Setting::value("--reasoning-budget", "N", "End reasoning after N tokens").automatic("-1");
+const VARIABLES: Setting = Setting::value(
+    "--chat-template-kwargs",
+    "JSON",
+    "An object of further variables for the chat template",
+);
 pub const JSON_SCHEMA: Setting = Setting::value(
     "--json-schema",
     "SCHEMA",
     "Generate JSON that fits this schema: JSON, or a file of it",
-);
+)
+.short("-j")
+.also("-jf --json-schema-file");
 
 pub const CHATTING: Group = Group {
     title: "Chat",
-    settings: &[CHAT, SYSTEM, THINK, NO_THINK, EFFORT, BUDGET, TEMPLATE_FILE],
+    settings: &[
+        CHAT,
+        SYSTEM,
+        SYSTEM_FILE,
+        THINK,
+        NO_THINK,
+        EFFORT,
+        BUDGET,
+        VARIABLES,
+        TEMPLATE_FILE,
+    ],
+};
+pub const DEFAULTS: Group = Group {
+    title: "For requests that do not say",
+    settings: &[generate::MAX_TOKENS, THINK, NO_THINK, EFFORT, BUDGET, VARIABLES],
 };
 
 const COMMANDS: &str = "\
@@ -50,6 +85,40 @@ pub fn refuse_settings(args: &Args) -> Result<()> {
         Some(setting) => Err(Error::usage(format!("{} needs --chat", setting.flag))),
         None => Ok(()),
     }
+}
+
+/// Whether one of chat's settings was given by a flag that llama.cpp has.
+pub fn has_foreign_settings(args: &Args) -> bool {
+    let is_renamed = |setting: &Setting| args.spellings(*setting).any(|flag| flag != setting.flag);
+    CHATTING.settings.iter().any(is_renamed)
+        || [SYSTEM_FILE, EFFORT, BUDGET, VARIABLES].iter().any(|setting| args.has(*setting))
+}
+
+pub fn thinking(args: &Args) -> Result<Thinking> {
+    args.at_most_one(&[THINK, NO_THINK])?;
+    Ok(Thinking {
+        enabled: (args.has(THINK) || args.has(NO_THINK)).then(|| args.has(THINK)),
+        effort: args.choice(EFFORT, &Effort::NAMES)?,
+        budget_tokens: args.get(BUDGET)?,
+    })
+}
+
+pub fn template_variables(args: &Args) -> Result<Value> {
+    let variables = args.get_with(VARIABLES, |text| {
+        let value = text.to_str().and_then(|text| json::parse(text).ok());
+        let expected = r#"a JSON object in quotes, such as '{"enable_thinking":false}'"#;
+        value.filter(|value| value.as_object().is_some()).ok_or_else(|| expected.into())
+    });
+    Ok(variables?.unwrap_or_default())
+}
+
+fn system_message(args: &Args) -> Result<Option<Message>> {
+    args.at_most_one(&[SYSTEM, SYSTEM_FILE])?;
+    let text = match args.get::<PathBuf>(SYSTEM_FILE)? {
+        Some(path) => Some(common::read_lines(&path)?.trim_end().to_owned()),
+        None => args.get(SYSTEM)?,
+    };
+    Ok(text.map(|text| Message::new(Role::System, text)))
 }
 
 pub fn schema(args: &Args) -> Result<Option<Value>> {
@@ -85,19 +154,19 @@ struct Session {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    args.at_most_one(&[THINK, NO_THINK])?;
-    let thinking = Thinking {
-        enabled: (args.has(THINK) || args.has(NO_THINK)).then(|| args.has(THINK)),
-        effort: args.choice(EFFORT, &Effort::NAMES)?,
-        budget_tokens: args.get(BUDGET)?,
-    };
-    let (max_tokens, stop) = (args.get(MAX_TOKENS)?.unwrap_or(usize::MAX), args.all(STOP)?);
+    let (thinking, variables) = (thinking(args)?, template_variables(args)?);
+    let (max_tokens, stop) = (generate::max_tokens(args)?.unwrap_or(usize::MAX), args.all(STOP)?);
     let mut options = with_speculation(args, loading::options(args, CONVERSATION_CONTEXT)?)?;
     sampling(args, Sampling::default())?;
-    let system = args.get::<String>(SYSTEM)?.map(|text| Message::new(Role::System, text));
+    let system = system_message(args)?;
     let (prompt, messages) = (common::prompt_text(args)?, system.into_iter().collect());
-    let conversation =
-        Conversation { messages, thinking, schema: schema(args)?, ..Conversation::default() };
+    let conversation = Conversation {
+        messages,
+        thinking,
+        variables,
+        schema: schema(args)?,
+        ..Conversation::default()
+    };
 
     let model = loading::open_model(args)?;
     let chat = Chat::new(model.clone(), template_source(args)?.as_deref())?;

@@ -13,6 +13,9 @@ pub const MODEL: Setting =
 pub const PROMPT: Setting = Setting::value("--prompt", "TEXT", "The prompt").short("-p");
 pub const PROMPT_FILE: Setting =
     Setting::value("--file", "FILE", "Read the prompt from a file; - is stdin").short("-f");
+pub const ESCAPE: Setting =
+    Setting::switch("--escape", "Read \\n, \\t and their like in -p as what they stand for")
+        .short("-e");
 pub const BOS: Setting =
     Setting::switch("--bos", "Start with the BOS token, whatever the model says");
 pub const NO_BOS: Setting = Setting::switch("--no-bos", "Do not add the BOS token");
@@ -20,6 +23,7 @@ pub const JSON: Setting = Setting::switch("--json", "Print the result and statis
 pub const THREADS: Setting =
     Setting::value("--threads", "N", "Worker threads (default: one for each core)")
         .short("-t")
+        .automatic("-1")
         .variable("PULSAR_THREADS");
 
 /// Far more than any context holds, and little enough to refuse a model given by mistake.
@@ -39,9 +43,23 @@ pub fn add_bos(args: &Args) -> Result<Option<bool>> {
 pub fn prompt_text(args: &Args) -> Result<Option<String>> {
     args.at_most_one(&[PROMPT, PROMPT_FILE])?;
     match args.get::<PathBuf>(PROMPT_FILE)? {
-        Some(path) => read_text(&path).map(without_carriage_returns).map(Some),
+        Some(path) => read_lines(&path).map(Some),
+        None if args.has(ESCAPE) => Ok(args.get::<String>(PROMPT)?.as_deref().map(unescaped)),
         None => args.get(PROMPT),
     }
+}
+
+fn unescaped(text: &str) -> String {
+    let escapes = [("\\n", "\n"), ("\\r", "\r"), ("\\t", "\t"), ("\\'", "'"), ("\\\"", "\"")];
+    let unescape = |part: &str| {
+        escapes.iter().fold(part.to_owned(), |part, (escape, meant)| part.replace(escape, meant))
+    };
+    Vec::from_iter(text.split("\\\\").map(unescape)).join("\\")
+}
+
+/// [`read_text`], with either kind of line ending read as a line feed.
+pub fn read_lines(path: &Path) -> Result<String> {
+    read_text(path).map(without_carriage_returns)
 }
 
 /// In place, as the text may be large.

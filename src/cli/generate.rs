@@ -1,12 +1,13 @@
 //! `pulsar -m FILE -p TEXT`: continues one prompt.
 
 use std::ffi::OsStr;
-use std::io::Write;
+use std::io::{IsTerminal, Write, stdin};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::chat::{self, CHAT, CHATTING, JSON_SCHEMA};
-use super::common::{self, BOS, JSON, NO_BOS, PROMPT, PROMPT_FILE};
+use super::args::Limit;
+use super::chat::{self, CHAT, CHATTING, JSON_SCHEMA, NO_CHAT};
+use super::common::{self, BOS, ESCAPE, JSON, NO_BOS, PROMPT, PROMPT_FILE};
 use super::loading::{self, ENGINE, EXPERTS, REUSE};
 use super::logits::{self, CONSISTENCY, DUMP, DUMP_DRAFTS, LOGITS, TEACHER_FORCE};
 use super::report::{self, PromptProgress};
@@ -26,12 +27,18 @@ const TOKENS: Setting = Setting::value("--tokens", "IDS", "The prompt as token i
 pub const MAX_TOKENS: Setting = Setting::value(
     "--max-tokens",
     "N",
-    "The most tokens to generate (default: 16; in chat, no limit)",
+    "The most tokens to generate; -1 is no limit (default: 16; to chat or serve, -1)",
 )
-.short("-n");
+.short("-n")
+.also("--n-predict --predict");
 pub const STOP: Setting =
-    Setting::value("--stop", "TEXT", "End the reply before this text; may be repeated");
+    Setting::value("--stop", "TEXT", "End the reply before this text; may be repeated")
+        .also("-r --reverse-prompt");
 const IGNORE_END: Setting = Setting::switch("--ignore-eos", "Go on past the model's end tokens");
+
+/// The settings that have no place in a chat.
+const RAW: [Setting; 9] =
+    [NO_CHAT, TOKENS, BOS, NO_BOS, IGNORE_END, DUMP, DUMP_DRAFTS, TEACHER_FORCE, CONSISTENCY];
 
 const USUAL_MAX_TOKENS: usize = 16;
 /// A document is of use only when whole.
@@ -48,6 +55,8 @@ pub const COMMAND: Command = Command {
                 PROMPT,
                 PROMPT_FILE,
                 TOKENS,
+                ESCAPE,
+                NO_CHAT,
                 MAX_TOKENS,
                 BOS,
                 NO_BOS,
@@ -80,11 +89,8 @@ fn run(args: &Args) -> Result<()> {
     args.at_most_one(&[CONSISTENCY, DUMP_DRAFTS, TEACHER_FORCE])?;
     args.at_most_one(&[CONSISTENCY, DUMP_DRAFTS, DUMP])?;
     args.required::<PathBuf>(common::MODEL)?;
-    if args.has(CHAT) {
-        for raw in [TOKENS, BOS, NO_BOS, IGNORE_END, DUMP, DUMP_DRAFTS, TEACHER_FORCE, CONSISTENCY]
-        {
-            args.at_most_one(&[CHAT, raw])?;
-        }
+    RAW.iter().try_for_each(|raw| args.at_most_one(&[CHAT, *raw]))?;
+    if args.has(CHAT) || implies_chat(args) {
         return chat::run(args);
     }
     chat::refuse_settings(args)?;
@@ -93,7 +99,7 @@ fn run(args: &Args) -> Result<()> {
     let mut options = with_speculation(args, loading::single_run_options(args)?)?;
     let (dump, steps) = (args.get::<PathBuf>(DUMP)?, args.within(CONSISTENCY, 0..=MAX_CONTEXT)?);
     let request = Request {
-        max_tokens: args.get(MAX_TOKENS)?.unwrap_or(if schema.is_some() {
+        max_tokens: max_tokens(args)?.unwrap_or(if schema.is_some() {
             MAX_JSON_TOKENS
         } else {
             USUAL_MAX_TOKENS
@@ -132,7 +138,7 @@ fn run(args: &Args) -> Result<()> {
         }
         (None, None) => {
             let request = Request { prompt: prompt.clone(), constraint, ..request };
-            generate(&mut engine, request, args.has(JSON))
+            generate(&mut engine, request, args)
         }
     }?;
     if shows_logits {
@@ -144,6 +150,17 @@ fn run(args: &Args) -> Result<()> {
         writeln!(stdout(), "{}", report::with_statistics(result, &engine))?;
     }
     Ok(())
+}
+
+/// Someone at a terminal who gives no prompt wants to chat. So does a command line with chat's
+/// settings under llama.cpp's names, since llama-cli chats unless it is told not to.
+fn implies_chat(args: &Args) -> bool {
+    let is_idle = !args.has(PROMPT) && !args.has(PROMPT_FILE) && stdin().is_terminal();
+    !RAW.iter().any(|raw| args.has(*raw)) && (is_idle || chat::has_foreign_settings(args))
+}
+
+pub fn max_tokens(args: &Args) -> Result<Option<usize>> {
+    Ok(args.get(MAX_TOKENS)?.map(|Limit(count)| count))
 }
 
 impl Prompt {
@@ -184,8 +201,9 @@ fn consistency(engine: &mut Engine, prompt: &[u32], steps: usize, json: bool) ->
     Ok(object! {"max_logit_difference": difference})
 }
 
-/// Streams the text, or with `json` collects it. A model with no tokenizer shows its ids.
-fn generate(engine: &mut Engine, request: Request, json: bool) -> Result<Value> {
+/// Streams the text, or with `--json` collects it. A model with no tokenizer shows its ids.
+fn generate(engine: &mut Engine, request: Request, args: &Args) -> Result<Value> {
+    let json = args.has(JSON);
     let (mut out, mut progress) = (stdout().lock(), PromptProgress::default());
     let is_json = request.constraint.is_some();
     let has_text = engine.model.tokenizer().is_ok();
@@ -221,6 +239,10 @@ fn generate(engine: &mut Engine, request: Request, json: bool) -> Result<Value> 
     }
     if outcome.finish == Finish::ContextFull {
         note!("note: the context of {} tokens is full; --ctx sets a larger one", engine.context());
+    } else if outcome.finish == Finish::MaxTokens && !is_json && !args.has(MAX_TOKENS) {
+        note!(
+            "note: the reply was cut at the default of {USUAL_MAX_TOKENS} tokens; -n allows more"
+        );
     }
     note!("{}", report::closing_line(&outcome, &engine.usage.snapshot()));
     if is_json {

@@ -8,7 +8,7 @@ use super::args::FromArg;
 use super::common::{self, MODEL, THREADS};
 use super::{Args, Group, Setting, quant};
 use crate::engine::{ContextSize, Device, Gpu, MAX_CONTEXT, Model, Options};
-use crate::error::Result;
+use crate::error::{Error, Result, note};
 use crate::experts::{Hotlist, Io};
 use crate::formats::{Format, Simd};
 use crate::plan::KvFormat;
@@ -19,12 +19,15 @@ const CONTEXT: Setting = Setting::value(
     "N",
     "Context in tokens (default: 2048 or what the run needs; to chat or serve, 32768 if it fits)",
 )
-.short("-c");
+.short("-c")
+.also("--ctx-size")
+.automatic("0");
 const KV: Setting = Setting::value(
     "--kv",
     "FORMAT",
     "KV cache format: fp16 (default), f32, fp8, int8, q8_0 or q4_0",
 )
+.translating("-ctk --cache-type-k -ctv --cache-type-v", |name| Some(name.to_lowercase()))
 .variable("PULSAR_KV");
 const NO_QAT: Setting =
     Setting::switch("--no-qat", "Skip the fp8 and fp4 rounding that DeepSeek-V4 was trained with")
@@ -40,12 +43,13 @@ const BATCH: Setting = Setting::value(
     "N",
     "Prefill chunk (default: 4096 on a GPU, 512 on the CPU); 1 gives prefill the bits of decode",
 )
+.also("-ub --ubatch-size")
 .variable("PULSAR_BATCH");
 pub const PARALLEL: Setting = Setting::value(
     "--parallel",
     "N",
     "The most requests to run at once (default: to serve, 4 to 64 by memory; in a batch, all that fit)",
-);
+).also("-np").automatic("-1");
 const NO_DEEP_BATCH: Setting =
     Setting::switch("--no-deep-batch", "The same as --batch 1").variable("PULSAR_NO_DEEP_BATCH");
 const SIMD: Setting = Setting::value(
@@ -60,6 +64,10 @@ const PROFILE: Setting =
 
 pub const GPU: Setting =
     Setting::value("--gpu", "INDEX", "The main GPU, or off for the CPU (default: the best)")
+        .also("-mg --main-gpu")
+        .translating("-ngl --gpu-layers --n-gpu-layers -dev --device", |layers| {
+            matches!(layers, "0" | "none").then(|| "off".into())
+        })
         .variable("PULSAR_GPU");
 const DEVICES: Setting = Setting::value(
     "--devices",
@@ -133,7 +141,8 @@ const REUSE_RAM: Setting = Setting::value(
     "--reuse-gb",
     "GIB",
     "RAM for checkpoints and earlier conversations (default: up to an eighth of what is free)",
-);
+)
+.translating("-cram --cache-ram", |mib| mib.parse::<u32>().ok().map(|mib| format!("{mib}MiB")));
 
 pub const ENGINE: Group = Group {
     title: "Engine",
@@ -191,15 +200,41 @@ const KV_FORMATS: &[(&str, KvFormat)] = &[
 const DENSE_FORMATS: &[Format] =
     &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q5_0, Format::Q4K, Format::Q4_0, Format::Q3K];
 
+const CONVERSATION_TOKENS: usize = 32_768;
 /// The context to chat or serve with, unless `--ctx` is given.
-pub const CONVERSATION_CONTEXT: ContextSize = ContextSize::AtMost(32_768);
+pub const CONVERSATION_CONTEXT: ContextSize = ContextSize::AtMost(CONVERSATION_TOKENS);
 
 pub fn open_model(args: &Args) -> Result<Arc<Model>> {
     Ok(Arc::new(Model::open(&args.required::<PathBuf>(MODEL)?)?))
 }
 
 pub fn gpu(args: &Args) -> Result<Gpu> {
-    Ok(args.get(GPU)?.unwrap_or(Gpu::Any))
+    let gpu = args.get(GPU)?.unwrap_or(Gpu::Any);
+    // In llama.cpp the main GPU is only the first of those in use, so it undoes no `-ngl 0`.
+    let is_main = matches!(args.spellings(GPU).last(), Some("-mg" | "--main-gpu"));
+    Ok(if is_main && args.all::<Gpu>(GPU)?.contains(&Gpu::Off) { Gpu::Off } else { gpu })
+}
+
+/// llama.cpp has a format for keys and one for values, and some formats that we lack.
+fn kv_format(args: &Args) -> Result<Option<KvFormat>> {
+    let keys = args.given_as(KV, &["-ctk", "--cache-type-k"]);
+    let values = args.given_as(KV, &["-ctv", "--cache-type-v"]);
+    let Some(name) = keys.or(values).filter(|_| args.spellings(KV).last() != Some(KV.flag)) else {
+        return args.choice(KV, KV_FORMATS);
+    };
+    if values.is_some_and(|other| other != name) {
+        let error = Error::usage("-ctk and -ctv differ, but keys and values have one format here");
+        return Err(error.cure("make them equal, or give that format with --kv"));
+    }
+    let (format, used) = match name.to_str() {
+        Some("bf16") => (Some(KvFormat::F16), "f16".as_ref()),
+        Some("q4_1" | "iq4_nl" | "q5_0" | "q5_1") => (Some(KvFormat::Q8), "q8_0".as_ref()),
+        _ => (args.choice(KV, KV_FORMATS)?, name),
+    };
+    if used != name || (keys != values && format != Some(KvFormat::F16)) {
+        note!("note: keys and values are both kept as {}; --kv sets that", used.display());
+    }
+    Ok(format)
 }
 
 pub fn cap_simd(args: &Args) -> Result<()> {
@@ -209,16 +244,26 @@ pub fn cap_simd(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// [`CONVERSATION_CONTEXT`], or with `--ctx 0` as much of the trained length as fits.
+fn conversation_context(args: &Args) -> ContextSize {
+    match args.spellings(CONTEXT).next() {
+        Some(_) => ContextSize::AtMost(MAX_CONTEXT),
+        None => CONVERSATION_CONTEXT,
+    }
+}
+
 /// `context` holds unless `--ctx` is given.
 pub fn options(args: &Args, context: ContextSize) -> Result<Options> {
     cap_simd(args)?;
+    let context =
+        if context == CONVERSATION_CONTEXT { conversation_context(args) } else { context };
     let usual =
         Options::new(args.within(CONTEXT, 1..=MAX_CONTEXT)?.map_or(context, ContextSize::Exactly));
     let look_ahead = args.within(LOOK_AHEAD, 0..=8)?.unwrap_or(usual.look_ahead);
     let hotlist = args.get(HOTLIST)?.map_or(Hotlist::Found, Hotlist::File);
     Ok(Options {
         batch: args.within(BATCH, 1..=1 << 16)?.or(args.has(NO_DEEP_BATCH).then_some(1)),
-        kv: args.choice(KV, KV_FORMATS)?.unwrap_or(usual.kv),
+        kv: kv_format(args)?.unwrap_or(usual.kv),
         qat: !args.has(NO_QAT),
         dense_format: args.get_with(DENSE_TYPE, |text| quant::format(text, DENSE_FORMATS))?,
         threads: common::threads(args)?,
@@ -257,10 +302,15 @@ pub fn single_run_options(args: &Args) -> Result<Options> {
 }
 
 /// Unless `--ctx` was given, makes room for a prompt and `more` tokens, though only as far as
-/// the file is right. Returns the context.
+/// the file is right. Returns the context, or its ceiling if `more` has no limit.
 pub fn fit_context(options: &mut Options, model: &Model, prompt_len: usize, more: usize) -> usize {
     let context = match options.context {
         ContextSize::Exactly(context) => context,
+        ContextSize::AtMost(_) if more == usize::MAX => {
+            let context = (prompt_len + CONVERSATION_TOKENS).min(model.sound_context());
+            options.context = ContextSize::AtMost(context);
+            return context;
+        }
         ContextSize::AtMost(usual) => {
             prompt_len.saturating_add(more).max(usual).min(model.sound_context())
         }

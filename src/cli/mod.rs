@@ -6,6 +6,7 @@ mod bench;
 mod chat;
 mod common;
 mod editor;
+mod foreign;
 mod generate;
 mod hotlist;
 mod imatrix;
@@ -58,6 +59,9 @@ const COMMANDS: &[&Command] = &[
 const ALIASES: &[(&str, &str)] =
     &[("pulsar-cli", ""), ("pulsar-serve", "serve"), ("pulsar-quant", "quant")];
 
+/// llama.cpp's names for commands.
+const SYNONYMS: &[(&str, &str)] = &[("cli", ""), ("completion", ""), ("server", "serve")];
+
 pub fn run(arguments: Vec<OsString>) -> Result<()> {
     let (command, words) = find_command(&arguments)?;
     let args = Args::parse(command, words)?;
@@ -66,6 +70,7 @@ pub fn run(arguments: Vec<OsString>) -> Result<()> {
     } else if args.has(HELP) {
         help(command)
     } else {
+        args.foreign.report()?;
         (command.run)(&args)
     }
 }
@@ -84,6 +89,7 @@ fn find_command(arguments: &[OsString]) -> Result<(&'static Command, &[OsString]
 }
 
 fn named(name: &str) -> Result<&'static Command> {
+    let name = SYNONYMS.iter().find(|(synonym, _)| *synonym == name).map_or(name, |found| found.1);
     COMMANDS.iter().copied().find(|command| command.name == name).ok_or_else(|| {
         let names = COMMANDS.iter().map(|command| command.name).filter(|name| !name.is_empty());
         Error::usage(format!("unknown command '{name}'")).cure(match nearest(name, names) {

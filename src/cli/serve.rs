@@ -7,12 +7,12 @@ use super::loading::{self, CONVERSATION_CONTEXT, ENGINE, EXPERTS, PARALLEL, REUS
 use super::sampling::{self, SAMPLING};
 use super::speculation::{SPECULATION, with_speculation};
 use super::template::{TEMPLATE_FILE, template_source};
-use super::{Args, Command, Group, Setting, common, report};
+use super::{Args, Command, Group, Setting, chat, common, generate, report};
 use crate::chat::Chat;
 use crate::engine::{Engine, Model, Parallel};
 use crate::error::{Error, Result, note};
 use crate::gguf::Split;
-use crate::server::{self, Access, Config, Intake, Listener};
+use crate::server::{self, Access, Config, Defaults, Intake, Listener};
 use crate::sys::arguments;
 
 const HOST: Setting = Setting::value("--host", "ADDRESS", "Where to listen (default: 127.0.0.1)");
@@ -28,9 +28,11 @@ const ALLOW_ORIGIN: Setting = Setting::value(
     "--allow-origin",
     "URL",
     "A site whose pages may call this server; may be repeated, and * is any",
-);
+)
+.also("--cors-origins");
 pub const ALIAS: Setting =
-    Setting::value("--alias", "NAME", "The model's name in responses (default: the file's)");
+    Setting::value("--alias", "NAME", "The model's name in responses (default: the file's)")
+        .short("-a");
 const QUEUE: Setting =
     Setting::value("--queue", "N", "Requests that may wait behind the running ones (default: 256)");
 const GRACE: Setting = Setting::value(
@@ -58,18 +60,24 @@ pub const COMMAND: Command = Command {
     name: "serve",
     usage: "-m FILE [options]",
     summary: "Serve OpenAI's and Anthropic's APIs, and a chat page",
-    groups: &[SERVER, ENGINE, EXPERTS, SPECULATION, REUSE, SAMPLING],
+    groups: &[SERVER, ENGINE, EXPERTS, SPECULATION, REUSE, SAMPLING, chat::DEFAULTS],
     operand: Some(common::MODEL),
     run,
 };
 
 fn run(args: &Args) -> Result<()> {
     arguments::conceal(API_KEY.flag);
+    arguments::conceal("--api_key");
     let host = args.get(HOST)?.unwrap_or_else(|| "127.0.0.1".to_owned());
     let port = args.within::<usize>(PORT, 0..=65_535)?.map_or(11_435, |port| port as u16);
     let access = access(args, &host)?;
     let mut options = with_speculation(args, loading::options(args, CONVERSATION_CONTEXT)?)?;
     options.parallel = loading::parallel(args)?.map_or(Parallel::Server, Parallel::AtMost);
+    let defaults = Defaults {
+        thinking: chat::thinking(args)?,
+        variables: chat::template_variables(args)?,
+        max_tokens: generate::max_tokens(args)?,
+    };
     let template = template_source(args)?;
     let model = loading::open_model(args)?;
     let chat = Chat::new(Arc::clone(&model), template.as_deref())?;
@@ -94,7 +102,7 @@ fn run(args: &Args) -> Result<()> {
         );
     }
     let mut engine = Engine::load(model, &options)?;
-    let intake = Intake::new(&engine, chat, name, sampling);
+    let intake = Intake::new(&engine, chat, name, sampling).with_defaults(defaults);
     server::serve(&listener, &mut engine, intake, config)?;
     report::profile(&mut engine);
     Ok(())

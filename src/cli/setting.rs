@@ -32,7 +32,16 @@ pub struct Setting {
     pub placeholder: Option<&'static str>,
     pub variable: Option<&'static str>,
     pub help: &'static str,
+    /// llama.cpp's flags for the same, separated by spaces.
+    pub synonyms: &'static str,
+    /// Its flags whose value has to be put in our terms.
+    pub translation: Option<(&'static str, Translate)>,
+    /// The value that asks for the default, as -1 does in llama.cpp.
+    pub automatic: Option<&'static str>,
 }
+
+/// Gives nothing for a value that says nothing of this setting.
+pub type Translate = fn(&str) -> Option<String>;
 
 pub const HELP: Setting = Setting::switch("--help", "Print this help").short("-h");
 pub const VERSION: Setting = Setting::switch("--version", "Print the version").short("-V");
@@ -43,7 +52,17 @@ const LINE_COLUMNS: usize = 100;
 
 impl Setting {
     pub const fn switch(flag: &'static str, help: &'static str) -> Self {
-        Self { flag, short: None, placeholder: None, variable: None, help }
+        let (synonyms, translation, automatic) = ("", None, None);
+        Self {
+            flag,
+            short: None,
+            placeholder: None,
+            variable: None,
+            help,
+            synonyms,
+            translation,
+            automatic,
+        }
     }
 
     pub const fn value(flag: &'static str, placeholder: &'static str, help: &'static str) -> Self {
@@ -59,6 +78,23 @@ impl Setting {
         Self { variable: Some(variable), ..self }
     }
 
+    pub const fn also(self, synonyms: &'static str) -> Self {
+        Self { synonyms, ..self }
+    }
+
+    pub const fn translating(self, flags: &'static str, translate: Translate) -> Self {
+        Self { translation: Some((flags, translate)), ..self }
+    }
+
+    pub const fn automatic(self, value: &'static str) -> Self {
+        Self { automatic: Some(value), ..self }
+    }
+
+    /// All the flags that take the setting's own values.
+    pub fn spellings(&self) -> impl Iterator<Item = &'static str> + use<> {
+        self.short.into_iter().chain([self.flag]).chain(self.synonyms.split_whitespace())
+    }
+
     /// The flag as it is typed, such as `--ctx N`.
     pub fn synopsis(&self) -> String {
         self.placeholder.map_or(self.flag.to_owned(), |value| format!("{} {value}", self.flag))
@@ -68,7 +104,10 @@ impl Setting {
         let short = self.short.map_or(String::new(), |short| format!("{short},"));
         let mut line = format!("  {short:3} {:1$}", self.synopsis(), HELP_COLUMN - 7);
         let variable = self.variable.map(|variable| format!("[{variable}]"));
-        for word in self.help.split_whitespace().chain(variable.as_deref()) {
+        let synonyms = (!self.synonyms.is_empty()).then(|| format!("(also {})", self.synonyms));
+        for word in
+            self.help.split_whitespace().chain(synonyms.as_deref()).chain(variable.as_deref())
+        {
             if line.len() + 1 + word.len() > LINE_COLUMNS {
                 writeln!(out, "{line}")?;
                 line = " ".repeat(HELP_COLUMN - 1);
@@ -86,6 +125,10 @@ impl Command {
 
     pub fn settings(&self) -> impl Iterator<Item = &'static Setting> {
         self.all_groups().flat_map(|group| group.settings)
+    }
+
+    pub fn has(&self, setting: Setting) -> bool {
+        self.settings().any(|own| own.flag == setting.flag)
     }
 
     /// The words that start it, such as `pulsar serve`.

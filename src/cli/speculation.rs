@@ -11,11 +11,16 @@ const NGRAM: Setting = Setting::value(
     "N",
     "Draft up to N tokens, at most 15, by finding the latest ones earlier in the text",
 )
+.translating("--spec-type", |types| types.contains("ngram").then(|| USUAL_NGRAM.to_string()))
 .variable("PULSAR_NGRAM");
-const MTP: Setting =
-    Setting::switch("--mtp", "Draft with the model's own nextn layer").variable("PULSAR_MTP");
+const MTP: Setting = Setting::switch("--mtp", "Draft with the model's own nextn layer")
+    .translating("--spec-type", |types| types.contains("mtp").then(|| "on".into()))
+    .variable("PULSAR_MTP");
 const MTP_DEPTH: Setting =
     Setting::value("--mtp-depth", "N", "The most tokens that --mtp drafts, up to 15 (default: 3)")
+        .translating("--spec-draft-n-max --draft --draft-n --draft-max", |count| {
+            Some(count.parse::<usize>().ok()?.clamp(1, MAX_DRAFTS).to_string())
+        })
         .variable("PULSAR_MTP_DEPTH");
 pub const DFLASH: Setting =
     Setting::value("--dflash", "FILE", "Draft blocks of tokens with this DFlash model")
@@ -26,6 +31,7 @@ const SCRIPT: Setting =
 pub const SPECULATION: Group =
     Group { title: "Speculation", settings: &[NGRAM, MTP, MTP_DEPTH, DFLASH, SCRIPT] };
 
+const USUAL_NGRAM: usize = 8;
 const USUAL_MTP_DEPTH: usize = 3;
 
 /// Adds these settings to the others.

@@ -17,7 +17,8 @@ pub const TEMPLATE_FILE: Setting = Setting::value(
     "--template-file",
     "FILE",
     "A Jinja chat template to use instead of the model's",
-);
+)
+.also("--chat-template-file");
 const VARIABLES: Setting =
     Setting::value("--file", "FILE", "A JSON object of template variables; - is stdin").short("-f");
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::api::{Ask, Decoding, Field, Input, Items, Prompt, Reader};
+use super::defaults::Defaults;
 use super::job::{Job, Work};
 use super::oversize;
 use super::refusal::{Outcome, Refusal};
@@ -22,13 +23,19 @@ pub struct Intake {
     model: Arc<Model>,
     /// For what a request leaves unsaid.
     sampling: Sampling,
+    defaults: Defaults,
     items: Arc<Items>,
 }
 
 impl Intake {
     pub fn new(engine: &Engine, chat: Chat, name: String, sampling: Sampling) -> Self {
         let (model, context_tokens) = (Arc::clone(&engine.model), engine.context());
-        Self { name, chat, context_tokens, remembers: true, model, sampling, items: Arc::default() }
+        let (defaults, items) = Default::default();
+        Self { name, chat, context_tokens, remembers: true, model, sampling, defaults, items }
+    }
+
+    pub fn with_defaults(self, defaults: Defaults) -> Self {
+        Self { defaults, ..self }
     }
 
     /// Finds all that can be wrong with a request before it waits, while a status can still say so.
@@ -65,8 +72,12 @@ impl Intake {
 
     fn read(&self, request: &Field, read: Reader) -> Outcome<(Ask, Decoding)> {
         let items = if self.remembers { &self.items } else { &Arc::default() };
-        let ask = read(request, items)?;
-        let decoding = Decoding::read(request, &ask, &self.sampling, self.model.token_limit())?;
+        let mut ask = read(request, items)?;
+        if let Input::Chat(conversation) = &mut ask.input {
+            self.defaults.complete(request, conversation);
+        }
+        let mut decoding = Decoding::read(request, &ask, &self.sampling, self.model.token_limit())?;
+        self.defaults.limit(&mut decoding);
         Ok((ask, decoding))
     }
 

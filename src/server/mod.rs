@@ -9,6 +9,7 @@ mod access;
 mod alignment;
 mod api;
 mod batch;
+mod defaults;
 mod http;
 mod intake;
 mod job;
@@ -29,6 +30,7 @@ use std::time::{Duration, Instant};
 
 pub use access::Access;
 pub use batch::Batch;
+pub use defaults::Defaults;
 pub use http::Listener;
 pub use intake::Intake;
 use queue::Queue;
