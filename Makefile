@@ -28,7 +28,7 @@ ALIASES := pulsar-cli pulsar-serve pulsar-quant
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pulsar
 TOOLCHAIN := $(CACHE)/toolchain
 
-.PHONY: build run check check-full check-gpu fuzz lint install static dist clean libclang nvcc granite node-clients
+.PHONY: build run check check-full check-gpu fuzz lint install static dist clean libclang nvcc granite node-clients lm-eval
 .NOTPARALLEL:
 
 build: libclang nvcc
@@ -97,6 +97,14 @@ node-clients:
 	    npm install --loglevel=error --ignore-scripts --no-audit --no-fund --prefix "$(CACHE)/node" \
 	        $(NODE_CLIENTS) && echo "$(NODE_CLIENTS)" >"$(CACHE)/node/versions"; }
 
+# It has versions of its own of the other packages, so it stays off their path. Three that it needs
+# are pure Python without wheels.
+LM_EVAL := $(CACHE)/lm-eval-$(notdir $(PACKAGES))
+LM_EVAL_VERSION := 0.4.13
+LM_EVAL_PACKAGES := lm_eval[api]==$(LM_EVAL_VERSION) --no-binary=rouge-score,sqlitedict,word2number
+lm-eval:
+	@test -e "$(LM_EVAL)/lm_eval-$(LM_EVAL_VERSION).dist-info" || $(call pip,$(LM_EVAL),$(LM_EVAL_PACKAGES))
+
 # ---- Granite
 
 GRANITE := $(CACHE)/granite-3.1-1b-a400m
@@ -144,7 +152,7 @@ check: lint build python-numpy
 	$(CARGO) test --locked --quiet
 	@PULSAR_TEST_MODEL="$$MODEL" $(WITH_PACKAGES) tests/run.py
 
-check-full: granite node-clients python-numpy python-openai python-anthropic python-playwright
+check-full: granite node-clients lm-eval python-numpy python-openai python-anthropic python-playwright
 	@$(download_granite)
 	@$(WITH_PACKAGES) tests/run.py --full
 

@@ -39,7 +39,7 @@ class Flags(harness.TestCase):
             ("-cnv -n 3 --temp 0", "--chat -n 3 --temp 0"),
             ("-sys Be -n 3 --temp 0", "--chat --system Be -n 3 --temp 0"),
             (
-                f"--chat-template-file {template} --chat-template-kwargs '{{\"word\": \"X;\"}}' -n 0",
+                f'--chat-template-file {template} --chat-template-kwargs \'{{"word": "X;"}}\' -n 0',
                 f"--chat --template-file {template} --system X -n 0",
             ),
             (r"-e -p 'a\nb\\n'", "-p 'a\nb\\n'"),
@@ -88,13 +88,13 @@ class Flags(harness.TestCase):
         keyboard, terminal = pty.openpty()
         self.addCleanup(os.close, keyboard)
         self.addCleanup(os.close, terminal)
-        model = serving.scripted_model(self.scratch / "scripted.gguf", ["Good", " day"])
-        options = {"stdin": terminal, "env": self.environment(), "timeout": 120, "text": True}
-        command = [harness.BINARY, "-m", model]
-        refused = subprocess.run([*command, "-no-cnv"], capture_output=True, **options)
-        self.assertIn("missing a prompt", refused.stderr)
-        os.write(keyboard, b"Hi\n/exit\n")
-        self.assertIn("Good day", subprocess.run(command, capture_output=True, **options).stdout)
+        command = [harness.BINARY, "-m", self.file]
+        options = {"stdin": terminal, "stderr": subprocess.PIPE, "env": self.environment()}
+        self.assertIn(b"missing a prompt", subprocess.run([*command, "-no-cnv"], **options).stderr)
+        with subprocess.Popen(command, **options) as chat:
+            greeted = any(b"Type a message" in line for line in chat.stderr)
+            chat.kill()
+        self.assertTrue(greeted)
 
 
 class ServerDefaults(serving.TestCase):

@@ -17,6 +17,7 @@ use crate::tokenizer::{Controls, Tokenizer};
 
 pub struct Format {
     template: Template,
+    pub source: String,
     pub syntax: Syntax,
     pub(super) abilities: Abilities,
     /// Whether the template has words for how hard to reason.
@@ -29,6 +30,7 @@ pub struct Format {
 
 /// A rendered conversation, and what its reply is bound to.
 pub struct Prompt {
+    pub text: String,
     pub tokens: Vec<u32>,
     pub rules: Arc<Rules>,
 }
@@ -65,6 +67,7 @@ impl Format {
             .map(|token| token.iter().map(text_of).collect::<String>());
         let mut format = Self {
             template: Template::parse(source)?,
+            source: source.into(),
             syntax: Syntax::default(),
             abilities: Abilities::ALL,
             reads_effort: syntax.is_none() && source.contains("_effort"),
@@ -158,7 +161,8 @@ impl Format {
         ensure!(!tokens.is_empty(), "the chat template renders nothing for these messages");
         let budget_tokens = self.reasoning_budget(conversation);
         let rules = Rules::new(conversation, &self.syntax, start, budget_tokens, tokenizer)?;
-        Ok(Prompt { tokens, rules: Arc::new(rules) })
+        let text = segments.into_iter().map(|(text, _)| text).collect();
+        Ok(Prompt { text, tokens, rules: Arc::new(rules) })
     }
 
     /// How many tokens the reply may spend on reasoning, if there is a limit.

@@ -26,7 +26,7 @@ mod tool_schemas;
 mod turn;
 
 pub use conversation::{Conversation, Effort, Message, Role, Thinking, Tool, ToolCall, ToolChoice};
-pub use format::Format;
+pub use format::{Format, Prompt};
 pub use json_only::JsonOnly;
 pub use reader::{Delta, Reply, ReplyReader};
 pub use turn::{Chat, Turn};

@@ -10,6 +10,7 @@ use super::reader::ReplyReader;
 use super::recent::Recent;
 use crate::engine::{Model, Request, Sampling};
 use crate::error::Result;
+use crate::tokenizer::Tokenizer;
 
 /// A model's way of conversing. Threads can share it.
 pub struct Chat {
@@ -58,10 +59,22 @@ impl Chat {
 
     /// [`Self::prepare`], with tokens that do not depend on earlier replies. Fewer may be cached.
     pub fn prepare_anew(&self, conversation: &Conversation) -> Result<Turn> {
-        let Prompt { tokens, rules } = self.format.prompt(conversation, self.model.tokenizer()?)?;
+        let Prompt { tokens, rules, .. } = self.render(conversation)?;
         let calls = conversation.messages.iter().flat_map(|message| &message.calls);
         let call_ids = calls.map(|call| call.id.clone()).collect();
         Ok(Turn { prompt: tokens, rules, call_ids })
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<Prompt> {
+        self.format.prompt(conversation, self.model.tokenizer()?)
+    }
+
+    pub fn shared_tokenizer(&self) -> Result<Arc<Tokenizer>> {
+        self.model.shared_tokenizer()
+    }
+
+    pub fn template_source(&self) -> &str {
+        &self.format.source
     }
 
     /// Gives the prompt the very tokens of the earlier replies in it, so that more is cached.

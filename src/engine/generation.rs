@@ -1,15 +1,15 @@
 //! One request's reply: picks its tokens from rows of logits, and tells its events. It knows
 //! nothing of slots, pages or other requests.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::request::{Event, Events, Finish, Outcome, Request, RequestId, Token};
+use super::request::{Event, Events, Finish, Outcome, PromptToken, Request, RequestId, Token};
 use super::sampler::{SHORTLIST, Sampler, Scratch};
 use super::stop::StopFilter;
 use super::{Acceptance, Prefill};
-use crate::backend::Backend;
-use crate::backend::Draw;
+use crate::backend::{Backend, Draw, Span};
 use crate::error::{Result, ensure};
 use crate::tokenizer::{Decoder, Tokenizer};
 
@@ -25,6 +25,8 @@ pub struct Generation {
     /// The tokens that the context has room for. The last is never run, and takes none.
     room: usize,
     generated: usize,
+    /// The positions whose logits the scorer has yet to see.
+    unscored: Range<usize>,
     prefill: Prefill,
     started: Option<Instant>,
     prefilled: Option<Instant>,
@@ -50,6 +52,8 @@ impl Generation {
             stops: StopFilter::new(&request.stop),
             room: context + 1 - request.prompt.len(),
             generated: 0,
+            unscored: (request.scorer.as_ref())
+                .map_or(0..0, |scorer| scorer.first() - 1..request.prompt.len() - 1),
             prefill: Prefill { total: request.prompt.len(), ..Prefill::default() },
             started: None,
             prefilled: None,
@@ -73,6 +77,34 @@ impl Generation {
                 (prefill, (prefill.done == prefill.total).then_some(now));
             events.push(self.id, Event::Prefill(prefill));
         }
+    }
+
+    /// Whether the logits of a position before `end` are still to be scored.
+    pub fn scores_before(&self, end: usize) -> bool {
+        self.unscored.start < self.unscored.end.min(end)
+    }
+
+    /// Shows the scorer what is new to it of `span`, which starts at `first_row` of the last step.
+    pub fn score(
+        &mut self,
+        backend: &mut dyn Backend,
+        (span, first_row): (Span, usize),
+        tokens: &[u32],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let Some(scorer) = &mut self.request.scorer else { return Ok(()) };
+        let (limit, mut alternatives) = (self.token_limit, [(0, 0.0); SHORTLIST]);
+        let count = self.request.logprobs.unwrap_or(0).min(SHORTLIST).min(limit);
+        let alternatives = &mut alternatives[..count];
+        for before in self.unscored.start..self.unscored.end.min(span.position + span.rows) {
+            let (row, position) = (first_row + before - span.position, before + 1);
+            let id = tokens[position];
+            let logprob = scratch.logprobs(backend, row, limit, id, alternatives)?;
+            let logits = &backend.logits(row)?[..limit];
+            scorer.score(PromptToken { position, id, logprob, alternatives, logits })?;
+            self.unscored.start = position;
+        }
+        Ok(())
     }
 
     /// How a back end could sample `row` for the token that comes `ahead` tokens after the next.

@@ -31,7 +31,10 @@ pub use memory::{
 };
 pub use model::Model;
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options, Parallel};
-pub use request::{Event, Events, Finish, LoadReport, Outcome, Prefill, Request, RequestId, Token};
+pub use request::{
+    Event, Events, Finish, LoadReport, Outcome, Prefill, PromptScorer, PromptToken, Request,
+    RequestId, Token,
+};
 pub use sampler::{Constraint, Sampling};
 pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};
 pub use stop::StopFilter;

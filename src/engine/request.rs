@@ -35,6 +35,29 @@ pub struct Request {
     /// Whether control tokens, such as `<|channel|>`, appear in the text. An end token never does.
     pub show_controls: bool,
     pub constraint: Option<Box<dyn Constraint>>,
+    /// With one, the whole prompt is computed: the prefix cache holds no logits.
+    pub scorer: Option<Box<dyn PromptScorer>>,
+}
+
+/// Is shown each token of a prompt once, in order, while the step's logits are still there.
+pub trait PromptScorer {
+    /// The position to start from. Nothing predicts the token at 0.
+    fn first(&self) -> usize {
+        1
+    }
+
+    /// An error ends the request.
+    fn score(&mut self, token: PromptToken) -> Result<()>;
+}
+
+pub struct PromptToken<'a> {
+    pub position: usize,
+    pub id: u32,
+    pub logprob: f32,
+    /// As many of the likeliest ids as [`Request::logprobs`] asks for.
+    pub alternatives: &'a [(u32, f32)],
+    /// The logits that predicted it, of the ids that can be picked.
+    pub logits: &'a [f32],
 }
 
 #[derive(Clone, Copy)]

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::api::{Ask, Decoding, Field, Input, Items, Prompt, Reader};
 use super::defaults::Defaults;
 use super::job::{Job, Work};
-use super::oversize;
 use super::refusal::{Outcome, Refusal};
 use super::response::Response;
+use super::{echo, oversize};
 use crate::chat::{Chat, JsonOnly};
 use crate::engine::{Engine, Model, Sampling};
 use crate::error::Result;
@@ -20,10 +20,10 @@ pub struct Intake {
     pub(super) context_tokens: usize,
     /// Whether a request may build on earlier replies: their very tokens, and their items.
     pub(super) remembers: bool,
-    model: Arc<Model>,
+    pub(super) model: Arc<Model>,
     /// For what a request leaves unsaid.
-    sampling: Sampling,
-    defaults: Defaults,
+    pub(super) sampling: Sampling,
+    pub(super) defaults: Defaults,
     items: Arc<Items>,
 }
 
@@ -40,7 +40,7 @@ impl Intake {
 
     /// Finds all that can be wrong with a request before it waits, while a status can still say so.
     pub(super) fn prepare(&self, request: &Field, read: Reader) -> Outcome<(Job, Response)> {
-        let (ask, decoding) = self.read(request, read)?;
+        let (mut ask, decoding) = self.read(request, read)?;
         let streams = request.at("stream").flag()?.unwrap_or(false);
         if let Some(estimate) = self.oversize(&ask.input) {
             return Err(Refusal::too_long(estimate, self.context_tokens));
@@ -52,6 +52,11 @@ impl Intake {
             }
             self.model.check_prompt(prompt, self.context_tokens)?;
         }
+        if decoding.scores_prompt {
+            let tokens = work.prompts().iter().map(Vec::len).sum::<usize>() * decoding.choices;
+            echo::check_size(tokens, decoding.logprobs.unwrap_or(0))?;
+        }
+        ask.writer.see_prompts(work.prompts(), self.model.tokenizer()?);
         let (job, ticket) = Job::new(work, decoding, streams);
         let response = Response::new(&job, ticket, &self.name, ask.writer);
         Ok((job, response))
@@ -70,7 +75,7 @@ impl Intake {
         Ok(kind.with("input_tokens", tokens))
     }
 
-    fn read(&self, request: &Field, read: Reader) -> Outcome<(Ask, Decoding)> {
+    pub(super) fn read(&self, request: &Field, read: Reader) -> Outcome<(Ask, Decoding)> {
         let items = if self.remembers { &self.items } else { &Arc::default() };
         let mut ask = read(request, items)?;
         if let Input::Chat(conversation) = &mut ask.input {
@@ -81,7 +86,7 @@ impl Intake {
         Ok((ask, decoding))
     }
 
-    fn oversize(&self, input: &Input) -> Option<usize> {
+    pub(super) fn oversize(&self, input: &Input) -> Option<usize> {
         oversize::estimate(input, self.model.tokenizer().ok()?, self.context_tokens)
     }
 

@@ -7,6 +7,7 @@ use std::thread::{self, Thread};
 use std::time::Instant;
 
 use super::api::Decoding;
+use super::echo::Echo;
 use super::refusal::Refusal;
 use super::reply::{Counts, Ending, Kind, Scored};
 use crate::chat::{Chat, JsonOnly, ReplyReader, Turn};
@@ -102,6 +103,13 @@ impl Job {
             Work::Chat(turn) => Some(chat.begin(turn, &mut request)?),
             Work::Plain(_, json) => {
                 request.prompt = self.prompt(choice).into();
+                if decoding.scores_prompt {
+                    let (tokenizer, updates) = (chat.shared_tokenizer()?, self.updates.clone());
+                    let echo = Echo { choice, tokenizer, updates };
+                    // Nothing predicts the first token.
+                    echo.send(request.prompt[0], f32::NAN, &[]);
+                    request.scorer = Some(Box::new(echo));
+                }
                 request.constraint =
                     json.as_ref().map(|json| Box::new(json.restarted()) as Box<dyn Constraint>);
                 None

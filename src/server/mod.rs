@@ -10,6 +10,7 @@ mod alignment;
 mod api;
 mod batch;
 mod defaults;
+mod echo;
 mod http;
 mod intake;
 mod job;
@@ -22,6 +23,7 @@ mod response;
 mod routes;
 mod runner;
 mod stats;
+mod tokens;
 
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};

@@ -5,7 +5,7 @@ use std::io;
 use super::api::{self, Field, Reader};
 use super::http::{Connection, Head};
 use super::refusal::{Outcome, Refusal};
-use super::{Service, lock, page, stats};
+use super::{Intake, Service, lock, page, stats};
 use crate::json::{self, Value, object};
 
 pub const MAX_JSON_VALUES: usize = 500_000;
@@ -20,6 +20,10 @@ pub enum Route {
     Metrics,
     Models,
     Model,
+    Props,
+    TokenizerInfo,
+    /// Answers a body at once, without the engine.
+    Convert(fn(&Intake, &Field) -> Outcome<Value>),
     CountTokens(Reader),
     Generate(Reader),
 }
@@ -34,6 +38,11 @@ pub fn route(path: &str) -> Option<(Route, &'static str)> {
         "/metrics" => (Route::Metrics, "GET"),
         "/models" => (Route::Models, "GET"),
         path if path.starts_with("/models/") => (Route::Model, "GET"),
+        "/props" => (Route::Props, "GET"),
+        "/tokenizer_info" => (Route::TokenizerInfo, "GET"),
+        "/tokenize" => (Route::Convert(Intake::tokenize_text), "POST"),
+        "/detokenize" => (Route::Convert(Intake::detokenize), "POST"),
+        "/apply-template" => (Route::Convert(Intake::apply_template), "POST"),
         "/chat/completions" => (Route::Generate(|request, _| api::chat::read(request)), "POST"),
         "/completions" => (Route::Generate(|request, _| api::completions::read(request)), "POST"),
         "/responses" => (Route::Generate(api::responses::read), "POST"),
@@ -106,6 +115,10 @@ impl Service {
                 .with_request(connection.read_body()?, |request| {
                     self.intake.count_tokens(request, reader, &head.path)
                 })?,
+            Route::Convert(convert) => self
+                .with_request(connection.read_body()?, |request| convert(&self.intake, request))?,
+            Route::Props => self.intake.props(lock(&self.stats).load.slots)?,
+            Route::TokenizerInfo => self.intake.tokenizer_info()?,
             Route::Health if self.queue.is_closed() => return Err(Refusal::shutting_down()),
             Route::Health => object! {"status": "ok"},
             Route::Stats => self.report(),

@@ -196,7 +196,8 @@ impl Choice {
         self.counts.generated += 1;
         self.counts.decode_time = self.elapsed() - self.counts.prefill_time;
         let send = |update| job.send(self.index, update);
-        if let Some(logprob) = token.logprob.filter(|_| !token.is_end) {
+        if let Some(logprob) = token.logprob.filter(|_| !token.is_end || job.decoding.scores_prompt)
+        {
             let candidate = |&(id, logprob): &(u32, f32)| Candidate {
                 bytes: model.tokenizer().map_or(&[][..], |tokenizer| tokenizer.bytes(id)).into(),
                 logprob,

@@ -213,6 +213,12 @@ impl Tokenizer {
         self.bpe.encode(&self.vocabulary, &text, at_start, out);
     }
 
+    /// The text of these tokens, control tokens included.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let bytes = Vec::from_iter(tokens.iter().flat_map(|&token| self.bytes(token)).copied());
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     pub fn vocabulary_size(&self) -> usize {
         self.vocabulary.kinds.len()
     }

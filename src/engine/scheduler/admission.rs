@@ -100,7 +100,8 @@ impl Scheduler {
             let is_new = job.prefill.is_none();
             let running = || self.running.iter().map(|job| &job.sequence);
             let mut found = Match::default();
-            if !(is_new && job.generation.request.skips_cache) {
+            let is_scored = job.generation.scores_before(usize::MAX);
+            if !(is_scored || is_new && job.generation.request.skips_cache) {
                 found = self.cache.find(&job.sequence, running());
                 if is_new && found.reused < job.sequence.inherited {
                     // What it was to inherit is gone, and need not be computed in those phases.

@@ -1,5 +1,7 @@
 //! Which rows a step has.
 
+use std::ops::Range;
+
 use super::pacing::Backlog;
 use super::{Exit, Scheduler, Task};
 use crate::backend::{Draw, Phase, Span, Wanted};
@@ -38,6 +40,14 @@ impl Batch {
 impl Task {
     fn must_run_alone(&self) -> bool {
         self.suspect.contains(&self.sequence.computed)
+    }
+
+    /// The rows of its span from which tokens are picked. A scored prompt wants the others too.
+    pub(super) fn picked_rows(&self, span: Span) -> Range<usize> {
+        match span.wanted {
+            Wanted::All => (self.sequence.pending() - 1).min(span.rows)..span.rows,
+            _ => span.wanted_rows(),
+        }
     }
 
     /// Whether its one row is a token of its reply, and may have drafts after it.
@@ -163,6 +173,7 @@ impl Scheduler {
             tokens.extend(&sequence.tokens[sequence.computed..][..job.rows]);
             tokens.extend(drafts);
             let wanted = match drafts {
+                [] if job.generation.scores_before(sequence.computed + job.rows) => Wanted::All,
                 [] if job.rows < sequence.pending() => Wanted::None,
                 [] => Wanted::Last,
                 _ => Wanted::Tentative,

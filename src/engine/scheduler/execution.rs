@@ -68,8 +68,8 @@ impl Scheduler {
         let target = self.backends.target.as_mut();
         draws.clear();
         for ((span, rows), &job) in with_rows(spans).zip(&*jobs) {
-            let generation = &self.running[job].generation;
-            let wanted = span.wanted_rows().take(generation.remaining()).enumerate();
+            let (job, generation) = (&self.running[job], &self.running[job].generation);
+            let wanted = job.picked_rows(span).take(generation.remaining()).enumerate();
             draws
                 .extend(wanted.filter_map(|(ahead, row)| generation.draw(rows.start + row, ahead)));
         }
@@ -86,8 +86,14 @@ impl Scheduler {
                 prefill.done = prefill.done.max(span.position + job.rows);
                 job.generation.progress(*prefill, events);
             }
-            let mut accepted = 0;
-            for row in span.wanted_rows().map(|row| rows.start + row) {
+            let (mut accepted, mut picked) = (0, job.picked_rows(span));
+            let tokens = &job.sequence.tokens;
+            match job.generation.score(target, (span, rows.start), tokens, &mut self.scratch) {
+                Ok(()) => {}
+                Err(error) if error.kind == Kind::Fatal => return Err(error),
+                Err(error) => (job.exit, picked) = (Some(Exit::Finished(Err(error))), 0..0),
+            }
+            for row in picked.map(|row| rows.start + row) {
                 if job.generation.remaining() == 0 {
                     job.exit = Some(Exit::Finished(Ok(Finish::MaxTokens)));
                     break;

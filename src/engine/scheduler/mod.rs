@@ -123,10 +123,11 @@ impl Scheduler {
             self.token_limit,
             self.shape.context,
         );
-        let Request { prompt, cache_salt, sampling, skips_cache, .. } = &mut generation.request;
+        let Request { prompt, cache_salt, sampling, skips_cache, scorer, .. } =
+            &mut generation.request;
         let salt = if cache_salt.is_empty() { 0 } else { hash_bytes(cache_salt.as_bytes()) };
         let mut sequence = Sequence::new(std::mem::take(prompt), salt);
-        let inherits = sampling.seed.is_none() && !*skips_cache;
+        let inherits = sampling.seed.is_none() && !*skips_cache && scorer.is_none();
         self.cache.plan_phases(
             &mut sequence,
             inherits,

@@ -7,6 +7,7 @@ use super::{Ask, Field, Input, Prompt, Step, Writer, common};
 use crate::json::{Value, object};
 use crate::server::refusal::Outcome;
 use crate::server::reply::{Events, Kind, Reply, Scored};
+use crate::tokenizer::Tokenizer;
 
 pub fn read(request: &Field) -> Outcome<Ask> {
     request.at("suffix").refuse("write the model's fill-in-the-middle tokens in the prompt")?;
@@ -18,13 +19,11 @@ pub fn read(request: &Field) -> Outcome<Ask> {
         Prompt::Tokens(_) => "",
     });
     let echoes = request.at("echo").flag()? == Some(true);
-    if echoes && (logprobs.is_some() || texts.clone().any(str::is_empty)) {
-        return Err(request.at("echo").unsupported("it needs a text prompt, and no 'logprobs'"));
-    }
     let writer = CompletionWriter {
         envelope: Envelope::new(request, "cmpl")?,
         echoes: texts.clone().filter(|_| echoes).map(String::from).collect(),
-        prompt_chars: texts.map(|text| text.chars().count()).collect(),
+        scores_prompt: echoes && logprobs.is_some(),
+        starts: texts.map(|text| text.chars().count() as isize).collect(),
         sent_chars: HashMap::new(),
     };
     let input = Input::Plain(prompts, schema);
@@ -52,7 +51,10 @@ struct CompletionWriter {
     envelope: Envelope,
     /// By prompt, or none.
     echoes: Vec<String>,
-    prompt_chars: Vec<usize>,
+    scores_prompt: bool,
+    /// By prompt, the offset of the first token that has a log-probability. In an echo it is below 0
+    /// by what the tokenizer put before the text, such as BOS.
+    starts: Vec<isize>,
     /// By choice: the length of the tokens whose log-probabilities a stream has sent.
     sent_chars: HashMap<usize, usize>,
 }
@@ -67,21 +69,32 @@ impl CompletionWriter {
         self.echoes.get(reply.prompt_index).map_or("", String::as_str)
     }
 
+    /// A stream's echo waits for its log-probabilities, and goes with what follows it.
+    fn after_scored_echo(&self, text: &str, reply: &Reply) -> Value {
+        let is_due = self.scores_prompt && !self.sent_chars.contains_key(&reply.index);
+        self.wrap(&[if is_due { self.echo(reply) } else { "" }, text].concat(), reply)
+    }
+
     fn logprobs(&self, reply: &Reply) -> Value {
         let scored = reply.unsent_logprobs();
         let column = |cell: fn(&Scored) -> Value| scored.iter().map(cell).collect::<Value>();
         let sent = self.sent_chars.get(&reply.index).unwrap_or(&0);
-        let start = self.prompt_chars[reply.prompt_index] + sent;
+        let start = self.starts[reply.prompt_index] + *sent as isize;
         let offsets = scored.iter().scan(start, |next, scored| {
-            Some(std::mem::replace(next, *next + length_chars(scored)))
+            Some(std::mem::replace(next, *next + length_chars(scored) as isize).max(0) as usize)
         });
         object! {
             "tokens": column(|scored| scored.token.text().into()),
-            "token_logprobs": column(|scored| scored.token.logprob.into()),
-            "top_logprobs": column(likeliest),
+            "token_logprobs": column(|scored| logprob(scored).into()),
+            "top_logprobs": column(|scored| logprob(scored).map(|_| likeliest(scored)).into()),
             "text_offset": offsets.collect::<Value>(),
         }
     }
+}
+
+/// A prompt's first token has none.
+fn logprob(scored: &Scored) -> Option<f32> {
+    Some(scored.token.logprob).filter(|logprob| !logprob.is_nan())
 }
 
 /// Of tokens that read alike, such as parts of characters, the likeliest stands for all.
@@ -92,14 +105,30 @@ fn likeliest(scored: &Scored) -> Value {
     })
 }
 
-/// Counts the characters that start in this token.
 fn length_chars(scored: &Scored) -> usize {
-    scored.token.bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
+    starting_chars(&scored.token.bytes)
+}
+
+/// Counts the characters that start in a token.
+fn starting_chars(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
 }
 
 impl Writer for CompletionWriter {
     fn has_choices(&self) -> bool {
         true
+    }
+
+    fn see_prompts(&mut self, prompts: &[Vec<u32>], tokenizer: &Tokenizer) {
+        for ((echo, start), tokens) in self.echoes.iter_mut().zip(&mut self.starts).zip(prompts) {
+            let spelt: usize = tokens.iter().map(|&id| starting_chars(tokenizer.bytes(id))).sum();
+            if echo.is_empty() {
+                (*echo, *start) = (tokenizer.decode(tokens), spelt as isize);
+            }
+            if self.scores_prompt {
+                *start -= spelt as isize;
+            }
+        }
     }
 
     fn whole(&self, reply: &Reply) -> Value {
@@ -109,15 +138,15 @@ impl Writer for CompletionWriter {
 
     fn stream(&mut self, step: Step, reply: &Reply, events: &mut Events) {
         match step {
-            Step::Started if !self.echoes.is_empty() => {
+            Step::Started if !self.echoes.is_empty() && !self.scores_prompt => {
                 events.data(self.wrap(self.echo(reply), reply))
             }
             Step::Delta(text) => {
-                events.data(self.wrap(text, reply));
+                events.data(self.after_scored_echo(text, reply));
                 *self.sent_chars.entry(reply.index).or_default() +=
                     reply.unsent_logprobs().iter().map(length_chars).sum::<usize>();
             }
-            Step::End => self.envelope.end_choice(self.wrap("", reply), reply, events),
+            Step::End => self.envelope.end_choice(self.after_scored_echo("", reply), reply, events),
             Step::Failed(refusal) => Envelope::fail_stream(refusal.for_openai(), events),
             _ => {}
         }

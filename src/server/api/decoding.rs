@@ -24,6 +24,8 @@ pub struct Decoding {
     pub stop: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub logprobs: Option<usize>,
+    /// Whether the prompt's tokens have log-probabilities too, and so does an end token.
+    pub scores_prompt: bool,
     pub ignore_end: bool,
     pub skips_cache: bool,
     pub cache_salt: String,
@@ -63,6 +65,9 @@ impl Decoding {
             stop: stop_strings(&request.at("stop").or(request.at("stop_sequences")))?,
             stop_tokens: stop_tokens(&request.at("stop_token_ids"), tokens)?,
             logprobs: ask.logprobs,
+            scores_prompt: !is_chat
+                && ask.logprobs.is_some()
+                && request.at("echo").flag()? == Some(true),
             ignore_end: ignore_end.flag()?.unwrap_or(false),
             skips_cache: request.at("cache_prompt").flag()? == Some(false),
             cache_salt: cache_salt(&request.at("cache_salt"))?,

@@ -22,6 +22,7 @@ use super::refusal::{Outcome, Refusal};
 use super::reply::{Events, Reply};
 use crate::chat::Conversation;
 use crate::json::Value;
+use crate::tokenizer::Tokenizer;
 
 pub type Reader = fn(&Field, &Arc<Items>) -> Outcome<Ask>;
 
@@ -50,6 +51,9 @@ pub trait Writer {
     fn has_choices(&self) -> bool {
         false
     }
+
+    /// Is shown the prompts' tokens, before anything is written.
+    fn see_prompts(&mut self, _prompts: &[Vec<u32>], _tokenizer: &Tokenizer) {}
 
     /// The body of a response that is not streamed.
     fn whole(&self, reply: &Reply) -> Value;

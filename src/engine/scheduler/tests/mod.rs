@@ -3,6 +3,7 @@
 mod company;
 mod reuse;
 mod saved;
+mod scoring;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
