@@ -14,7 +14,7 @@ use crate::formats::{Format, Simd};
 use crate::plan::KvFormat;
 use crate::util::Size;
 
-const CONTEXT: Setting = Setting::value(
+pub const CONTEXT: Setting = Setting::value(
     "--ctx",
     "N",
     "Context in tokens (default: 2048 or what the run needs; to chat or serve, 32768 if it fits)",

@@ -15,6 +15,7 @@ mod lines;
 mod loading;
 mod logits;
 mod outputs;
+mod perplexity;
 mod plan;
 mod quant;
 mod report;
@@ -48,6 +49,7 @@ const COMMANDS: &[&Command] = &[
     &selftest::COMMAND,
     &quant::COMMAND,
     &imatrix::COMMAND,
+    &perplexity::COMMAND,
     &inspect::COMMAND,
     &synth::COMMAND,
     &tokenize::COMMAND,
