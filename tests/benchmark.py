@@ -63,6 +63,9 @@ def without_gpu(kind):
 
 REGIMES = [
     resident("resident", "a3b"),
+    resident("prompt-128", "a3b", prefill=128, decode=0),
+    resident("prompt-512", "a3b", prefill=512, decode=0),
+    resident("prompt-28000", "a3b", prefill=28_000, decode=0),
     resident("deep", "a3b", prefill=0, depth=DEEP),
     Streams("streams", ["a3b"], counts=(1, 4, 16, 64), llama=LLAMA_RESIDENT),
     SideRequest("side-request", ["a3b"]),
@@ -145,8 +148,11 @@ def measure_llama(regime, model, repeat, program):
     if regime.llama_decode:
         runs = rates([short], regime.decode, regime.llama_decode) | rates([regime.prefill], 1, [])
     else:
-        runs = rates([n for n in [regime.prefill, short] if n], regime.decode, [])
-    result = {"decode": statistics.median(row["speed_tg"] for row in runs[short])}
+        prompts = [n for n in [regime.prefill, short if regime.decode else 0] if n]
+        runs = rates(prompts, max(regime.decode, 1), [])
+    result = {}
+    if regime.decode:
+        result["decode"] = statistics.median(row["speed_tg"] for row in runs[short])
     if regime.prefill:
         result["prefill"] = statistics.median(row["speed_pp"] for row in runs[regime.prefill])
     return result
@@ -158,15 +164,17 @@ def describe(name, ours, llama):
             rate, other = test["tokens_per_s"], llama.get(kind)
             peer = f"{other:9.1f} {rate / other:5.2f}x" if other else " " * 16
             hits = "/".join(f"{100 * (share or 0):.0f}" for share in test["hit_rates"].values())
-            print(f"{name:10}{kind:8}{rate:9.1f}{peer}{test['share_of_limit']:7.0%}{hits:>11}")
+            print(f"{name:13}{kind:8}{rate:9.1f}{peer}{test['share_of_limit']:7.0%}{hits:>11}")
+    if not ours.get("decode"):
+        return
     disk = ours["decode"]["limits_bytes_per_s"].get("disk", 0) / 1e9
     print(
-        f"{'':10}append {ours['append_decode_steps']:.1f} steps, "
+        f"{'':13}append {ours['append_decode_steps']:.1f} steps, "
         f"planned {ours['plan']['decode_tokens_per_s']:.1f} tok/s, "
         f"peak RSS {ours['peak_rss_bytes'] / GIB:.2f} GiB, disk {disk:.2f} GB/s"
     )
     if "first_token_s" in ours:
-        print(f"{'':10}first token of a warm start within {ours['first_token_s']:.1f} s")
+        print(f"{'':13}first token of a warm start within {ours['first_token_s']:.1f} s")
 
 
 def main():
@@ -183,7 +191,7 @@ def main():
         parser.error(f"no regime is called {', '.join(unknown)}")
 
     chosen = [regime for regime in REGIMES if regime.name in (args.regimes or names)]
-    print(f"{'':18}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}")
+    print(f"{'':21}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}")
     for regime, following in zip(chosen, [*chosen[1:], None], strict=True):
         model = args.folder / f"benchmark-{regime.shape[0]}.gguf"
         if not model.exists():

@@ -13,11 +13,11 @@ use crate::plan::{Capacity, Plan};
 /// That of a common NVMe drive, for when the model's own cannot be measured.
 const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
 /// What an op takes on a GPU beyond the time to read its weights.
-const OP_LATENCY_S: f64 = 3.8e-6;
+const OP_LATENCY_S: f64 = 3.2e-6;
 /// The same on the CPU, where threads join after each op and prefetching starts afresh.
 const CPU_OP_S: f64 = 12e-6;
-/// An assumption: what each further row adds to a product on a GPU, against reading its weights.
-const GPU_ROW_COST: f64 = 0.04;
+/// What each further row adds to a product on a GPU, against reading its weights.
+const GPU_ROW_COST: f64 = 0.3;
 /// A layer's few misses seldom split evenly between the bus and the CPU lane.
 const LANE_EFFICIENCY: f64 = 0.6;
 /// A cache that learns as it goes never holds just the hottest experts, and loses hits for its misses.
