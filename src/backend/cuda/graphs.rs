@@ -6,8 +6,8 @@ use std::mem::offset_of;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::args::{ExpertJob, HALT_DECLINED, Halt, MAX_PAIRS, Relay};
-use super::encode::{ChannelKind, MissChannel, log_entries, max_entries};
+use super::args::{DECODE_TILE_INPUTS, ExpertJob, HALT_DECLINED, Halt, MAX_PAIRS, Relay};
+use super::encode::{ChannelKind, MissChannel, log_entries, max_entries, most_jobs};
 use super::segments::Segment;
 use super::tiers::{Lane, Mailboxes, Responder, Tiers};
 use super::{Machine, Options, StepSize};
@@ -15,7 +15,7 @@ use crate::backend::Phase;
 use crate::error::Result;
 use crate::experts::{Catalog, PicksByExpert, Tier, Usage};
 use crate::gguf::Gguf;
-use crate::plan::{Bank, Op};
+use crate::plan::{Bank, Op, Plan, StateShape};
 use crate::sys::cuda::{Address, DeviceBuf, Event, Graph, HostBuf};
 
 /// How often a sleeping step looks whether the GPU has stopped without the responder's knowing.
@@ -37,6 +37,14 @@ fn most_rows(machine: &Machine, resident: bool) -> [usize; 2] {
         };
     }
     most
+}
+
+/// The sizes of the directory, the jobs and the pairs.
+fn list_bytes(plan: &Plan) -> [usize; 3] {
+    let (pairs, tile_inputs) = (MAX_PAIRS as usize, DECODE_TILE_INPUTS as usize);
+    let jobs = plan.banks.iter().map(|bank| most_jobs(bank, pairs, tile_inputs)).max();
+    let experts: usize = plan.banks.iter().map(|bank| bank.experts).sum();
+    [experts * size_of::<Address>(), jobs.unwrap_or(0) * size_of::<ExpertJob>(), pairs * 4]
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -79,6 +87,13 @@ pub struct Declined {
 }
 
 impl Graphs {
+    /// At most, with either kind of channel.
+    pub fn vram_bytes(plan: &Plan, shape: &StateShape) -> usize {
+        let log_entries = log_entries(plan, plan.banks.len(), shape.step_rows());
+        let log_bytes = 2 * log_entries.min(plan.banks.len() * MAX_PAIRS as usize);
+        list_bytes(plan).iter().sum::<usize>() + log_bytes.max(size_of::<Relay>())
+    }
+
     /// `arena` is the host cache as kernels see it, or `None` if no expert is ever missing.
     pub fn new(
         machine: &Machine,
@@ -103,9 +118,9 @@ impl Graphs {
                 (ChannelMemory::Log { _device: device, host, picks }, kind)
             }
         };
-        let directory = DeviceBuf::new(context, catalog.len() * size_of::<Address>())?;
-        let jobs = DeviceBuf::new(context, MAX_PAIRS as usize * size_of::<ExpertJob>())?;
-        let pairs = DeviceBuf::new(context, MAX_PAIRS as usize * 4)?;
+        let [directory, jobs, pairs] =
+            list_bytes(&machine.plan).map(|bytes| DeviceBuf::new(context, bytes));
+        let (directory, jobs, pairs) = (directory?, jobs?, pairs?);
         let channel = MissChannel {
             catalog,
             jobs: jobs.address(),

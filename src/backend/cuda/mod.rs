@@ -109,6 +109,8 @@ impl Cuda {
             state_bytes: BlockLayout::of_all(plan, &shape).bytes(shape.reserved),
             scratch_bytes: layout_bytes
                 + Driver::vram_bytes(plan, &shape)
+                + Graphs::vram_bytes(plan, &shape)
+                + inputs::header_bytes(shape.step_rows())
                 + States::table_bytes(&shape),
             transit_bytes: 2 * tiers::transit_buffer_bytes(&catalog),
             spare_bytes: Spare::list_bytes(&catalog),
