@@ -129,6 +129,15 @@ class Mailbox(Runs):
         self.assertGreater(usage["mailbox_misses"], usage["lane_experts"])
         np.testing.assert_array_equal(got, want)
 
+    def test_the_lane_leaves_the_first_expert_in_vram(self):
+        model = self.model("quant-mixed")
+        want, _ = self.forced(model, 1)
+        for share in [0.15, 0.3]:
+            lane = ["--dev-cache-gb", share * size_gib(model), "--cpu", 1]
+            got, usage = self.forced(model, 1, *lane)
+            self.assertGreater(min(usage["lane_experts"], usage["vram_hits"]), 0)
+            np.testing.assert_array_equal(got, want)
+
 
 @harness.on_hardware
 class Consistency(harness.TestCase):

@@ -136,7 +136,8 @@ impl Answerer {
         let spared = on_spares.clone().count();
         for id in self.misses[..on_lane].iter().map(|lease| lease.id).chain(on_spares) {
             let expert = tiers.catalog().locate(id).1 as i32;
-            mailbox.order(Order { expert, flags: ORDER_LANE as i32, ..Order::default() });
+            let flags = ORDER_LANE as i32;
+            mailbox.order(Order { expert, evicted: -1, flags, ..Order::default() });
         }
         mailbox.publish();
         if let Some(lane) = self.lane.as_mut().filter(|_| on_lane > 0) {
