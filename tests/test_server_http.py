@@ -216,8 +216,8 @@ class Queue(serving.TestCase):
         self.assertEqual(server.process.wait(), 0)
 
     def test_streams_have_events_while_a_long_call_is_held_back(self):
-        script = ("Look.", "<tool_call>", "<|silence|>")
-        server = self.serve(*LARGE_CONTEXT, script=script, controls=[2])
+        script = ("Look.", "<tool_call>", '{"name": "write", "arguments": {"text": "', "<|more|>")
+        server = self.serve(*LARGE_CONTEXT, script=script, controls=[3])
         request = ENDLESS | {"input": "Hi", "stream": True, "tools": [{"name": "write"}]}
         request |= {"ignore_eos": False, "min_tokens": 1 << 17}
         for path, heartbeat in ("/v1/responses", b"in_progress"), ("/v1/messages", b"ping"):
