@@ -1,7 +1,7 @@
 # make                      builds target/release/pulsar, fetching libclang and nvcc if need be
 # make run                  answers a prompt with Granite; MODEL=, PROMPT= and ARGS= are yours to set
 # make check                is the gate; with MODEL= it also checks decoding on that model
-# make check-full           runs the tests that need Granite, real clients or a browser
+# make check-full           runs the tests that need Granite, real clients, a browser or huggingface.co
 # make check-gpu            runs the GPU tests on the built binary, without cargo
 # make fuzz                 fuzzes each parser for SECONDS, or those whose tests match ONLY
 # make install              installs into PREFIX/bin
@@ -152,7 +152,8 @@ check: lint build python-numpy
 	$(CARGO) test --locked --quiet
 	@PULSAR_TEST_MODEL="$$MODEL" $(WITH_PACKAGES) tests/run.py
 
-check-full: granite node-clients lm-eval python-numpy python-openai python-anthropic python-playwright
+check-full: granite node-clients lm-eval python-numpy python-openai python-anthropic python-playwright \
+    python-huggingface_hub
 	@$(download_granite)
 	@$(WITH_PACKAGES) tests/run.py --full
 

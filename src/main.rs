@@ -9,6 +9,7 @@ mod error;
 mod experts;
 mod formats;
 mod gguf;
+mod hub;
 mod json;
 mod models;
 mod plan;

@@ -5,8 +5,8 @@ import struct
 
 import harness
 
-LAYOUT = """cli server chat quantize engine models backend experts plan tokenizer gguf formats json
-    sys util error console""".split()
+LAYOUT = """cli hub server chat quantize engine models backend experts plan tokenizer gguf formats
+    json sys util error console""".split()
 C_LIBRARY = r"(libc|libm|libdl|libpthread|librt|libutil|ld-linux[-\w]*)\.so\.\d+"
 
 

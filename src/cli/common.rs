@@ -8,8 +8,13 @@ use super::{Args, Setting};
 use crate::error::{Context, Result, ensure};
 use crate::util::{Size, decode_text, exact_text};
 
-pub const MODEL: Setting =
-    Setting::value("--model", "FILE", "The GGUF model, or any shard of a split one").short("-m");
+pub const MODEL: Setting = Setting::value(
+    "--model",
+    "FILE",
+    "The GGUF model, any shard of a split one, or OWNER/REPO[:QUANT] on Hugging Face",
+)
+.short("-m")
+.also("-hf -hfr --hf-repo");
 pub const PROMPT: Setting = Setting::value("--prompt", "TEXT", "The prompt").short("-p");
 pub const PROMPT_FILE: Setting =
     Setting::value("--file", "FILE", "Read the prompt from a file; - is stdin").short("-f");

@@ -26,7 +26,7 @@ pub const COMMAND: Command = Command {
 
 fn run(args: &Args) -> Result<()> {
     let output = args.get::<PathBuf>(OUTPUT)?.filter(|path| path.as_os_str() != "-");
-    let gguf = Gguf::open_headers(&args.required::<PathBuf>(MODEL)?)?;
+    let gguf = Gguf::open_headers(&super::pull::model_path(args)?)?;
     let model = gguf.path().display();
     let plan = models::record(&gguf, Contents::HeaderOnly).context(|| &model)?.plan;
     ensure!(!plan.banks.is_empty(), "{model} has no routed experts, so it needs no hotlist");

@@ -1,7 +1,6 @@
 //! `pulsar inspect`: what a GGUF holds.
 
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
 
 use super::common::{JSON, MODEL};
 use super::tensor_table::{write_tensors, write_totals};
@@ -23,7 +22,7 @@ pub const COMMAND: Command = Command {
 
 /// An unfinished download is listed as far as it goes, and then reported.
 fn run(args: &Args) -> Result<()> {
-    let model = Gguf::open_headers(&args.required::<PathBuf>(MODEL)?)?;
+    let model = Gguf::open_headers(&super::pull::model_path(args)?)?;
     let mut out = BufWriter::new(stdout().lock());
     if args.has(JSON) {
         writeln!(out, "{}", to_json(&model))?;

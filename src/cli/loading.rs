@@ -1,7 +1,6 @@
 //! The settings of every command that loads a model.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::args::FromArg;
@@ -205,7 +204,7 @@ const CONVERSATION_TOKENS: usize = 32_768;
 pub const CONVERSATION_CONTEXT: ContextSize = ContextSize::AtMost(CONVERSATION_TOKENS);
 
 pub fn open_model(args: &Args) -> Result<Arc<Model>> {
-    Ok(Arc::new(Model::open(&args.required::<PathBuf>(MODEL)?)?))
+    Ok(Arc::new(Model::open(&super::pull::model_path(args)?)?))
 }
 
 pub fn gpu(args: &Args) -> Result<Gpu> {

@@ -12,11 +12,13 @@ mod hotlist;
 mod imatrix;
 mod inspect;
 mod lines;
+mod list;
 mod loading;
 mod logits;
 mod outputs;
 mod perplexity;
 mod plan;
+mod pull;
 mod quant;
 mod report;
 mod sampling;
@@ -44,6 +46,8 @@ const COMMANDS: &[&Command] = &[
     &generate::COMMAND,
     &serve::COMMAND,
     &batch::COMMAND,
+    &pull::COMMAND,
+    &list::COMMAND,
     &plan::COMMAND,
     &bench::COMMAND,
     &selftest::COMMAND,

@@ -37,7 +37,7 @@ fn run(args: &Args) -> Result<()> {
     let variables = json::parse(&common::read_text(&path)?)
         .context(|| format!("cannot read {}", path.display()))?;
     ensure!(variables.as_object().is_some(), "{} must hold a JSON object", path.display());
-    let text = match (args.get::<PathBuf>(MODEL)?, source) {
+    let text = match (args.has(MODEL).then(|| super::pull::model_path(args)).transpose()?, source) {
         (Some(model), source) => {
             let metadata = Gguf::open_headers(&model)?.metadata;
             let format = Format::new(&metadata, &Tokenizer::new(&metadata)?, source.as_deref())?;

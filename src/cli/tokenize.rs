@@ -24,14 +24,14 @@ pub const COMMAND: Command = Command {
 };
 
 fn run(args: &Args) -> Result<()> {
-    let model: PathBuf = args.required(MODEL)?;
+    args.required::<PathBuf>(MODEL)?;
     let add_bos = common::add_bos(args)?;
     args.at_most_one(&[PROMPT, PROMPT_FILE])?;
     let text = match args.get::<PathBuf>(PROMPT_FILE)? {
         Some(path) => common::read_exact_text(&path)?,
         None => args.required(PROMPT)?,
     };
-    let tokenizer = Tokenizer::new(&Gguf::open_headers(&model)?.metadata)?;
+    let tokenizer = Tokenizer::new(&Gguf::open_headers(&super::pull::model_path(args)?)?.metadata)?;
     let tokens = tokenizer.encode_prompt(&text, add_bos);
 
     let mut out = BufWriter::new(stdout().lock());

@@ -26,8 +26,8 @@ mod toy;
 use std::sync::Arc;
 
 pub use memory::{
-    Arrangement, Budget, Cards, Channel, Forecast, Limits, Placement, Traffic, open_gpu,
-    share_of_hottest, speed_limit,
+    Arrangement, Budget, Cards, Channel, Description, Forecast, Forecaster, Hardware, Limits, Part,
+    Placement, Traffic, Upgrade, open_gpu, share_of_hottest, speed_limit,
 };
 pub use model::Model;
 pub use options::{ContextSize, Device, Gpu, MAX_CONTEXT, Options, Parallel};

@@ -45,6 +45,12 @@ impl Conversion {
         Ok((draft.tensors().into(), data_start + draft.data_bytes()))
     }
 
+    /// The output's header and size, which a safetensors folder tells without its weights.
+    pub fn header(&self) -> Result<(Vec<u8>, u64)> {
+        let (draft, data_start) = self.outline(&Source::open(&self.input)?)?;
+        Ok((draft.header(data_start)?, data_start + draft.data_bytes()))
+    }
+
     /// Writes `path`, or finishes what an earlier run began. Returns its size.
     pub fn run(&self, path: &Path) -> Result<u64> {
         let source = Source::open(&self.input)?;

@@ -38,6 +38,16 @@ impl Progress {
 
     /// [`Self::update`], where the `share` of this run that is over is better known than by `done`.
     pub fn estimate(&mut self, done: u64, share: f64) {
+        self.show(done, share, None);
+    }
+
+    /// [`Self::update`] with the rate, where this run has moved only `moved` of the bytes done.
+    pub fn transfer(&mut self, done: u64, moved: u64) {
+        let share = moved as f64 / (moved + self.total.saturating_sub(done)) as f64;
+        self.show(done, share, Some(moved));
+    }
+
+    fn show(&mut self, done: u64, share: f64, moved: Option<u64>) {
         let pause = Duration::from_millis(if self.terminal { 500 } else { 5000 });
         if done >= self.total || self.shown.unwrap_or(self.started).elapsed() < pause {
             return;
@@ -49,6 +59,12 @@ impl Progress {
         };
         let mut line =
             format!("{}: {amounts} ({:.0}%)", self.label, 100.0 * done as f64 / self.total as f64);
+        if let Some(moved) = moved {
+            line += &format!(
+                ", {}/s",
+                Size((moved as f64 / self.started.elapsed().as_secs_f64()) as u64)
+            );
+        }
         if share > 0.0 {
             line += &match (self.started.elapsed().as_secs_f64() * (1.0 / share - 1.0)) as u64 {
                 seconds @ ..120 => format!(", {seconds} s left"),

@@ -21,13 +21,17 @@ pub struct Arrangement {
 impl Arrangement {
     /// Reads no weights. With no device, the CPU runs everything.
     pub fn new(model: &Model, devices: &[DeviceInfo], options: &Options) -> Result<Self> {
+        Self::on(model, &Machine::here(devices, options)?, options)
+    }
+
+    pub fn on(model: &Model, machine: &Machine, options: &Options) -> Result<Self> {
         let mut plan = model.plan(options)?;
         let mut drafter = options.speculation.drafter(model, &mut plan)?;
         if let Some((drafter, format)) = drafter.as_mut().zip(options.dense_format) {
             drafter.plan.requantize(format);
         }
         let drafter_plan = drafter.as_ref().map(|drafter| &drafter.plan);
-        let placed = plan_here(model, &plan, drafter_plan, devices, options)?;
+        let placed = place(model, &plan, drafter_plan, machine, options)?;
         if let Some(own) = placed.drafter.as_ref().filter(|_| placed.target.streams()) {
             let vram = own.vram().filter(|_| !own.is_unified());
             let bytes = own.budget.total_bytes() + vram.map_or(0, |vram| vram.total_bytes());
@@ -49,28 +53,41 @@ impl Placement {
         devices: &[DeviceInfo],
         options: &Options,
     ) -> Result<Self> {
-        Ok(plan_here(model, plan, None, devices, options)?.target)
+        Self::on(model, plan, &Machine::here(devices, options)?, options)
+    }
+
+    pub(super) fn on(
+        model: &Model,
+        plan: &Plan,
+        machine: &Machine,
+        options: &Options,
+    ) -> Result<Self> {
+        Ok(place(model, plan, None, machine, options)?.target)
     }
 }
 
-/// Plans for the machine that we are on.
-fn plan_here(
+impl Machine {
+    pub(super) fn here(devices: &[DeviceInfo], options: &Options) -> Result<Self> {
+        let unknown = || Error::new("cannot tell how much memory is free").cure("mount /proc");
+        Ok(Self {
+            ram_bytes: memory::available_bytes().ok_or_else(unknown)?,
+            threads: options.threads.unwrap_or_else(Workers::default_count),
+            devices: devices.to_vec(),
+        })
+    }
+}
+
+fn place(
     model: &Model,
     target: &Plan,
     drafter: Option<&Plan>,
-    devices: &[DeviceInfo],
+    machine: &Machine,
     options: &Options,
 ) -> Result<MemoryPlan> {
-    let unknown = || Error::new("cannot tell how much memory is free").cure("mount /proc");
-    let machine = Machine {
-        ram_bytes: memory::available_bytes().ok_or_else(unknown)?,
-        threads: options.threads.unwrap_or_else(Workers::default_count),
-        devices: devices.to_vec(),
-    };
     let needs = |plan| PlanNeeds::new(plan, model.sound_context());
     let (target, drafter) = (needs(target), drafter.map(needs));
     let drafter_needs = drafter.as_ref().map(|needs| needs as &dyn ModelNeeds);
-    let placed = super::plan(&machine, &target, drafter_needs, options)?;
+    let placed = super::plan(machine, &target, drafter_needs, options)?;
     check_gpus(&target.plan, &placed.target)?;
     if let Some((drafter, placement)) = drafter.as_ref().zip(placed.drafter.as_ref()) {
         check_gpus(&drafter.plan, placement).context(|| "placing the drafter")?;

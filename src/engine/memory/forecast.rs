@@ -1,25 +1,15 @@
-//! Predicts the speed of decoding from a plan, the placement and a few quick measurements.
+//! Predicts the speed of decoding and of prefill from a plan, the placement and a few quick measurements.
 
 use std::sync::Arc;
 
-use super::Placement;
-use super::limits::{self, Probe, Traffic};
-use crate::backend::cuda::{Gpu, Rates};
+use super::hardware::DiskRate;
+use super::timing::Timing;
+use super::{Hardware, Placement, Traffic};
 use crate::engine::{Model, Options};
 use crate::error::Result;
 use crate::experts::{Catalog, Usage, WarmStart};
 use crate::plan::{Capacity, Plan};
 
-/// That of a common NVMe drive, for when the model's own cannot be measured.
-const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
-/// What an op takes on a GPU beyond the time to read its weights.
-const OP_LATENCY_S: f64 = 3.2e-6;
-/// The same on the CPU, where threads join after each op and prefetching starts afresh.
-const CPU_OP_S: f64 = 12e-6;
-/// What each further row adds to a product on a GPU, against reading its weights.
-const GPU_ROW_COST: f64 = 0.3;
-/// A layer's few misses seldom split evenly between the bus and the CPU lane.
-const LANE_EFFICIENCY: f64 = 0.6;
 /// A cache that learns as it goes never holds just the hottest experts, and loses hits for its misses.
 const LEARNING_LOSS: f64 = 0.2;
 /// With fewer picks than this for each expert, a census mistakes chance for habit.
@@ -29,55 +19,60 @@ pub struct Forecast {
     pub traffic: Traffic,
     /// Whether the hit rates come from this model's census or hotlist.
     pub from_census: bool,
-    /// The drive's bytes a second and whether they were measured, if experts come from it.
-    pub disk: Option<(f64, bool)>,
+    /// If experts come from the drive.
+    pub disk: Option<DiskRate>,
     pub tokens_per_s: f64,
     /// Of all sequences together with every slot in use, if there are several.
     pub total_tokens_per_s: Option<f64>,
+    /// For a prompt of one full chunk.
+    pub prefill_tokens_per_s: f64,
 }
 
-impl Forecast {
-    /// For a short context, once the caches are warm.
-    pub fn new(
-        model: &Model,
-        plan: &Plan,
-        placement: &Placement,
-        gpu: Option<&mut Gpu>,
-        options: &Options,
-    ) -> Result<Self> {
+/// A model, to be tried on any machine.
+pub struct Forecaster<'a> {
+    model: &'a Model,
+    plan: Plan,
+    routing: Routing,
+    options: &'a Options,
+}
+
+impl<'a> Forecaster<'a> {
+    pub fn new(model: &'a Model, plan: Plan, options: &'a Options) -> Result<Self> {
         let catalog = Catalog::new(&plan.banks);
         let usage = Arc::new(Usage::new(&catalog));
         let warm_start = WarmStart::load(&model.gguf, usage, options.census, &options.hotlist)?;
         let counts = warm_start.counts();
         let from_census = counts.iter().sum::<u64>() > TRUSTED_PICKS * counts.len() as u64;
         let routing = Routing::new(&catalog, from_census.then_some(counts));
-        let disk = placement.streams().then(|| {
-            limits::disk_rate(model).map_or((USUAL_DISK_BYTES_PER_S, false), |rate| (rate, true))
-        });
-        let rates = gpu.filter(|_| placement.roles.is_some()).map(Gpu::rates).transpose()?;
-        let estimate = |rows: usize| -> Result<(Traffic, f64)> {
-            let traffic = routing.traffic(plan, placement, rows);
-            // A layer's reads cannot start before its router has run, so the two times add up.
-            let disk_s = disk.map_or(0.0, |(rate, _)| traffic.expert_bytes[2] / rate);
-            let (picked_bytes, read_bytes) =
-                (rows * plan.expert_bytes_per_token(), traffic.expert_bytes.iter().sum::<f64>());
-            let expert_rows = (picked_bytes as f64 / read_bytes.max(1.0)).max(1.0);
-            let compute_s = match rates {
-                Some(rates) => {
-                    gpu_time_s(rates, plan, placement, &traffic, (rows, expert_rows), options)?
-                }
-                None => {
-                    let products_s =
-                        Probe::small(placement)?.product_time_s(plan, rows, expert_rows);
-                    products_s + plan.ops.len() as f64 * CPU_OP_S
-                }
-            };
-            Ok((traffic, rows as f64 / (compute_s + disk_s)))
+        Ok(Self { model, plan, routing, options })
+    }
+
+    /// Places the model without a drafter.
+    pub fn alone(&self, hardware: &Hardware) -> Result<(Placement, Forecast)> {
+        let placement = Placement::on(self.model, &self.plan, &hardware.machine, self.options)?;
+        self.forecast(&placement, hardware).map(|forecast| (placement, forecast))
+    }
+
+    /// For a short context, once the caches are warm.
+    pub fn forecast(&self, placement: &Placement, hardware: &Hardware) -> Result<Forecast> {
+        let disk = placement.streams().then(|| hardware.disk());
+        let gpu = hardware.gpu_rates(placement)?;
+        let timing =
+            Timing { plan: &self.plan, placement, hardware, options: self.options, disk, gpu };
+        let traffic = |slots: usize, rows: usize| {
+            let lent_bytes = placement.borrowed_by(Capacity { slots, pages: slots });
+            self.routing.traffic(&self.plan, placement, rows, lent_bytes)
         };
-        let ((traffic, tokens_per_s), slots) =
-            (estimate(1)?, placement.budget.shape.capacity.slots);
-        let total_tokens_per_s = (slots > 1).then(|| estimate(slots)).transpose()?.map(|all| all.1);
-        Ok(Self { traffic, from_census, disk, tokens_per_s, total_tokens_per_s })
+        let decode = |rows| timing.decode_s(&traffic(rows, rows), rows).map(|s| rows as f64 / s);
+        let (slots, chunk) = (placement.budget.shape.capacity.slots, placement.budget.shape.batch);
+        Ok(Forecast {
+            traffic: traffic(1, 1),
+            from_census: self.routing.census.is_some(),
+            disk,
+            tokens_per_s: decode(1)?,
+            total_tokens_per_s: (slots > 1).then(|| decode(slots)).transpose()?,
+            prefill_tokens_per_s: chunk as f64 / timing.prefill_s(&traffic(1, chunk), chunk)?,
+        })
     }
 }
 
@@ -125,9 +120,14 @@ impl Routing {
         if picked(1) > 0.0 { picked(rows) / picked(1) } else { 1.0 }
     }
 
-    /// What a step reads for `rows` short sequences, each expert once.
-    fn traffic(&self, plan: &Plan, placement: &Placement, rows: usize) -> Traffic {
-        let lent_bytes = placement.borrowed_by(Capacity { slots: rows, pages: rows });
+    /// What a step of `rows` rows reads, each expert once, while the caches have lent so much.
+    fn traffic(
+        &self,
+        plan: &Plan,
+        placement: &Placement,
+        rows: usize,
+        lent_bytes: usize,
+    ) -> Traffic {
         let share = |bytes: usize| {
             (bytes.saturating_sub(lent_bytes) as f64 / self.full_cache_bytes.max(1) as f64).min(1.0)
         };
@@ -146,34 +146,6 @@ impl Routing {
         });
         Traffic { dense_bytes: plan.dense_bytes() as f64, expert_bytes }
     }
-}
-
-/// A step's time on a GPU, disk reads aside. Each expert that is read serves `expert_rows` rows.
-fn gpu_time_s(
-    rates: Rates,
-    plan: &Plan,
-    placement: &Placement,
-    traffic: &Traffic,
-    (rows, expert_rows): (usize, f64),
-    options: &Options,
-) -> Result<f64> {
-    let [_, in_ram, on_disk] = traffic.expert_bytes;
-    let format = plan.banks.first().map(|bank| bank.matrices[0].format);
-    let lane = match format.filter(|format| format.is_quantized() && in_ram > 0.0) {
-        Some(format) if options.cpu_lane != Some(false) => {
-            Probe::small(placement)?.product_rate(format, expert_rows.round() as usize)
-        }
-        _ => 0.0,
-    };
-    let row_bytes = rows * (plan.dense_bytes() + plan.expert_bytes_per_token());
-    let further_bytes = GPU_ROW_COST * (row_bytes as f64 - traffic.total_bytes());
-    let kernels_s = (traffic.total_bytes() + further_bytes) / rates.vram_bytes_per_s
-        + plan.ops.len() as f64 * OP_LATENCY_S;
-    if placement.is_unified() {
-        return Ok(kernels_s);
-    }
-    let bus_s = (placement.overflow_bytes() as f64 + on_disk) / rates.bus_bytes_per_s;
-    Ok(kernels_s + bus_s + in_ram / (rates.bus_bytes_per_s + LANE_EFFICIENCY * lane))
 }
 
 /// The share of all picks that went to the hottest `share` of the experts.

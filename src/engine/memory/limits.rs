@@ -1,7 +1,10 @@
 //! Measures what the machine can do, for speeds to be set against.
 
 use std::hint::black_box;
-use std::os::unix::fs::MetadataExt;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::Placement;
@@ -9,11 +12,12 @@ use crate::backend::cuda::{Gpu, Rates};
 use crate::engine::Model;
 use crate::error::Result;
 use crate::formats::{Activations, Format, Input, Output, Rows, WeightRows, product};
-use crate::plan::{BankMatrix, Op, Plan, State, StateShape};
+use crate::plan::{Op, Plan, State, StateShape};
 use crate::sys::buffer::Buffer;
 use crate::sys::files::sequential_read_rate;
 use crate::sys::memory;
 use crate::sys::workers::Workers;
+use crate::util::Rng;
 
 /// Far more than a processor's caches hold.
 const PROBE_BYTES: usize = 512 << 20;
@@ -21,9 +25,10 @@ const PROBE_BYTES: usize = 512 << 20;
 const SMALL_PROBE_BYTES: usize = if cfg!(target_arch = "x86_64") { 32 << 20 } else { PROBE_BYTES };
 const TASK_BYTES: usize = 256 << 10;
 /// With more rows than this, a product's time grows in step with them.
-const PROBE_ROWS: usize = 16;
+pub const PROBE_ROWS: usize = 16;
 const PROBE_TIME: Duration = Duration::from_millis(150);
 const DISK_PROBE_TIME: Duration = Duration::from_millis(500);
+const DISK_PROBE_MIB: usize = 128;
 
 /// The bytes that one token reads, by where they are.
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,7 +88,8 @@ impl Limits {
             let words = bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
             black_box(words.fold(0, |sum, word| sum ^ word));
         });
-        Ok(Self { ram, disk: disk_rate(model), gpu: gpu.map(Gpu::rates).transpose()? })
+        let disk = solid_shard(model).and_then(|path| file_rate(&path));
+        Ok(Self { ram, disk, gpu: gpu.map(Gpu::rates).transpose()? })
     }
 
     /// `rows` tokens share a step, and so one pass over the dense weights.
@@ -113,12 +119,30 @@ pub fn speed_limit(channels: &[Channel]) -> f64 {
     channels.iter().map(|c| c.bytes_per_s / c.bytes_per_token).fold(f64::INFINITY, f64::min)
 }
 
-/// That of the drive with the largest shard. Holes in a file would read as fast as memory.
-pub(super) fn disk_rate(model: &Model) -> Option<f64> {
+/// The largest shard, unless it has holes, which would read as fast as memory.
+pub(super) fn solid_shard(model: &Model) -> Option<PathBuf> {
     let shard = model.gguf.shards().iter().max_by_key(|shard| shard.len_bytes)?;
     let stored_bytes = std::fs::metadata(&shard.path).ok()?.blocks() * 512;
-    let solid = stored_bytes >= shard.len_bytes / 10 * 9;
-    solid.then(|| sequential_read_rate(&shard.path, DISK_PROBE_TIME).ok())?
+    (stored_bytes >= shard.len_bytes / 10 * 9).then(|| shard.path.clone())
+}
+
+pub(super) fn file_rate(path: &Path) -> Option<f64> {
+    sequential_read_rate(path, DISK_PROBE_TIME).ok()
+}
+
+/// That of the drive that a folder is or will be on, by a nameless file that no kill leaves behind.
+pub(super) fn folder_rate(folder: &Path) -> Option<f64> {
+    let folder = folder.ancestors().find(|folder| folder.exists())?;
+    let mut file =
+        std::fs::File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).ok()?;
+    // Random bytes, as the file system may compress.
+    let mut rng = Rng::new(1);
+    let mib = Vec::from_iter((0..1 << 17).flat_map(|_| rng.next_u64().to_ne_bytes()));
+    (0..DISK_PROBE_MIB)
+        .try_for_each(|_| file.write_all(&mib))
+        .and_then(|()| file.sync_data())
+        .ok()?;
+    file_rate(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref())
 }
 
 /// Times the worker threads on memory that no cache holds.
@@ -166,35 +190,10 @@ impl Probe {
         done_bytes as f64 / busy.as_secs_f64()
     }
 
-    /// The time that the CPU takes for the products of a step of `rows` rows, in which each expert
-    /// that is read serves `expert_rows` of them.
-    pub fn product_time_s(&mut self, plan: &Plan, rows: usize, expert_rows: f64) -> f64 {
-        let products = plan.ops.iter().flat_map(|op| match op {
-            Op::Matmul(matmul) => &matmul.products[..],
-            _ => &[],
-        });
-        let dense = products.map(|product| plan.tensor(product.linear.weight));
-        let mut parts: Vec<_> =
-            dense.map(|tensor| (tensor.format, rows, tensor.bytes() as f64)).collect();
-        for bank in &plan.banks {
-            let (experts, each) = ((rows * bank.top_k) as f64 / expert_rows, expert_rows.round());
-            let part = |matrix: BankMatrix| {
-                (matrix.format, each as usize, experts * matrix.bytes() as f64)
-            };
-            parts.extend(bank.matrices.map(part));
-        }
-        parts.sort_unstable_by_key(|&(format, rows, _)| (format.id(), rows));
-        let time_s = |same: &[(Format, usize, f64)]| {
-            same.iter().map(|part| part.2).sum::<f64>() / self.product_rate(same[0].0, same[0].1)
-        };
-        parts.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)).map(time_s).sum()
-    }
-
-    /// The bytes of weights a second, in a product with so many rows.
+    /// The bytes of weights a second, in a product with at most [`PROBE_ROWS`] rows.
     pub fn product_rate(&mut self, format: Format, rows: usize) -> f64 {
         const WIDTH: usize = 2048;
         const COLUMNS: usize = 64;
-        let (rows, passes) = (rows.min(PROBE_ROWS), (rows as f64 / PROBE_ROWS as f64).max(1.0));
         let (values, mut rounded) = (vec![0.5; rows * WIDTH], Activations::new(rows, WIDTH));
         (0..rows).for_each(|row| rounded.set_row(row, &values[..WIDTH]));
         let input = match format.is_quantized() {
@@ -206,6 +205,6 @@ impl Probe {
                 (WeightRows { format, bytes, width: WIDTH }, [0.0; PROBE_ROWS * COLUMNS]);
             product(weights, input, Rows::Range(0..rows), Output::new(&mut out, COLUMNS));
             black_box(&out);
-        }) / passes
+        })
     }
 }

@@ -8,6 +8,7 @@ mod arrangement;
 mod cards;
 mod drafter;
 mod forecast;
+mod hardware;
 mod host;
 mod limits;
 mod needs;
@@ -17,17 +18,21 @@ mod roles;
 mod solver;
 #[cfg(test)]
 mod tests;
+mod timing;
+mod upgrade;
 mod vram;
 
 use std::fmt;
 
 pub use arrangement::Arrangement;
 pub use cards::{Cards, open_gpu};
-pub use forecast::{Forecast, share_of_hottest};
+pub use forecast::{Forecast, Forecaster, share_of_hottest};
+pub use hardware::{Description, Hardware, Part};
 pub use host::Budget;
 pub use limits::{Channel, Limits, Traffic, speed_limit};
 pub use placement::Placement;
 pub use roles::Roles;
+pub use upgrade::Upgrade;
 
 use super::Options;
 use crate::backend::cuda::Traits;

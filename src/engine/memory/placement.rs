@@ -70,6 +70,17 @@ impl Placement {
         self.budget.cache_bytes + self.vram_expert_bytes()
     }
 
+    /// The weights in VRAM, in RAM and on disk alone.
+    pub fn weight_bytes_by_tier(&self) -> [usize; 3] {
+        let in_vram = self.vram_expert_bytes().min(self.full_cache_bytes);
+        let on_disk = self.full_cache_bytes.saturating_sub(self.cached_expert_bytes());
+        let in_ram = self.budget.weight_bytes + self.full_cache_bytes - in_vram - on_disk;
+        match &self.roles {
+            Some(roles) if !self.is_unified() => [roles.dense_bytes() + in_vram, in_ram, on_disk],
+            _ => [0, in_ram, on_disk],
+        }
+    }
+
     /// Whether some experts have to stay on disk.
     pub fn streams(&self) -> bool {
         self.cached_expert_bytes() < self.full_cache_bytes

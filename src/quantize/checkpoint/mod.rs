@@ -25,9 +25,9 @@ use config::Config;
 use rope::Rope;
 use tensors::{Import, Importer};
 
-const INDEX: &str = "model.safetensors.index.json";
+pub const INDEX: &str = "model.safetensors.index.json";
 const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-const SETTING_FILES: [&str; 9] = [
+pub const SETTING_FILES: [&str; 9] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",

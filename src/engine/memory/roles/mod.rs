@@ -87,6 +87,11 @@ impl Roles {
         }
     }
 
+    /// The other weights in VRAM, on all devices.
+    pub(super) fn dense_bytes(&self) -> usize {
+        self.vram.dense_bytes + self.assignments.iter().map(|it| it.dense_bytes).sum::<usize>()
+    }
+
     /// Experts in VRAM, on all devices.
     pub fn expert_bytes(&self) -> usize {
         self.vram.cache_bytes

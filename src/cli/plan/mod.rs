@@ -1,24 +1,41 @@
 //! `pulsar plan`: where everything would go and the speed to expect, from the header alone.
 
+mod repository;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use super::common::{JSON, MODEL};
 use super::loading::{self, ENGINE, EXPERTS, PARALLEL};
 use super::speculation::{SPECULATION, with_speculation};
-use super::{Args, Command, Group, report};
+use super::{Args, Command, Group, Setting, report};
 use crate::console::stdout;
-use crate::engine::{Arrangement, Cards, Forecast, Model, Parallel, Placement};
+use crate::engine::{
+    Arrangement, Description, Forecast, Forecaster, Gpu, Hardware, Model, Parallel, Part,
+    Placement, Upgrade,
+};
 use crate::error::{Result, note};
-use crate::json::object;
+use crate::hub::{self, Name};
+use crate::json::{Value, object};
 use crate::plan::{Capacity, PAGE_POSITIONS};
 use crate::util::Size;
 
+const VRAM: Setting =
+    Setting::value("--vram", "GIB", "The memory of its GPU, or 0 for none (default: as here)");
+const RAM: Setting = Setting::value("--ram", "GIB", "Its RAM (default: what is free here)");
+const DISK: Setting = Setting::value("--disk", "GB/S", "The rate of its drive (default: 3)");
+
 pub const COMMAND: Command = Command {
     name: "plan",
-    usage: "-m FILE [options]",
-    summary: "Show where a model would go and the speed to expect, even while it downloads",
-    groups: &[Group { title: "Plan", settings: &[PARALLEL, JSON] }, ENGINE, EXPERTS, SPECULATION],
+    usage: "-m FILE|OWNER/REPO[:QUANT] [options]",
+    summary: "Show where a model would go and the speed to expect, before it is downloaded",
+    groups: &[
+        Group { title: "Plan", settings: &[PARALLEL, JSON] },
+        Group { title: "Another machine", settings: &[VRAM, RAM, DISK] },
+        ENGINE,
+        EXPERTS,
+        SPECULATION,
+    ],
     operand: Some(MODEL),
     run,
 };
@@ -26,24 +43,37 @@ pub const COMMAND: Command = Command {
 fn run(args: &Args) -> Result<()> {
     let mut options = with_speculation(args, loading::single_run_options(args)?)?;
     options.parallel = Parallel::AtMost(loading::parallel(args)?.unwrap_or(1));
-    let model = Model::open_header(&args.required::<PathBuf>(MODEL)?)?;
+    let (path, described) = (args.required::<PathBuf>(MODEL)?, description(args)?);
+    if described.vram.is_some() {
+        (options.gpu, options.attention_gpu) = (Gpu::Any, Gpu::Any);
+    }
+    if let Some(name) = Name::unless_path(&path) {
+        let hardware = Hardware::new(described, &options)?.with_drive_of(&hub::cache_folder()?);
+        return repository::run(&name, &hardware, &options, args.has(JSON));
+    }
+    let model = Model::open_header(&path)?;
     match model.gguf.missing_shards().len() {
         0 if model.gguf.check_complete().is_ok() => {}
         0 => note!("note: the file is not complete yet; this plan needs only its header"),
         count => note!("note: {count} shards are missing, and taken to be like the layers here"),
     }
-    let mut cards = Cards::open(&options)?;
+    let hardware = Hardware::new(described, &options)?.with_drive_of_model(&model);
     let Arrangement { plan, placement, drafter } =
-        Arrangement::new(&model, &cards.devices, &options)?;
+        Arrangement::on(&model, &hardware.machine, &options)?;
     let drafter = drafter.map(|drafter| drafter.placement);
     placement.note_overflow(&options);
-    let forecast =
-        Forecast::new(&model, &plan, &placement, placement.main_gpu(&mut cards), &options)?;
     let expert_bytes: usize =
         plan.banks.iter().map(|bank| bank.experts * bank.expert_bytes()).sum();
+    let forecaster = Forecaster::new(&model, plan, &options)?;
+    let forecast = forecaster.forecast(&placement, &hardware)?;
+    let upgrade = Upgrade::best(&forecaster, &hardware)?;
     let out = &mut stdout().lock();
     if !args.has(JSON) {
-        return Ok(write_text(out, &placement, drafter.as_ref(), &forecast, expert_bytes)?);
+        if let Some(machine) = hardware.assumptions() {
+            writeln!(out, "Taking a machine with {machine}.\n")?;
+        }
+        write_text(out, &placement, drafter.as_ref(), &forecast, expert_bytes)?;
+        return Ok(writeln!(out, "{}", upgrade_text(upgrade.as_ref()))?);
     }
     let shape = placement.budget.shape;
     let result = object! {
@@ -68,8 +98,51 @@ fn run(args: &Args) -> Result<()> {
         "disk_bytes_per_s": forecast.disk.map(|(rate, _)| rate),
         "decode_tokens_per_s": forecast.tokens_per_s,
         "total_decode_tokens_per_s": forecast.total_tokens_per_s.unwrap_or(forecast.tokens_per_s),
+        "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
+        "machine": hardware.assumptions(),
+        "upgrade": upgrade_json(upgrade.as_ref()),
     };
     Ok(writeln!(out, "{result}")?)
+}
+
+fn description(args: &Args) -> Result<Description> {
+    let disk_bytes_per_s = args.get_with(DISK, |text| {
+        let text = text.to_string_lossy().trim().to_lowercase();
+        let (number, unit) = text.split_at(text.find(['g', 'm']).unwrap_or(text.len()));
+        let scale = match unit.trim_end_matches("/s") {
+            "" | "g" | "gb" => 1e9,
+            "m" | "mb" => 1e6,
+            _ => f64::NAN,
+        };
+        let rate = number.trim().parse::<f64>().ok().map(|number| number * scale);
+        let expected = || "a rate in GB/s from 0.001 to 200, such as 3.5 or 550MB/s".into();
+        rate.filter(|rate| (1e6..=200e9).contains(rate)).ok_or_else(expected)
+    })?;
+    Ok(Description { vram: args.get(VRAM)?, ram: args.get(RAM)?, disk_bytes_per_s })
+}
+
+fn upgrade_text(upgrade: Option<&Upgrade>) -> String {
+    let Some(Upgrade { part, amount, speedup }) = upgrade else {
+        return "No upgrade would help much.".into();
+    };
+    let what = match part {
+        Part::Ram => "more RAM",
+        Part::Drive => "a faster drive",
+        Part::Vram => "more VRAM",
+    };
+    format!(
+        "The upgrade that would help most is {what}: {amount} would decode {speedup:.1} times as fast."
+    )
+}
+
+fn upgrade_json(upgrade: Option<&Upgrade>) -> Option<Value> {
+    let Upgrade { part, amount, speedup } = upgrade?;
+    let part = match part {
+        Part::Ram => "ram",
+        Part::Drive => "disk",
+        Part::Vram => "vram",
+    };
+    Some(object! {"part": part, "to": amount, "speedup": *speedup})
 }
 
 fn write_text(
@@ -116,12 +189,12 @@ fn write_text(
         writeln!(out, "\nRouted experts take {} and {place}.", Size::from(expert_bytes))?;
     }
     writeln!(out, "Each token reads {}.", report::traffic_text(&forecast.traffic))?;
-    if let Some((rate, measured)) = forecast.disk {
+    if let Some((rate, known)) = forecast.disk {
         let routing = if forecast.from_census { "this model's census" } else { "typical routing" };
-        let known = if measured { "measured" } else { "assumed" };
         writeln!(out, "That is by {routing}. The disk gives {:.2} GB/s ({known}).", rate / 1e9)?;
     }
     writeln!(out, "\nExpect about {:.1} tok/s when decoding.", forecast.tokens_per_s)?;
+    writeln!(out, "A prompt prefills at about {:.0} tok/s.", forecast.prefill_tokens_per_s)?;
     if let Some(total) = forecast.total_tokens_per_s {
         writeln!(out, "With {slots} requests at once, expect about {total:.1} tok/s in all.")?;
     }

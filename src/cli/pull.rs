@@ -1,0 +1,43 @@
+//! `pulsar pull`: fetches a model by name.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::common::MODEL;
+use super::{Args, Command, Group, Setting, loading};
+use crate::console::stdout;
+use crate::error::Result;
+use crate::hub::{self, Name};
+
+const NAME: Setting = Setting {
+    placeholder: Some("OWNER/REPO[:QUANT]"),
+    help: "A repository on huggingface.co (default QUANT: the best that runs well here)",
+    ..MODEL
+};
+
+pub const COMMAND: Command = Command {
+    name: "pull",
+    usage: "OWNER/REPO[:QUANT]",
+    summary: "Fetch a model from Hugging Face and print its path; run it again to resume",
+    groups: &[Group { title: "Options", settings: &[NAME, loading::GPU] }],
+    operand: Some(NAME),
+    run,
+};
+
+fn run(args: &Args) -> Result<()> {
+    args.required::<String>(NAME)?;
+    let expected = || "OWNER/REPO[:QUANT], such as unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M".to_owned();
+    let name =
+        args.get_with(NAME, |text| Name::parse(&text.to_string_lossy()).ok_or_else(expected))?;
+    let path = hub::pull(&name.expect("it is required"), &loading::single_run_options(args)?)?;
+    Ok(writeln!(stdout(), "{}", path.display())?)
+}
+
+/// The file that `-m` means, which is fetched if it is named as a repository and is not here.
+pub fn model_path(args: &Args) -> Result<PathBuf> {
+    let path: PathBuf = args.required(MODEL)?;
+    match Name::unless_path(&path) {
+        Some(name) => hub::find_or_pull(&name, &loading::single_run_options(args)?),
+        None => Ok(path),
+    }
+}

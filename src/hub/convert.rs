@@ -1,0 +1,112 @@
+//! A repository that has only safetensors. Its q8_0 GGUF is kept in the snapshot, beside them.
+
+use std::fs;
+use std::path::Path;
+
+use super::Name;
+use super::cache::{Cache, Cached, files_in};
+use super::headers::Headers;
+use super::listing::{File, Listing};
+use super::quant::Quant;
+use crate::error::{Context, Error, Result, note};
+use crate::formats::Format;
+use crate::quantize::{Conversion, INDEX, Recipe, SETTING_FILES};
+use crate::sys::files::{is_same_file, with_suffix};
+use crate::util::decode_text;
+
+pub const TAG: &str = "Q8_0";
+
+pub fn is_checkpoint(files: &[File]) -> bool {
+    files.iter().any(|file| file.path == "config.json") && files.iter().any(is_weights)
+}
+
+pub fn is_weights(file: &File) -> bool {
+    file.path.ends_with(".safetensors") && !file.path.contains('/')
+}
+
+pub fn settings(listing: &Listing) -> Vec<&File> {
+    SETTING_FILES.iter().filter_map(|name| listing.file(name)).collect()
+}
+
+/// Some repositories hold their weights twice, under other names. `folder` has the settings.
+fn weights<'a>(listing: &'a Listing, folder: &Path) -> Result<Vec<&'a File>> {
+    let all = listing.files.iter().filter(|file| is_weights(file));
+    if listing.file(INDEX).is_none() {
+        return Ok(listing
+            .file("model.safetensors")
+            .map_or_else(|| all.collect(), |file| vec![file]));
+    }
+    let index =
+        crate::json::parse(&decode_text(fs::read(folder.join(INDEX))?)?).context(|| INDEX)?;
+    let names = index["weight_map"].members().iter().filter_map(|(_, name)| name.as_str());
+    let names = std::collections::BTreeSet::from_iter(names);
+    let listed = |name: &str| {
+        let lacks = || Error::new(format!("{} lacks {name:?}", listing.client.repository));
+        listing.file(name).filter(|file| is_weights(file)).ok_or_else(lacks)
+    };
+    names.into_iter().map(listed).collect()
+}
+
+fn conversion(folder: &Path) -> Conversion {
+    Conversion {
+        input: folder.into(),
+        recipe: Recipe { rules: Vec::new(), default: Format::Q8_0 },
+        imatrix: None,
+        allow_requantize: false,
+        fetcher: None,
+        delete_shards: false,
+        threads: std::thread::available_parallelism().map_or(1, usize::from),
+    }
+}
+
+fn converted(name: &Name, bytes: u64) -> Quant {
+    let stem = format!("{}-{TAG}", name.model());
+    let file = File { path: format!("{stem}.gguf"), bytes, etag: String::new() };
+    Quant { tag: TAG.into(), stem, shards: vec![file], is_whole: true }
+}
+
+/// Puts the GGUF's header among the stand-ins. Returns that model, and the weights that it needs.
+pub fn outline<'a>(
+    name: &Name,
+    listing: &'a Listing,
+    headers: &Headers,
+) -> Result<(Quant, Vec<&'a File>)> {
+    headers.fetch(&settings(listing))?;
+    let weights = weights(listing, &headers.folder)?;
+    if listing.file(INDEX).is_none() {
+        headers.fetch(&weights)?;
+    }
+    let (header, bytes) = conversion(&headers.folder).header().map_err(|error| {
+        headers.rename_in(&error).cure(format!("look for a GGUF repository of {}", name.model()))
+    })?;
+    let quant = converted(name, bytes);
+    fs::write(headers.folder.join(&quant.shards[0].path), header)?;
+    Ok((quant, weights))
+}
+
+/// Converts the snapshot's safetensors, unless that has been done for it or for the same files.
+pub fn run(name: &Name, cache: &Cache, snapshot: &Path) -> Result<Cached> {
+    let model = Cached { snapshot: snapshot.into(), quant: converted(name, 0) };
+    let path = model.path();
+    let _lock = (!path.exists()).then(|| cache.lock(TAG)).transpose()?;
+    let weights = files_in(snapshot).into_iter().filter(is_weights).map(|file| file.path);
+    let sources = Vec::from_iter(weights.chain(SETTING_FILES.map(String::from)));
+    let has_same_sources = |other: &Cached| {
+        let mut pairs =
+            sources.iter().map(|name| [snapshot, &other.snapshot].map(|it| it.join(name)));
+        pairs.all(|[a, b]| is_same_file(&a, &b) || !a.exists() && !b.exists())
+    };
+    let is_twin = |other: &Cached| other.quant.stem == model.quant.stem && has_same_sources(other);
+    let twin = cache.quants().into_iter().find(is_twin);
+    if !path.exists() && twin.is_none_or(|twin| fs::hard_link(twin.path(), &path).is_err()) {
+        note!("converting {} to q8_0", name.repository);
+        conversion(snapshot).run(&path)?;
+    }
+    Ok(model)
+}
+
+/// The disk space that the GGUF has yet to take.
+pub fn needed_bytes(snapshot: &Path, quant: &Quant) -> u64 {
+    let path = snapshot.join(&quant.shards[0].path);
+    if path.exists() || with_suffix(&path, ".partial").exists() { 0 } else { quant.bytes() }
+}

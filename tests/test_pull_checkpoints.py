@@ -1,0 +1,49 @@
+"""A repository that has only safetensors becomes a q8_0 GGUF."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import mock_hub
+from checkpoints import Checkpoint
+from mock_hub import REPOSITORY
+
+
+class Safetensors(mock_hub.TestCase):
+    def publish_checkpoint(self, **options):
+        folder = Checkpoint("qwen3_moe").write(self.scratch / "source", **options)
+        self.hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+        return folder
+
+    def test_it_is_converted_once_and_answers_as_quant_would(self):
+        by_hand = self.scratch / "by-hand.gguf"
+        self.pulsar("quant", "-i", self.publish_checkpoint(), "-o", by_hand)
+        planned = self.json("plan", "-m", REPOSITORY)["quantizations"]
+        self.assertFalse(self.folder.exists())
+        path = Path(self.pulsar("pull", REPOSITORY).stdout.strip())
+        self.assertEqual(
+            [(it["name"], it["bytes"]) for it in planned], [("Q8_0", path.stat().st_size)]
+        )
+        np.testing.assert_array_equal(self.logits(REPOSITORY, [1, 2]), self.logits(by_hand, [1, 2]))
+        self.hub.files["README.md"] += b" Now better."
+        self.hub.sent()
+        self.assertNotIn("converting", self.pulsar("pull", f"{REPOSITORY}:q8_0").stderr)
+        self.assertEqual(self.hub.sent(), 0)
+        states = [item["state"] for item in self.json("list")["models"]]
+        self.assertEqual(states, ["ready", "safetensors"])
+
+    def test_what_is_in_the_cache_is_converted_offline(self):
+        self.publish_checkpoint(shards=3)
+        path = Path(self.pulsar("pull", REPOSITORY).stdout.strip())
+        data = path.read_bytes()
+        path.unlink()
+        self.pulsar("pull", REPOSITORY, env={"HF_HUB_OFFLINE": 1})
+        self.assertEqual(path.read_bytes(), data)
+
+    def test_another_type_is_refused_before_its_weights_are_fetched(self):
+        self.publish_checkpoint()
+        self.assertIn("only safetensors", self.refusal("pull", f"{REPOSITORY}:Q4_K_M"))
+        self.hub.files["config.json"] = json.dumps({"model_type": "bert"}).encode()
+        self.assertIn('"bert" cannot be read', self.refusal("pull", REPOSITORY))
+        self.assertEqual(list(self.folder.glob("snapshots/*/*.safetensors")), [])
