@@ -106,7 +106,7 @@ class NotNumbers(harness.TestCase):
         self.assertIn("not finite", said, name)
 
     def test_rounding_the_activations_does_not_hide_them(self):
-        for name in ["output_norm", "blk.0.ffn_norm", "blk.0.ffn_up_exps", "blk.1.attn_v"]:
+        for name in ["blk.0.attn_q", "blk.1.attn_output", "blk.0.ffn_up_exps", "blk.1.attn_v"]:
             for flags in [[], ["--batch", 1], ["--simd", "scalar"]]:
                 self.stops("quant-q8_0", f"{name}.weight", *flags)
 
@@ -122,3 +122,19 @@ class NotNumbers(harness.TestCase):
         self.stops("hy_v3", "blk.1.ffn_gate_inp.weight")
         self.stops("inkling", "blk.1.ffn_gate_inp.weight")
         self.stops("minimax-m3", "blk.0.ffn_gate.weight")
+
+
+@harness.on_each_backend
+class OnlyRanking(harness.TestCase):
+    def test_nan_that_would_miss_the_logits_stops_the_load(self):
+        for case, part in [
+            ("glm-dsa", "indexer"),
+            ("deepseek4", "indexer"),
+            ("minimax-m3", "indexer"),
+            ("kimi-k3", "blk.1.attn_res_score"),
+        ]:
+            names = [t["name"] for t in self.json("inspect", self.model(case))["tensors"]]
+            first = next(name for name in names if part in name).split(".")[1]
+            for name in [n for n in names if part in n and n.startswith(f"blk.{first}.")]:
+                said = self.refusal(*RUN, self.altered(case, spoil(name)))
+                self.assertIn("not finite", said, name)

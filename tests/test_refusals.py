@@ -5,11 +5,8 @@ import re
 import struct
 from dataclasses import replace
 
-import numpy as np
-
 import harness
 from conformance.formats import F32
-from conformance.gguf_writer import Tensor
 
 SMALL = {"layers": 2, "width": 64, "head_dim": 32, "expert_width": 32, "experts": 8}
 
@@ -96,9 +93,8 @@ class Files(harness.TestCase):
         self.refused(self.altered("llama", lambda w: w.norm("blk.0.extra", 32)), "blk.0.extra")
 
     def test_weights_that_are_not_numbers(self):
-        for name in ["blk.0.attn_norm.weight", "blk.0.ffn_norm.weight", "output_norm.weight"]:
-            nan = Tensor((256,), F32, F32.encode(np.full(256, np.nan, "<f4")))
-            model = self.altered("qwen3moe", lambda w, change={name: nan}: w.tensors.update(change))
+        for name in ["blk.0.attn_norm.weight", "blk.0.attn_output.weight", "output.weight"]:
+            model = self.altered("qwen3moe", lambda w, name=name: w.tensors[name].data.fill(0xFF))
             for sampling in [[], ["--temp", 1]]:
                 self.assertIn("not finite", self.refusal("-m", model, "-p", "ab", *sampling))
 

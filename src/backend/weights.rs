@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::formats::{Format, decode, encode};
+use crate::formats::{Format, decode, encode, is_finite};
 use crate::gguf::Gguf;
 use crate::plan::{Embed, Op, Plan, Source, Tensor, Weight};
 use crate::sys::buffer::Buffer;
@@ -57,11 +57,15 @@ fn read_rows(gguf: &Gguf, tensor: &Tensor, first: usize, out: &mut [u8]) -> Resu
             let (shard, stored_row) = (&gguf.shards()[shard], stored.bytes(tensor.cols));
             let offset = offset + (first * stored_row) as u64;
             if stored == tensor.format {
-                return shard.read_once(offset, out);
+                shard.read_once(offset, out)?;
+            } else {
+                let mut bytes = vec![0; out.len() / row_bytes * stored_row];
+                shard.read_once(offset, &mut bytes)?;
+                convert(stored, &bytes, tensor, out)?;
             }
-            let mut bytes = vec![0; out.len() / row_bytes * stored_row];
-            shard.read_once(offset, &mut bytes)?;
-            convert(stored, &bytes, tensor, out)?;
+            if may_miss_the_logits(tensor) && !is_finite(tensor.format, out) {
+                return Err(not_finite(tensor));
+            }
         }
         Source::Blocks { shard, offset, stored, stride, rows, transposed } => {
             let (cols, mut block) = (tensor.cols, vec![0.0; rows * tensor.cols]);
@@ -102,6 +106,12 @@ fn convert(stored: Format, bytes: &[u8], tensor: &Tensor, out: &mut [u8]) -> Res
         }
     });
     if is_damaged.into_inner() { Err(not_finite(tensor)) } else { Ok(()) }
+}
+
+/// An indexer only ranks, and a vector may too, so their NaN need not show in the logits. That of
+/// other matrices does, and looking through them would slow every load.
+fn may_miss_the_logits(tensor: &Tensor) -> bool {
+    tensor.rows == 1 || tensor.name.contains("indexer")
 }
 
 /// Quantizing turns NaN into a number, which no later check could tell from a weight.
