@@ -57,8 +57,10 @@ impl Spelling {
     }
 }
 
-/// The longest starts of the two that spell one text, with their control tokens in the same places.
+/// The longest starts of the two that spell one text, with control tokens and markers in the same
+/// places.
 fn same_text(a: &[u32], b: &[u32], tokenizer: &Tokenizer) -> (usize, usize) {
+    let is_text = |token: &&u32| !tokenizer.is_reserved(**token);
     let (mut agreed, mut at) = ((0, 0), (0, 0));
     // The bytes of each side's last token that the other has yet to match.
     let mut left: (&[u8], &[u8]) = (&[], &[]);
@@ -70,7 +72,8 @@ fn same_text(a: &[u32], b: &[u32], tokenizer: &Tokenizer) -> (usize, usize) {
         }
         for (tokens, at, left) in [(a, &mut at.0, &mut left.0), (b, &mut at.1, &mut left.1)] {
             if left.is_empty() {
-                *left = tokens.get(*at).map_or(&[], |&token| tokenizer.visible_bytes(token));
+                *left =
+                    tokens.get(*at).filter(is_text).map_or(&[], |&token| tokenizer.bytes(token));
                 *at += 1;
             }
         }

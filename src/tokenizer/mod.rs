@@ -245,6 +245,11 @@ impl Tokenizer {
         self.vocabulary.kinds.get(token as usize) == Some(&Kind::Control)
     }
 
+    /// Whether only a template can put the token in a prompt: a control token or a marker.
+    pub fn is_reserved(&self, token: u32) -> bool {
+        matches!(self.vocabulary.kinds.get(token as usize), Some(Kind::Control | Kind::Marker))
+    }
+
     pub fn bos(&self) -> Option<u32> {
         self.bos
     }

@@ -197,3 +197,19 @@ fn a_reply_gets_its_own_tokens_back_but_text_never_becomes_a_control_token() {
         assert_eq!(prompt, [&generated[..kept], &fresh[kept - 1..]].concat());
     }
 }
+
+#[test]
+fn text_and_a_marker_never_take_each_others_spelling() {
+    let (mut metadata, _) = vocabulary(&["<think>"]);
+    metadata.set("tokenizer.ggml.token_type", [vec![1; 256], vec![3, 4, 1]].concat());
+    let tokenizer = Tokenizer::new(&metadata).unwrap();
+    let [marker, text] = [Controls::Recognised, Controls::AsText]
+        .map(|controls| tokenizer.encode("x<think>y", controls));
+    assert_ne!(marker, text);
+    for (earlier, fresh) in [(&marker, &text), (&text, &marker)] {
+        let (recent, mut prompt) = (Recent::default(), fresh.clone());
+        recent.remember(Spelling { tokens: earlier.clone(), cache_salt: String::new() });
+        recent.respell(&mut prompt, "", &tokenizer);
+        assert_eq!(&prompt, fresh);
+    }
+}
