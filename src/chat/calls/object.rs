@@ -27,7 +27,15 @@ impl Reader {
             .filter(|name| !name.is_empty() && !name.contains(['<', '>', '{', '"', '\n'])))?;
         let schema = self.schema(name);
         let is_given = |key: &&str| *key != name_key && call.get(key).is_some();
-        let arguments_key = own_key(between).into_iter().chain(ARGUMENT_KEYS).find(is_given);
+        let mut arguments_key = own_key(between).into_iter().chain(ARGUMENT_KEYS).find(is_given);
+        let is_foreign = |key: &str| ![name_key, "id", "type"].contains(&key) && !schema.has(key);
+        if arguments_key.is_none()
+            && let Some((key, value)) = call.members().iter().find(|(key, _)| is_foreign(key))
+        {
+            // Either the arguments' key is misspelt, or this is data that happens to have a name.
+            value.as_object().filter(|inner| inner.iter().all(|(key, _)| schema.has(key)))?;
+            arguments_key = Some(key);
+        }
         let mut arguments = match arguments_key.map_or(&Value::Null, |key| &call[key]) {
             Value::Null => object! {},
             Value::String(text) if text.trim().is_empty() => object! {},

@@ -289,7 +289,8 @@ impl Reader {
                 let is_tags = self
                     .argument_tag(tag)
                     .is_some_and(|index| tag.closes || index + 1 == self.tags.names.len());
-                tag.attributes.is_empty() && (is_keys || is_tags)
+                let is_plain = tag.attributes.iter().all(|(_, value)| tag.closes && *value == key);
+                is_plain && (is_keys || is_tags)
             };
             let misspelt = Tag::at(here).filter(is_misspelt_close);
             let next = misspelt.as_ref().map_or(here, |tag| tag.rest);

@@ -385,3 +385,16 @@ fn text_between_and_after_calls_is_kept() {
         );
     }
 }
+
+#[test]
+fn the_schema_tells_a_misspelt_key_or_closing_tag_from_data() {
+    let run = [("run".to_owned(), object! {"command": "ls", "quiet": true})];
+    let keyed = written(&QWEN_XML, &run).replacen("</parameter>", "</parameter=command>", 1);
+    assert_eq!(calls_in(&sorted(&QWEN_XML, &keyed, false)), run);
+    let misspelt = written(&HERMES, &run).replace("arguments", "argumnets");
+    assert_eq!(calls_in(&sorted(&HERMES, &misspelt, false)), run);
+    for data in [r#"{"name": "run", "distance": 3}"#, r#"{"name": "now", "lap": {"km": 3}}"#] {
+        let read = sorted(&LLAMA, data, false);
+        assert_eq!((calls_in(&read), read.answer.as_str()), (vec![], data));
+    }
+}
