@@ -40,3 +40,21 @@ class Outputs(harness.TestCase):
                 subprocess.run(command, stdout=stdout, check=True, **options)
             earlier, logits = log.read_text().splitlines()
             self.assertEqual((earlier, type(json.loads(logits))), ("earlier", list))
+
+    def test_no_writer_takes_a_dash_for_a_name(self):
+        model, folder = self.model("qwen3moe"), self.scratch / "empty"
+        self.pulsar("-m", model, "-p", "a")
+        folder.mkdir()
+        synth = ["synth", "a3b", "--sparse", "--layers", "1"]
+        for command, writes in [
+            (["hotlist", "-m", model], True),
+            (["imatrix", "-m", model, "-f", __file__, "--ctx", "16", "--chunks", "1"], True),
+            (["quant", "-i", model], False),
+            (synth, False),
+            ([*synth, "--shards", "2"], False),
+        ]:
+            options = {"cwd": folder, "env": self.environment(), "capture_output": True}
+            done = subprocess.run([harness.BINARY, *command, "-o", "-"], **options)
+            self.assertEqual((done.returncode == 0, bool(done.stdout)), (writes, writes), command)
+            self.assertEqual(b"is not a file" in done.stderr, not writes, command)
+            self.assertEqual(list(folder.iterdir()), [], command)

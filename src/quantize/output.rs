@@ -17,15 +17,20 @@ pub struct Output {
 }
 
 impl Output {
-    /// Opens the partial file, keeping what an earlier run left in it.
-    pub fn open(path: &Path) -> Result<Self> {
-        // Tensors are written out of order, which a stream cannot take.
+    /// Refuses a folder, and a stream: tensors are written out of order.
+    pub fn check_name(path: &Path) -> Result<()> {
         let special = open_descriptor(path).is_some()
             || fs::metadata(path).is_ok_and(|found| !found.is_file());
         if special || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             let error = Error::new(format!("the output {} is not a file", path.display()));
             return Err(error.cure("name the file to write, such as -o model.gguf"));
         }
+        Ok(())
+    }
+
+    /// Opens the partial file, keeping what an earlier run left in it.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::check_name(path)?;
         let partial = Self::partial_path(path);
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(&partial);
         let file = file.context(|| format!("cannot write {}", path.display()))?;

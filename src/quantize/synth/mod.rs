@@ -150,6 +150,7 @@ impl Model {
     }
 
     fn write_each(&self, path: &Path, fill: impl Fn(&Shard, &Output) -> Result<()>) -> Result<()> {
+        Output::check_name(path)?;
         self.shards.iter().try_for_each(|shard| {
             let output = Output::open(&shard.place.name(path))?;
             fill(shard, &output).and_then(|()| output.finish()).inspect_err(|_| output.discard())
