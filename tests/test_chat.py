@@ -75,6 +75,15 @@ class Chat(harness.TestCase):
         self.assertEqual(joined["prompt_tokens"], given["prompt_tokens"])
         self.assertEqual(fenced["prompt_tokens"], given["prompt_tokens"])
 
+    def test_piped_lines_read_the_same_in_every_marked_encoding(self):
+        def prompts(encoding):
+            command = ["-m", self.model("qwen3moe"), "--chat", "--json", "--temp", 0, "-n", 1]
+            done = self.pulsar(*command, stdin="\ufeffÜ\u010a\r\nb\r\n".encode(encoding))
+            return [json.loads(line)["prompt_tokens"] for line in done.stdout.split("\n")[:-1]]
+
+        want = prompts("utf-8")
+        self.assertEqual((len(want), prompts("utf-16-le"), prompts("utf-16-be")), (2, want, want))
+
     def test_a_full_context_offers_a_way_on(self):
         lines = ["x" * 60, "y" * 60, "/trim", "z"]
         replies, stderr = self.converse(lines, "-n", 2, "--ctx", 128, status=1)

@@ -59,13 +59,21 @@ impl PlainLines {
         let (sender, lines) = sync_channel(0);
         std::thread::spawn(move || {
             let read = |number: usize| -> Result<Option<String>> {
-                let mut line = Vec::new();
-                let len = stdin().lock().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
-                let text = decode_text(line).context(|| format!("stdin, from line {number} on"))?;
-                Ok((len > 0).then(|| text.trim_end_matches(['\r', '\n']).to_owned()))
+                let (mut input, mut bytes) = (stdin().lock().take(MAX_LINE_BYTES), Vec::new());
+                let len = input.read_until(b'\n', &mut bytes)?;
+                // UTF-16 cannot be cut into lines before it is decoded.
+                if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+                    input.read_to_end(&mut bytes)?;
+                }
+                let text =
+                    decode_text(bytes).context(|| format!("stdin, from line {number} on"))?;
+                Ok((len > 0).then_some(text))
             };
-            let mut lines = (1..).map_while(|number| read(number).transpose());
-            lines.try_for_each(|line| sender.send(line))
+            let send = |line: &str| sender.send(Ok(line.trim_end_matches('\r').to_owned()));
+            (1..).map_while(|number| read(number).transpose()).try_for_each(|text| match text {
+                Ok(text) => text.lines().try_for_each(send),
+                Err(error) => sender.send(Err(error)),
+            })
         });
         Self { lines, is_terminal: stdin().is_terminal() }
     }
