@@ -128,13 +128,16 @@ class ChatCompletions(serving.TestCase):
         for off in (
             {"reasoning_effort": "none"},
             {"chat_template_kwargs": {"enable_thinking": False}},
+            {"enable_thinking": False},
+            {"thinking": False},
         ):
             message = server.chat(**off)["choices"][0]["message"]
             self.assertEqual(message, {"role": "assistant", "content": "Checking."})
-        message = server.chat(thinking_budget_tokens=1)["choices"][0]["message"]
-        self.assertEqual(
-            (message["reasoning_content"].strip(), message["content"]), ("Need", "Checking.")
-        )
+        for key in "thinking_budget_tokens", "thinking_token_budget", "reasoning_budget":
+            message = server.chat(**{key: 1})["choices"][0]["message"]
+            self.assertEqual(
+                (message["reasoning_content"].strip(), message["content"]), ("Need", "Checking.")
+            )
 
     def test_formats_and_tool_choice_overrule_the_model(self):
         server = self.serve("--ctx", 1024, "--seed", 0)

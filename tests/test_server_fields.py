@@ -30,6 +30,8 @@ class Honoured(serving.TestCase):
                 ({"structured_outputs": {"json": '{"const": 7}'}}, ("7", "stop")),
                 ({"min_tokens": 2, "stop": ["Gr", "ld"]}, ("Grüße, wor", "stop")),
                 ({"min_tokens": 4}, (ANSWER, "stop")),
+                ({"max_output_tokens": 1, "logit_bias": []}, ("Gr", "length")),
+                ({"stop": "ld", "stop_sequences": ["wor"]}, ("Grüße, ", "stop")),
             ]:
                 self.assertEqual(said(server, route, **fields), want, fields)
             text, reason = said(server, route, min_tokens=6, max_tokens=6)

@@ -213,10 +213,14 @@ fn thinking(request: &Field) -> Outcome<Thinking> {
     let budget = thinking
         .at("budget_tokens")
         .or(reasoning.at("max_tokens"))
-        .or(request.at("thinking_budget_tokens"));
+        .or(request.at("thinking_budget_tokens"))
+        .or(request.at("thinking_token_budget"))
+        .or(request.at("thinking_budget"))
+        .or(request.at("reasoning_budget"));
     let switch = thinking.at("type").text()?.map(|kind| kind != "disabled");
+    let flag = reasoning.at("enabled").or(request.at("enable_thinking"));
     Ok(Thinking {
-        enabled: switch.or(reasoning.at("enabled").flag()?),
+        enabled: switch.or(flag.flag()?).or(thinking.value.as_bool()),
         effort: effort
             .text()?
             .map(|name| Effort::from_name(name).ok_or_else(unknown))

@@ -14,6 +14,8 @@ const MAX_SALT_BYTES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
+const OTHER_LIMITS: [&str; 5] =
+    ["n_predict", "num_predict", "max_new_tokens", "max_completion_tokens", "max_output_tokens"];
 
 pub struct Decoding {
     /// How many replies each prompt gets.
@@ -46,7 +48,7 @@ impl Decoding {
 
         let own_limit = request.at(ask.max_tokens_key).or(request.at("max_tokens"));
         let mut max_tokens = limit(&own_limit)?.unwrap_or(usize::MAX);
-        for key in ["n_predict", "num_predict", "max_new_tokens", "max_completion_tokens"] {
+        for key in OTHER_LIMITS {
             max_tokens = max_tokens.min(limit(&request.at(key))?.unwrap_or(usize::MAX));
         }
         let least = request.at("min_tokens").or(request.at("min_new_tokens"));
@@ -62,7 +64,11 @@ impl Decoding {
             max_tokens,
             min_tokens,
             sampling: sampling(request, defaults, tokens)?,
-            stop: stop_strings(&request.at("stop").or(request.at("stop_sequences")))?,
+            stop: [
+                stop_strings(&request.at("stop"))?,
+                stop_strings(&request.at("stop_sequences"))?,
+            ]
+            .concat(),
             stop_tokens: stop_tokens(&request.at("stop_token_ids"), tokens)?,
             logprobs: ask.logprobs,
             scores_prompt: !is_chat
@@ -187,6 +193,9 @@ fn stop_tokens(field: &Field, tokens: usize) -> Outcome<Vec<u32>> {
 }
 
 fn logit_bias(field: &Field, tokens: usize) -> Outcome<Vec<(u32, f32)>> {
+    if field.value.as_array() == Some(&[]) {
+        return Ok(Vec::new());
+    }
     let read = |(id, bias): &(String, Value)| {
         let id = id.parse().ok().filter(|&id: &u32| (id as usize) < tokens);
         let bias = bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32);
