@@ -46,7 +46,8 @@ class Network:
         return next((values(tensors[k]).astype(float) for k in keys if k in tensors), None)
 
     def project(self, name, x):
-        return x @ self.find(name).T
+        bias = self.find(f"{name}.bias")
+        return x @ self.find(name).T + (0 if bias is None else bias)
 
     def heads(self, name, x, width):
         return self.project(name, x).reshape(len(x), -1, width)
@@ -78,7 +79,7 @@ class Network:
 
 
 class Target(Network):
-    """Qwen3.6, Hy3 or GLM-5.2."""
+    """Qwen3.6 or Qwen3-Next, Hy3, GLM-4.5 or 5.2, or DeepSeek-V3.2."""
 
     def __init__(self, weights):
         super().__init__(weights)
@@ -131,8 +132,9 @@ class Target(Network):
         k = self.project("indexer.attn_k", h)
         k = (k - k.mean(-1, keepdims=True)) / np.sqrt(k.var(-1, keepdims=True) + 1e-6)
         k = k * self.find("indexer.k_norm") + self.find("indexer.k_norm.bias")
-        k = self.rotate(k[:, None], adjacent=True)[:, 0]
-        q = self.rotate(self.heads("indexer.attn_q_b", source, k.shape[-1]), adjacent=True)
+        adjacent = self.weights.architecture != "deepseek32"
+        k = self.rotate(k[:, None], adjacent=adjacent)[:, 0]
+        q = self.rotate(self.heads("indexer.attn_q_b", source, k.shape[-1]), adjacent=adjacent)
         scores = np.einsum("qh,qhk->qk", self.project("indexer.proj", h), np.maximum(q @ k.T, 0))
         causal = np.tri(len(h), dtype=bool)
         ranks = np.where(causal, -scores, np.inf).argsort(-1, kind="stable").argsort(-1)

@@ -20,7 +20,10 @@ QWEN = {"layers": 2, "attention_interval": 1}
 NEXTN = {
     "qwen35": QWEN,
     "qwen35moe": QWEN,
+    "qwen3next": QWEN,
     "hy_v3": {"layers": 2},
+    "glm4moe": {"layers": 2},
+    "deepseek32": {"yarn": None, "groups": 1},
     "glm-dsa": {"layers": 2, "indexed_layers": (0,)},
 }
 MASK = 300

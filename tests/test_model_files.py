@@ -125,6 +125,9 @@ TWO_KINDS = {
     "laguna": {},
     "qwen35moe": {"attention_interval": 2},
     "kimi-k3": {"attention_layers": (2, 5)},
+    "kimi-linear": {"attention_layers": (2, 5)},
+    "qwen3next": {},
+    "mimo2": {"windowed": (False, True) * 3},
     "deepseek4": {"compress_ratios": (0, 4, 128, 4, 128, 4)},
 }
 

@@ -22,14 +22,14 @@ fn record(m: &mut Builder) -> Result<()> {
         let h = m.norm(x, "attn_norm")?;
         let heads = m.latent_heads(h, &latent, None)?;
         let x = m.project_onto(heads, "attn_output", m.width, x)?;
-        feed_forward(m, usual, x)
+        let h = m.norm(x, "ffn_norm")?;
+        feed_forward(m, usual, h, x)
     })?;
     m.head(x, 1.0)
 }
 
-/// The second half of a layer. `usual` holds if the file names no scoring.
-pub(super) fn feed_forward(m: &mut Builder, usual: Scoring, x: Value) -> Result<Value> {
-    let h = m.norm(x, "ffn_norm")?;
+/// A layer's second half, from its normalized input. `usual` holds if the file names no scoring.
+pub(super) fn feed_forward(m: &mut Builder, usual: Scoring, h: Value, x: Value) -> Result<Value> {
     if !m.is_moe() {
         return m.ffn(h, "", SwiGlu, x);
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::builder::{Builder, Contents};
-use super::{dflash, glm_dsa, hy_v3, qwen35};
+use super::{deepseek32, dflash, glm_dsa, glm4moe, hy_v3, qwen3next, qwen35};
 use crate::error::{Context, Result};
 use crate::gguf::Gguf;
 use crate::plan::{Plan, StateId};
@@ -37,7 +37,14 @@ impl Drafter {
     pub fn nextn(gguf: &Gguf, contents: Contents, target: &mut Plan) -> Result<Option<Self>> {
         let name = gguf.metadata.require("general.architecture")?;
         let (architecture, mut m) = (super::find(name)?, Builder::new(gguf, name, contents)?);
-        let known = [glm_dsa::ARCHITECTURE, hy_v3::ARCHITECTURE, qwen35::ARCHITECTURE];
+        let known = [
+            deepseek32::ARCHITECTURE,
+            glm4moe::ARCHITECTURE,
+            glm_dsa::ARCHITECTURE,
+            hy_v3::ARCHITECTURE,
+            qwen35::ARCHITECTURE,
+            qwen3next::ARCHITECTURE,
+        ];
         if !(known.iter().any(|known| known.names == architecture.names) && m.start_nextn()) {
             return Ok(None);
         }

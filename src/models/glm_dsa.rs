@@ -4,7 +4,7 @@
 use super::builder::{Builder, Latent};
 use super::{Architecture, deepseek2};
 use crate::error::{Result, ensure};
-use crate::plan::{HeadSpec, Ranking, Rms, Scoring, Selection, Value};
+use crate::plan::{HeadSpec, Pairing, Ranking, Rms, Rope, Scoring, Selection, Value};
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["glm-dsa"], record };
 
@@ -20,7 +20,7 @@ fn record(m: &mut Builder) -> Result<()> {
     let x = m.layers(x, |m, x| {
         let h = m.norm(x, "attn_norm")?;
         let heads = if m.in_nextn() || runs_indexer(m)? {
-            indexed_heads(m, h, &latent, &mut selection)?
+            indexed_heads(m, h, &latent, Pairing::Adjacent, &mut selection)?
         } else {
             ensure!(selection.is_some(), "the first layer must have an indexer");
             // Converters fill these layers with an indexer that was never trained.
@@ -28,7 +28,8 @@ fn record(m: &mut Builder) -> Result<()> {
             m.latent_heads(h, &latent, selection)?
         };
         let x = m.project_onto(heads, "attn_output", m.width, x)?;
-        deepseek2::feed_forward(m, Scoring::Sigmoid, x)
+        let h = m.norm(x, "ffn_norm")?;
+        deepseek2::feed_forward(m, Scoring::Sigmoid, h, x)
     })?;
     m.head(x, 1.0)
 }
@@ -40,10 +41,11 @@ fn runs_indexer(m: &Builder) -> Result<bool> {
 }
 
 /// Each of the indexer's steps stands beside attention's own, so that the two share launches.
-fn indexed_heads(
+pub(super) fn indexed_heads(
     m: &mut Builder,
     h: Value,
     latent: &Latent,
+    index_pairing: Pairing,
     selection: &mut Option<Selection>,
 ) -> Result<Value> {
     let heads = m.count("attention.indexer.head_count")?;
@@ -57,7 +59,8 @@ fn indexed_heads(
     let q = m.project(source, "indexer.attn_q_b", heads * width)?;
     let queries = m.absorb_queries(source, compressed, latent)?;
 
-    let rotated = HeadSpec { rope: latent.rope, ..HeadSpec::plain(width) };
+    let rope = latent.rope.map(|rope| Rope { pairing: index_pairing, ..rope });
+    let rotated = HeadSpec { rope, ..HeadSpec::plain(width) };
     let rms = Some(Rms { eps: KEY_NORM_EPS, ..m.rms("indexer.k_norm", width)? });
     let shift = Some(m.vector("indexer.k_norm.bias", width)?);
     let (q, keys) = (m.heads(q, rotated), m.index_cache(key, HeadSpec { rms, shift, ..rotated }));

@@ -62,7 +62,11 @@ fn record(m: &mut Builder) -> Result<()> {
         let onto = stream.begin_layer(m.layer())?;
         let recurrent = m.require::<usize>("attention.head_count_kv")? == 0;
         m.attention_kind(recurrent);
-        let heads = if recurrent { delta_attention(m, h) } else { gated_attention(m, &latent, h) }?;
+        let heads = if recurrent {
+            delta_attention(m, h, output_gate)
+        } else {
+            gated_attention(m, &latent, h)
+        }?;
         stream.x = m.project_onto(heads, "attn_output", m.width, onto)?;
         let h = stream.normalized(m, "ffn")?;
         stream.x = feed_forward(m, activation, h, stream.x)?;
@@ -72,7 +76,16 @@ fn record(m: &mut Builder) -> Result<()> {
     m.head(x, 1.0)
 }
 
-fn delta_attention(m: &mut Builder, h: Value) -> Result<Value> {
+fn output_gate(m: &mut Builder, h: Value, width: usize) -> Result<Value> {
+    m.project(h, "ssm_g", width)
+}
+
+/// `gate` makes so many logits for the output's gate from `h`.
+pub(super) fn delta_attention(
+    m: &mut Builder,
+    h: Value,
+    gate: fn(&mut Builder, Value, usize) -> Result<Value>,
+) -> Result<Value> {
     let (heads, head_width) =
         (m.count("attention.head_count")?, m.delta_head_width("kda.head_dim")?);
     let (width, length) = (heads * head_width, m.tap_count()?);
@@ -82,7 +95,7 @@ fn delta_attention(m: &mut Builder, h: Value) -> Result<Value> {
         Ok(m.convolution(x.into(), taps))
     };
     let inputs = [convolved(q, "q")?, convolved(k, "k")?, convolved(v, "v")?];
-    let (gate, rate) = (m.project(h, "ssm_g", width)?, m.project(h, "ssm_beta", heads)?);
+    let (gate, rate) = (gate(m, h, width)?, m.project(h, "ssm_beta", heads)?);
     let narrow = m.project(h, "ssm_f_a", head_width)?;
     let logits = m.project(narrow, "ssm_f_b", width)?;
     let decay = Decay { floor: decay_floor(m)?, ..m.decay(logits, heads)? };

@@ -3,21 +3,31 @@
 
 mod builder;
 mod deepseek2;
+mod deepseek32;
 mod deepseek4;
 mod dflash;
 mod drafter;
 mod gemma4;
+mod glm4moe;
 mod glm_dsa;
 mod gpt_oss;
 mod granite;
 mod hy_v3;
 mod inkling;
 mod kimi_k3;
+mod kimi_linear;
 mod laguna;
 mod llama;
+mod mimo2;
+mod minimax_m2;
 mod minimax_m3;
+mod olmoe;
+mod qwen2;
+mod qwen3;
 mod qwen35;
 mod qwen3moe;
+mod qwen3next;
+mod step35;
 
 use builder::Builder;
 pub use builder::Contents;
@@ -36,19 +46,29 @@ struct Architecture {
 #[rustfmt::skip]
 const ARCHITECTURES: &[&Architecture] = &[
     &deepseek2::ARCHITECTURE,
+    &deepseek32::ARCHITECTURE,
     &deepseek4::ARCHITECTURE,
-    &glm_dsa::ARCHITECTURE,
     &gemma4::ARCHITECTURE,
+    &glm4moe::ARCHITECTURE,
+    &glm_dsa::ARCHITECTURE,
     &gpt_oss::ARCHITECTURE,
     &granite::ARCHITECTURE,
     &hy_v3::ARCHITECTURE,
     &inkling::ARCHITECTURE,
     &kimi_k3::ARCHITECTURE,
+    &kimi_linear::ARCHITECTURE,
     &laguna::ARCHITECTURE,
     &llama::ARCHITECTURE,
+    &mimo2::ARCHITECTURE,
+    &minimax_m2::ARCHITECTURE,
     &minimax_m3::ARCHITECTURE,
+    &olmoe::ARCHITECTURE,
+    &qwen2::ARCHITECTURE,
     &qwen35::ARCHITECTURE,
+    &qwen3::ARCHITECTURE,
     &qwen3moe::ARCHITECTURE,
+    &qwen3next::ARCHITECTURE,
+    &step35::ARCHITECTURE,
 ];
 
 /// What a file's architecture made of it.
@@ -71,6 +91,8 @@ pub fn record(gguf: &Gguf, contents: Contents) -> Result<Recorded> {
     let rotated = gguf.metadata.iter().any(|(key, _)| key.starts_with("prism.hadamard."));
     ensure!(!rotated, "its weights are Hadamard-rotated (prism.hadamard), which is not supported");
     let mut builder = Builder::new(gguf, name, contents)?;
+    let causal = builder.get("attention.causal")?.unwrap_or(true);
+    ensure!(causal, "its attention is not causal (attention.causal), so it cannot generate text");
     let trained_context = builder.require::<usize>("context_length")?.max(1);
     (architecture.record)(&mut builder)?;
     Ok(Recorded { caveat: builder.caveat, plan: builder.into_plan()?, trained_context })

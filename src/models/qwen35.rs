@@ -5,11 +5,27 @@ use super::Architecture;
 use super::builder::{Attention, Builder, Residual, SOFTMAX};
 use crate::error::{Result, ensure};
 use crate::plan::Activation::SwiGlu;
-use crate::plan::{Curve, DeltaSpec, Formula, GatedExpert, Pairing, Value};
+use crate::plan::{Convolution, Curve, DeltaSpec, Formula, GatedExpert, Pairing, Value};
 
 pub const ARCHITECTURE: Architecture = Architecture { names: &["qwen35", "qwen35moe"], record };
 
+#[derive(Clone, Copy)]
+pub(super) struct DeltaHeads {
+    pub head_width: usize,
+    pub key_heads: usize,
+    pub heads: usize,
+}
+
+/// The queries, keys and values, then the logits of the gate, the rate and the decay.
+pub(super) type DeltaInputs = ([Convolution; 3], [Value; 3]);
+type Projections = fn(&mut Builder, Value, DeltaHeads) -> Result<DeltaInputs>;
+
 fn record(m: &mut Builder) -> Result<()> {
+    hybrid(m, projections)
+}
+
+/// The whole model, given how a recurrent layer's inputs are laid out in the file.
+pub(super) fn hybrid(m: &mut Builder, project: Projections) -> Result<()> {
     // For text, every section of the rotation reads the same position, which makes it plain NeoX.
     let attention = Attention { qk_norm: true, ..Attention::read(m, Pairing::Neox)? };
     let interval = m.count_or("full_attention_interval", 4)?;
@@ -20,7 +36,11 @@ fn record(m: &mut Builder) -> Result<()> {
         m.attention_kind(recurrent);
         m.residuals.push(x);
         let h = m.norm(x, "attn_norm")?;
-        let x = if recurrent { delta_net(m, h, x) } else { gated_attention(m, &attention, h, x) }?;
+        let x = if recurrent {
+            delta_net(m, project, h, x)
+        } else {
+            gated_attention(m, &attention, h, x)
+        }?;
         let h = m.norm(x, "post_attention_norm")?;
         if m.is_moe() { moe(m, h, x) } else { m.ffn(h, "", SwiGlu, x) }
     })?;
@@ -38,26 +58,25 @@ fn gated_attention(m: &mut Builder, attention: &Attention, h: Value, x: Value) -
     m.project_onto(gated, "attn_output", m.width, x)
 }
 
-fn delta_net(m: &mut Builder, h: Value, x: Value) -> Result<Value> {
+fn delta_net(m: &mut Builder, project: Projections, h: Value, x: Value) -> Result<Value> {
     let head_width = m.delta_head_width("ssm.state_size")?;
     let (key_heads, heads) = (m.count("ssm.group_count")?, m.count("ssm.time_step_rank")?);
     ensure!(heads.is_multiple_of(key_heads), "{heads} heads cannot share {key_heads} key heads");
+    let (inputs, [gate, rate, decay]) = project(m, h, DeltaHeads { head_width, key_heads, heads })?;
+    let (decay, rms) = (m.decay(decay, heads)?, m.rms("ssm_norm", head_width)?);
+    let spec = DeltaSpec { head_width, inputs, rate, decay, rms, gate, curve: Curve::Silu };
+    let mixed = m.delta_rule(spec);
+    m.project_onto(mixed, "ssm_out", m.width, x)
+}
+
+fn projections(m: &mut Builder, h: Value, shape: DeltaHeads) -> Result<DeltaInputs> {
+    let DeltaHeads { head_width, key_heads, heads } = shape;
     let widths = [key_heads, key_heads, heads].map(|count| count * head_width);
     let parts = [("attn_qkv", widths.iter().sum()), ("attn_gate", widths[2])];
     let [qkv, gate] = project_pair(m, h, "attn_qkv_gate", parts)?;
     let parts = [("ssm_beta", heads), ("ssm_alpha", heads)];
     let [rate, decay] = project_pair(m, h, "ssm_beta_alpha", parts)?;
-    let spec = DeltaSpec {
-        head_width,
-        inputs: m.stacked_convolutions(qkv, "ssm_conv1d", widths)?,
-        rate,
-        decay: m.decay(decay, heads)?,
-        rms: m.rms("ssm_norm", head_width)?,
-        gate,
-        curve: Curve::Silu,
-    };
-    let mixed = m.delta_rule(spec);
-    m.project_onto(mixed, "ssm_out", m.width, x)
+    Ok((m.stacked_convolutions(qkv, "ssm_conv1d", widths)?, [gate, rate, decay]))
 }
 
 /// Two projections, each with its name and rows, which newer converters stack in one matrix.

@@ -10,9 +10,12 @@ const MAX_HEAD_WIDTH: usize = 1024;
 #[derive(Clone, Copy)]
 pub struct Attention {
     pub head_width: usize,
+    pub value_width: usize,
     pub rope: Option<Rope>,
     /// Whether `attn_q_norm` and `attn_k_norm` apply to each head, before the rotation.
     pub qk_norm: bool,
+    /// Whether they apply to all heads together instead.
+    pub joint_qk_norm: bool,
     /// Whether each value head is normalized too, without gains.
     pub value_norm: bool,
     pub scale: f32,
@@ -27,8 +30,16 @@ impl Attention {
 
     pub fn new(head_width: usize, rope: impl Into<Option<Rope>>) -> Self {
         let (rope, scale) = (rope.into(), 1.0 / (head_width as f32).sqrt());
-        let (qk_norm, value_norm) = (false, false);
-        Self { head_width, rope, qk_norm, value_norm, scale, window: None }
+        Self {
+            head_width,
+            value_width: head_width,
+            rope,
+            qk_norm: false,
+            joint_qk_norm: false,
+            value_norm: false,
+            scale,
+            window: None,
+        }
     }
 }
 
@@ -53,7 +64,7 @@ impl Builder<'_> {
         self.head_width_or("attention.key_length_swa", self.head_width()?)
     }
 
-    fn head_width_or(&self, key: &str, default: usize) -> Result<usize> {
+    pub fn head_width_or(&self, key: &str, default: usize) -> Result<usize> {
         let width = self.count_or(key, default)?;
         ensure!(width <= MAX_HEAD_WIDTH, "heads are {width} wide; the limit is {MAX_HEAD_WIDTH}");
         Ok(width)
@@ -76,8 +87,13 @@ impl Builder<'_> {
 
     /// This layer's queries, keys and values.
     pub fn project_heads(&mut self, h: Value, attention: &Attention) -> Result<[Value; 3]> {
-        let [q_rows, kv_rows] = self.head_counts()?.map(|heads| heads * attention.head_width);
-        self.qkv(h, [q_rows, kv_rows, kv_rows])
+        let ([heads, kv_heads], width) = (self.head_counts()?, attention.head_width);
+        let rows = [heads * width, kv_heads * width, kv_heads * attention.value_width];
+        let [q, k, v] = self.qkv(h, rows)?;
+        if !attention.joint_qk_norm {
+            return Ok([q, k, v]);
+        }
+        Ok([self.norm(q, "attn_q_norm")?, self.norm(k, "attn_k_norm")?, v])
     }
 
     /// The three projections, from separate matrices or a fused one.
@@ -104,25 +120,26 @@ impl Builder<'_> {
     /// Normalizes and rotates the heads, and caches keys and values. Returns the queries.
     pub fn prepare_heads(
         &mut self,
-        qkv: [impl Into<Slice>; 3],
+        [q, k, v]: [impl Into<Slice>; 3],
         attention: &Attention,
     ) -> Result<(Value, AttentionSpec)> {
-        let Attention { head_width: width, rope, qk_norm, value_norm, scale, window } = *attention;
+        let Attention { head_width: width, value_width, rope, scale, window, .. } = *attention;
         let mut head_spec = |norm| -> Result<HeadSpec> {
-            let rms = qk_norm.then(|| self.rms(norm, width)).transpose()?;
+            let rms = attention.qk_norm.then(|| self.rms(norm, width)).transpose()?;
             Ok(HeadSpec { rms, rope, hadamard: width.is_power_of_two(), ..HeadSpec::plain(width) })
         };
         let (q_spec, k_spec) = (head_spec("attn_q_norm")?, head_spec("attn_k_norm")?);
-        let rms = value_norm.then_some(Rms { weight: None, eps: self.eps });
-        let [q, k, v] = qkv.map(|x| x.into().in_heads(width));
+        let rms = attention.value_norm.then_some(Rms { weight: None, eps: self.eps });
+        let [q, k] = [q, k].map(|x| x.into().in_heads(width));
+        let v = v.into().in_heads(value_width);
         let (heads, kv_heads) = (q.heads, k.heads);
         let q = self.heads(q, q_spec);
         let spec = AttentionSpec {
             heads,
             kv_heads,
             keys: self.cache(k, k_spec, window),
-            values: self.cache(v, HeadSpec { rms, ..HeadSpec::plain(width) }, window),
-            value_width: width,
+            values: self.cache(v, HeadSpec { rms, ..HeadSpec::plain(value_width) }, window),
+            value_width,
             scale,
             window,
             sinks: self.optional_vector("attn_sinks", heads)?,

@@ -1,7 +1,7 @@
 //! Binds the routed experts, which stay in the file.
 
 use super::Builder;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::plan::{Activation, Bank, BankId, BankMatrix};
 
 const MAX_EXPERTS: usize = 4096;
@@ -25,6 +25,20 @@ impl Builder<'_> {
         let down = self.bank_matrix("ffn_down_exps", [gate.rows, width, experts])?;
         let (layer, matrices) = (self.layer(), [gate, up, down]);
         Ok(self.add_bank(Bank { layer, experts, top_k, matrices, activation }))
+    }
+
+    /// Multiplies the products of this layer's `up` matrices by `factor`.
+    pub fn scale_up_matrices(&mut self, bank: BankId, factor: f32) -> Result<()> {
+        let Bank { experts, matrices: [_, up, _], .. } = *self.bank(bank);
+        let fused = self.has("ffn_gate_up_exps");
+        let name = if fused { "ffn_gate_up_exps" } else { "ffn_up_exps" };
+        ensure!(up.biases.is_none(), "a bias on {name} has no place in this model");
+        let name = format!("{name}.scale");
+        let stored = up.scales.map(|_| self.read(&name, &[experts])).transpose()?;
+        let mut scales = stored.unwrap_or_else(|| vec![1.0; experts]);
+        scales.iter_mut().for_each(|scale| *scale *= factor);
+        self.banks[bank.0].matrices[1].scales = Some(self.constant(&name, &scales));
+        Ok(())
     }
 
     fn bank_matrix(&mut self, name: &str, shape: [usize; 3]) -> Result<BankMatrix> {

@@ -1,7 +1,7 @@
 //! Models in which some layers see only a window of the past, and the others all of it.
 
 use super::{Attention, Builder};
-use crate::error::Result;
+use crate::error::{Result, fail};
 
 const PATTERN: &str = "attention.sliding_window_pattern";
 
@@ -10,6 +10,8 @@ const PATTERN: &str = "attention.sliding_window_pattern";
 pub enum GlobalLayers {
     FirstOfEvery(usize),
     LastOfEvery(usize),
+    /// There is no usual pattern, so the file must have the list.
+    Listed,
 }
 
 /// The two kinds of attention in such a model.
@@ -34,6 +36,7 @@ impl Alternating {
         let (usual, ahead) = match self.usual {
             GlobalLayers::FirstOfEvery(period) => (period, 0),
             GlobalLayers::LastOfEvery(period) => (period, 1),
+            GlobalLayers::Listed => fail!("the key {PATTERN} must list the layers"),
         };
         let period = m.get(PATTERN)?.unwrap_or(usual);
         Ok(period > 0 && (m.layer() + ahead).is_multiple_of(period))

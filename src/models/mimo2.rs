@@ -1,0 +1,33 @@
+//! Xiaomi's MiMo-V2: windowed layers with sinks between global ones, values that are narrower
+//! than keys, and a biased sigmoid router.
+
+use super::Architecture;
+use super::builder::{Alternating, Attention, Builder, GlobalLayers, Residual, Rotation};
+use crate::error::Result;
+use crate::plan::{Activation::SwiGlu, Pairing::Neox};
+
+pub const ARCHITECTURE: Architecture = Architecture { names: &["mimo2"], record };
+
+fn record(m: &mut Builder) -> Result<()> {
+    m.expect(&["output"])?;
+    let attention = attention(m)?;
+    // Scaling the values comes to the same as scaling the block's output.
+    let factor = m.factor_or("attention.value_scale", 1.0)?;
+    let x = m.embedding(1.0)?;
+    let x = m.layers(x, |m, x| {
+        let (attention, h) = (attention.of_layer(m)?, m.norm(x, "attn_norm")?);
+        let x = m.self_attention(h, attention, Residual { add: Some(x), factor })?;
+        m.dense_or_biased_moe(x, SwiGlu)
+    })?;
+    m.head(x, 1.0)
+}
+
+fn attention(m: &mut Builder) -> Result<Alternating> {
+    let width = m.head_width()?;
+    let value_width = m.head_width_or("attention.value_length", width)?;
+    let rotation = Rotation::read(m, width)?;
+    let global = Attention { value_width, ..Attention::new(width, rotation.record(m, Neox)) };
+    let rope = Some(rotation.for_windows(m, width, 10_000.0)?.record(m, Neox));
+    let windowed = Attention { rope, window: Some(m.count("attention.sliding_window")?), ..global };
+    Ok(Alternating { global, windowed, usual: GlobalLayers::Listed })
+}

@@ -1,0 +1,44 @@
+"""Files of one architecture differ: each variant runs exactly, or is refused by name."""
+
+import numpy as np
+
+import harness
+from conformance.formats import F32
+from edits import fuse, keys, remove, stored, values
+
+TOKENS = range(3, 15)
+
+
+class Variants(harness.TestCase):
+    def after(self, name, change=lambda _: None):
+        return self.logits(self.altered(name, change), TOKENS)
+
+    def test_what_cannot_run_exactly_is_refused(self):
+        for name, change, cause in [
+            ("qwen3", keys({"attention.causal": False}), "attention.causal"),
+            ("qwen3", lambda w: w.matrix("cls.output", 256, 2), "cls.output"),
+            ("qwen3", lambda w: remove(w, "attn_q_norm"), "attn_q_norm"),
+            ("olmoe", keys({"attention.clamp_kqv": 8.0}), "attention.clamp_kqv"),
+            ("glm4moe", lambda w: remove(w, "attn_k_norm"), "attn_k_norm"),
+            ("glm4moe-air", lambda w: remove(w, "exp_probs_b"), "exp_probs_b"),
+            ("mimo2", keys({"attention.sliding_window_pattern": 2}), "must list the layers"),
+            ("step35", keys({"rope.dimension_count": 6}), "half of 6 channels"),
+        ]:
+            with self.subTest(name=name, cause=cause):
+                self.assertIn(cause, self.refusal("plan", "-m", self.altered(name, change)))
+
+    def test_fused_projections_with_narrow_values(self):
+        fused = self.after(
+            "mimo2", lambda w: fuse(w, ["attn_q", "attn_k", "attn_v"], "attn_qkv", -2)
+        )
+        np.testing.assert_array_equal(fused, self.after("mimo2"))
+
+    def test_clamped_experts_keep_their_own_scales(self):
+        def halved_and_scaled(w):
+            name = "blk.2.ffn_up_exps"
+            halves = values(w.tensors[f"{name}.weight"]).astype(np.float32) / 2
+            w.add(f"{name}.weight", stored(halves, F32))
+            w.exact(f"{name}.scale", np.full(len(halves), 2, np.float32))
+
+        got, want = self.after("step35", halved_and_scaled), self.after("step35")
+        np.testing.assert_allclose(got, want, atol=0.02)
