@@ -22,7 +22,7 @@ class Variants(harness.TestCase):
             ("glm4moe", lambda w: remove(w, "attn_k_norm"), "attn_k_norm"),
             ("glm4moe-air", lambda w: remove(w, "exp_probs_b"), "exp_probs_b"),
             ("mimo2", keys({"attention.sliding_window_pattern": 2}), "must list the layers"),
-            ("step35", keys({"rope.dimension_count": 6}), "half of 6 channels"),
+            ("step35", lambda w: remove(w, "sliding_window_pattern"), "must list the layers"),
         ]:
             with self.subTest(name=name, cause=cause):
                 self.assertIn(cause, self.refusal("plan", "-m", self.altered(name, change)))
