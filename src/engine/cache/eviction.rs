@@ -2,6 +2,7 @@
 //!
 //! An idle sequence is worth the tokens that it alone holds, divided by the requests that have
 //! started since it was used. So small requests take a long time to push out a long conversation.
+//! A prefix that several hold is worth its tokens, divided by the requests since any used it.
 
 use std::rc::Rc;
 
@@ -29,9 +30,25 @@ impl PrefixCache {
         entry.sequence.computed.saturating_sub(shared.map_or(0, |at| (at + 1) * PAGE_POSITIONS))
     }
 
+    fn aged(&self, tokens: usize, used: u64) -> f64 {
+        tokens as f64 / (self.clock + 1).saturating_sub(used).max(1) as f64
+    }
+
     pub(super) fn worth(&self, entry: &Entry) -> f64 {
-        let age = (self.clock + 1).saturating_sub(entry.used).max(1);
-        if entry.is_set_aside { f64::MAX } else { (self.own_tokens(entry) + 1) as f64 / age as f64 }
+        if entry.is_set_aside {
+            f64::MAX
+        } else {
+            self.aged(self.own_tokens(entry) + 1, entry.used)
+        }
+    }
+
+    /// That of an entry's `at`th page, which is the last that it has in the pool.
+    fn page_worth(&self, entry: &Entry, at: usize) -> f64 {
+        let page = entry.sequence.pages[at];
+        match self.pool.is_shared(page) {
+            true => self.aged((at + 1) * PAGE_POSITIONS, self.pool.used(page)),
+            false => self.worth(entry),
+        }
     }
 
     fn is_worth_copying(&self, entry: &Entry) -> bool {
@@ -63,7 +80,7 @@ impl PrefixCache {
         let victim = self.lowest(|_, entry| {
             let pages = &entry.sequence.pages;
             let at = pages.iter().rposition(helps).filter(|_| is_needed || !entry.is_set_aside)?;
-            Some(((entry.is_set_aside, pool.is_shared(pages[at]), self.worth(entry)), at))
+            Some(((entry.is_set_aside, self.page_worth(entry, at), self.worth(entry)), at))
         });
         let Some((index, _, at)) = victim else { return Ok(false) };
         self.vacate_page(backends, index, at).map(|()| true)

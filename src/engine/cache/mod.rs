@@ -231,7 +231,10 @@ impl PrefixCache {
     ) -> Result<()> {
         let stopped =
             backends.drafter.as_mut().map_or(Ok(()), |drafter| drafter.stop(&mut sequence));
-        sequence.pages.iter().for_each(|&page| self.pool.unpin(page));
+        for &page in &sequence.pages {
+            self.pool.unpin(page);
+            self.pool.touch(page, self.clock);
+        }
         sequence.checkpoints_due = Vec::new();
         if let Some(slot) = sequence.slot.take_if(|_| backends.layout.reach.is_none()) {
             self.pool.give_slot(slot);

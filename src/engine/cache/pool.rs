@@ -106,6 +106,8 @@ struct Page {
     holders: usize,
     /// The holders that are running.
     pins: usize,
+    /// The prefix cache's clock when a holder last stopped running.
+    used: u64,
 }
 
 pub struct Pool {
@@ -171,7 +173,7 @@ impl Pool {
         let place = Place::Pool(PageId(self.page_ids.take(backends)?));
         let page = self.vacant.pop().unwrap_or(PageRef(self.pages.len()));
         if page.0 == self.pages.len() {
-            self.pages.push(Page { place: Place::Nowhere, holders: 0, pins: 0 });
+            self.pages.push(Page { place: Place::Nowhere, holders: 0, pins: 0, used: 0 });
         }
         self.pages[page.0].place = place;
         self.hold(page);
@@ -199,6 +201,14 @@ impl Pool {
     pub fn unpin(&mut self, page: PageRef) {
         self.pages[page.0].pins -= 1;
         self.pinned -= usize::from(!self.is_pinned(page));
+    }
+
+    pub fn touch(&mut self, page: PageRef, clock: u64) {
+        self.pages[page.0].used = clock;
+    }
+
+    pub fn used(&self, page: PageRef) -> u64 {
+        self.pages[page.0].used
     }
 
     pub fn is_pinned(&self, page: PageRef) -> bool {
