@@ -125,6 +125,16 @@ class Safety(TestCase):
         self.assertTrue(self.output.read_bytes().startswith(kept))
         self.assertEqual([result["custom_id"] for result in self.results()], list(range(count)))
 
+    def test_a_line_runs_again_once_a_script_or_an_editor_has_taken_its_result_out(self):
+        self.write([line("a"), line("b"), line("c")])
+        self.pulsar(*self.command())
+        kept = "".join(json.dumps(r, sort_keys=True) + "\r\n" for r in self.results()[::2])
+        self.output.write_bytes(kept.encode("utf-8-sig"))
+        totals = self.json(*self.command())
+        self.assertEqual([totals["requests"], totals["done_earlier"]], [1, 2])
+        added = self.output.read_bytes().removeprefix(kept.encode("utf-8-sig"))
+        self.assertEqual(json.loads(added)["custom_id"], "b")
+
     def test_it_replaces_neither_an_input_nor_other_results(self):
         def assert_refused(cause):
             before = self.output.read_bytes()

@@ -10,7 +10,8 @@ use crate::util::{StableHash, decode_text};
 /// As much as the server takes in a body, and some for what is around it.
 pub const MAX_LINE_BYTES: usize = 9 << 20;
 
-const MARKS: [&[u8]; 3] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
+pub const UTF8_MARK: &[u8] = b"\xef\xbb\xbf";
+const MARKS: [&[u8]; 3] = [UTF8_MARK, b"\xff\xfe", b"\xfe\xff"];
 
 pub struct Lines<R = BufReader<File>> {
     source: R,

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::input::{Key, Lines};
+use super::input::{Key, Lines, UTF8_MARK};
 use crate::error::{Error, Result, ensure};
 use crate::json::{self, Value, object};
 use crate::sys::files::open_descriptor;
@@ -16,6 +16,8 @@ use crate::util::Rng;
 const ID_PREFIX: &str = "batch_req_";
 /// How every result starts.
 const OPENING: &[u8] = br#"{"id":"batch_req_"#;
+/// The longest result that another program may have written again.
+const MAX_EDITED_BYTES: u64 = 64 << 20;
 /// How much work a power cut can lose. A kill loses none.
 const SYNC_EVERY: Duration = Duration::from_secs(30);
 
@@ -120,14 +122,19 @@ fn read_earlier(
         }
         // A power cut can leave zeros in place of the last bytes.
         let opening = line.split(|&byte| byte == 0).next().unwrap_or_default();
-        let may_be_result =
-            OPENING.starts_with(opening) && (number > 1 || line.first() != Some(&0));
-        if may_be_result {
+        let may_be_torn = OPENING.starts_with(opening) && (number > 1 || line.first() != Some(&0));
+        // What takes results out may add a byte order mark, or spaces.
+        let mark_bytes = if line.starts_with(UTF8_MARK) { UTF8_MARK.len() } else { 0 };
+        let is_object = line[mark_bytes..].starts_with(b"{\"") && !line.ends_with(b"\n");
+        if may_be_torn {
             source.read_until(b'\n', &mut line)?;
+        } else if is_object {
+            source.by_ref().take(MAX_EDITED_BYTES).read_until(b'\n', &mut line)?;
         }
         let is_last = !line.ends_with(b"\n");
-        let result = str::from_utf8(&line).ok().and_then(|text| json::parse(text).ok());
-        if may_be_result && is_last && result.is_none() {
+        let result =
+            str::from_utf8(&line[mark_bytes..]).ok().and_then(|text| json::parse(text).ok());
+        if may_be_torn && is_last && result.is_none() {
             break;
         }
         let Some((key, result)) = result.and_then(|result| Some((key_of(&result)?, result))) else {
