@@ -65,6 +65,12 @@ impl Engine {
         }
         placement.note_overflow(options);
         let budget = placement.budget;
+        let slots = budget.shape.capacity.slots;
+        if let Parallel::AtMost(asked) | Parallel::Batch(Some(asked)) = options.parallel
+            && slots < asked
+        {
+            note!("note: memory allows --parallel {slots}, not {asked}; try a smaller --ctx");
+        }
         let (context, trained) = (budget.shape.context, model.trained_context);
         if context > trained.max(Options::USUAL_CONTEXT) {
             note!("note: the model was trained on {trained} tokens, and may ramble past them");
@@ -108,12 +114,8 @@ impl Engine {
         // What the kernel read ahead of the dense weights would set it reading ahead of experts.
         model.gguf.shards().iter().for_each(|shard| shard.forget(0, shard.len_bytes as usize));
         let (tokenizer, token_limit) = (model.shared_tokenizer().ok(), model.token_limit());
-        let speculator = Speculator::new(
-            &options.speculation,
-            token_limit,
-            budget.shape.capacity.slots,
-            placement.streams(),
-        );
+        let speculator =
+            Speculator::new(&options.speculation, token_limit, slots, placement.streams());
         let backends = Backends { target, drafter, layout };
         let scheduler = Scheduler::new(tokenizer, token_limit, backends, cache, speculator);
         Ok(Self { model, usage, placement, scheduler, direct: None, warm_start })
