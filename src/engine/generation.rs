@@ -108,7 +108,6 @@ impl Generation {
     }
 
     /// How a back end could sample `row` for the token that comes `ahead` tokens after the next.
-    #[allow(dead_code, reason = "no back end draws yet")]
     pub fn draw(&self, row: usize, ahead: usize) -> Option<Draw> {
         self.sampler.draw(row, ahead)
     }
