@@ -126,6 +126,7 @@ class ServerDefaults(serving.TestCase):
             self.assertEqual(self.reasoning(server, reasoning_effort="high"), "Hm. So.", flags)
             asked = {"chat_template_kwargs": {"enable_thinking": True}}
             self.assertEqual(self.reasoning(server, **asked), "Hm. So.", flags)
+            self.assertEqual(self.reasoning(server, enable_thinking=True), "Hm. So.", flags)
             server.stop()
 
     def test_a_switch_and_a_budget_reach_every_api(self):

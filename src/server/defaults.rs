@@ -1,6 +1,6 @@
 //! What the command line sets for requests that do not say.
 
-use super::api::{Decoding, Field};
+use super::api::{Decoding, Field, thinking_switch};
 use crate::chat::{Conversation, Effort, Thinking};
 use crate::json::Value;
 
@@ -22,8 +22,8 @@ impl Defaults {
     /// A request's word on reasoning wins, in whichever way either side spells it.
     pub(super) fn complete(&self, request: &Field, conversation: &mut Conversation) {
         // Anthropic's API switches reasoning off for a request that is silent on it.
-        let switch = request.at("thinking").at("type").or(request.at("reasoning").at("enabled"));
-        let implied = conversation.thinking.enabled.take_if(|_| switch.is_absent());
+        let is_silent = matches!(thinking_switch(request), Ok(None));
+        let implied = conversation.thinking.enabled.take_if(|_| is_silent);
         let (asked, own, usual) =
             (conversation.wants_thinking(), conversation.thinking, self.thinking);
         let switch = usual.enabled.filter(|_| asked.is_none());

@@ -201,6 +201,14 @@ fn schema_of_format(format: &Field) -> Outcome<Option<Value>> {
     }
 }
 
+/// Whether a request switches reasoning on or off in so many words.
+pub fn thinking_switch(request: &Field) -> Outcome<Option<bool>> {
+    let thinking = request.at("thinking");
+    let switch = thinking.at("type").text()?.map(|kind| kind != "disabled");
+    let flag = request.at("reasoning").at("enabled").or(request.at("enable_thinking")).flag()?;
+    Ok(switch.or(flag).or(thinking.value.as_bool()))
+}
+
 fn thinking(request: &Field) -> Outcome<Thinking> {
     let (thinking, reasoning) = (request.at("thinking"), request.at("reasoning"));
     let effort = request
@@ -217,10 +225,8 @@ fn thinking(request: &Field) -> Outcome<Thinking> {
         .or(request.at("thinking_token_budget"))
         .or(request.at("thinking_budget"))
         .or(request.at("reasoning_budget"));
-    let switch = thinking.at("type").text()?.map(|kind| kind != "disabled");
-    let flag = reasoning.at("enabled").or(request.at("enable_thinking"));
     Ok(Thinking {
-        enabled: switch.or(flag.flag()?).or(thinking.value.as_bool()),
+        enabled: thinking_switch(request)?,
         effort: effort
             .text()?
             .map(|name| Effort::from_name(name).ok_or_else(unknown))

@@ -14,6 +14,7 @@ mod toolbox;
 
 use std::sync::Arc;
 
+pub use common::thinking_switch;
 pub use decoding::Decoding;
 pub use field::Field;
 pub use items::Items;
