@@ -135,6 +135,13 @@ class Safety(TestCase):
         added = self.output.read_bytes().removeprefix(kept.encode("utf-8-sig"))
         self.assertEqual(json.loads(added)["custom_id"], "b")
 
+    def test_a_line_that_the_disk_failed_is_left_for_the_next_run(self):
+        self.write([line("a"), "[]"])
+        faulty = ["--cache-gb", 0, "--no-warm", "--no-prefetch", "--disk-faults", "fail=2"]
+        self.assertIn("line 1 is left", self.pulsar(*self.command(*faulty), status=1).stderr)
+        self.pulsar(*self.command())
+        self.assertEqual([r["response"]["status_code"] for r in self.results()], [200, 400])
+
     def test_it_replaces_neither_an_input_nor_other_results(self):
         def assert_refused(cause):
             before = self.output.read_bytes()

@@ -15,7 +15,7 @@ use super::template::{TEMPLATE_FILE, template_source};
 use super::{Args, Command, Group, Setting, report};
 use crate::chat::Chat;
 use crate::engine::{Engine, Parallel};
-use crate::error::{Result, note};
+use crate::error::{Error, Result, note};
 use crate::json::{Value, object};
 use crate::server::{Batch, Intake, Totals};
 use crate::sys::files::refuse_overwriting;
@@ -76,12 +76,16 @@ fn run(args: &Args) -> Result<()> {
     }
     if batch.total() == 0 {
         note!("note: {} holds no requests", input.display());
-    } else if batch.answered < left {
+    } else if batch.answered + batch.unserved < left {
         note!("stopped; the same command goes on from here");
     }
     note!("{}", closing_line(&batch, &totals, read_bytes));
     if args.has(JSON) {
         writeln!(stdout(), "{}", totals_json(&batch, &totals, read_bytes).merged(result))?;
+    }
+    if batch.unserved > 0 {
+        let error = Error::new(format!("{} of the requests could not be run", batch.unserved));
+        return Err(error.cure("mend the cause above, and the same command runs only those"));
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use super::runner::Runner;
 use super::stats::{Stats, Totals};
 use super::{Intake, lock};
 use crate::engine::Engine;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, note};
 use crate::json::{Value, object};
 use crate::sys::{cuda, signals};
 use crate::util::Progress;
@@ -35,6 +35,8 @@ pub struct Batch {
     /// The results of this run, and those of them that are errors.
     pub answered: usize,
     pub failed: usize,
+    /// Requests that the machine failed, not their text. They get no result, so a rerun takes them.
+    pub unserved: usize,
 }
 
 impl Batch {
@@ -44,7 +46,7 @@ impl Batch {
         let results = Results::open(output, open()?, model)
             .context(|| format!("cannot write to {}", output.display()))?;
         let paths = [input.into(), output.into()];
-        Ok(Self { paths, lines: open()?, results, answered: 0, failed: 0 })
+        Ok(Self { paths, lines: open()?, results, answered: 0, failed: 0, unserved: 0 })
     }
 
     pub fn total(&self) -> usize {
@@ -105,7 +107,7 @@ impl Batch {
                     None => index += 1,
                 }
             }
-            let done = self.done_earlier() + self.answered;
+            let done = self.done_earlier() + self.answered + self.unserved;
             let unread = self.total().saturating_sub(done + pending.len());
             let share = estimate.share(lock(&stats).totals.generated_tokens, unread);
             progress.estimate(done as u64, share);
@@ -132,6 +134,11 @@ impl Batch {
         let Origin { number, key, custom_id, is_anthropic } = origin;
         let (status, body, error) = match outcome {
             Ok(body) => (200, body, Value::Null),
+            Err(refusal) if refusal.status >= 500 => {
+                note!("line {number} is left for the next run: {}", refusal.message);
+                self.unserved += 1;
+                return Ok(());
+            }
             Err(refusal) => {
                 self.failed += 1;
                 let body =
