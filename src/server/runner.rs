@@ -143,14 +143,15 @@ impl<'a> Runner<'a> {
     }
 
     /// Cancels what is not wanted, and adds choices. A job has no more in the engine than can run
-    /// at once, so that one with thousands keeps no other waiting for long.
+    /// at once, so that one with thousands keeps no other waiting for long. Each choice has a copy of
+    /// its prompt, so in a long queue a job has only one.
     fn feed(&mut self, engine: &mut Engine) {
         let slots = engine.load_report().slots;
         for (&key, active) in &mut self.jobs {
             active.is_given_up |= active.job.claim.unfinished() == 0;
             while !active.is_given_up
                 && active.added < active.job.choices()
-                && active.running.len() < slots
+                && active.running.len() < if self.choices.len() < 2 * slots { slots } else { 1 }
             {
                 let index = active.added;
                 let request = active.job.request(index, self.chat);
