@@ -63,12 +63,14 @@ impl Pacer {
 
     pub fn phase(&self, backlog: &Backlog) -> Phase {
         let Backlog { replies, prompts, prompt_rows, .. } = *backlog;
-        // Where experts stream, a step reads most of the file however few rows it has. So a crowd
-        // of prompts goes first, and a few wait for more while a crowd decodes.
+        // Where experts stream, a step reads most of the file however few rows it has. So beside
+        // a crowd of replies, a crowd of prompts goes first and a few wait for more.
         let is_few = prompt_rows < self.batch && prompts * CROWD < replies;
         let prefills = match self.streak {
             _ if prompts == 0 || replies == 0 => prompts > 0,
-            (Phase::Prefill, steps) => self.streams && prompts >= CROWD && steps < MAX_PREFILLS,
+            (Phase::Prefill, steps) => {
+                self.streams && prompts.min(replies) >= CROWD && steps < MAX_PREFILLS
+            }
             (Phase::Decode, steps) if self.streams && is_few => steps >= MAX_DECODES,
             (Phase::Decode, _) => backlog.has_new || self.owed.is_zero(),
         };
@@ -152,6 +154,15 @@ mod tests {
     fn a_lone_prompt_and_one_whose_experts_stream_have_full_chunks() {
         assert_eq!(Pacer::new(4096, true, false).rows(&Backlog { replies: 0, ..BESIDE }), 4096);
         assert_eq!(Pacer::new(4096, true, true).rows(&BESIDE), 4096);
+    }
+
+    #[test]
+    fn a_crowd_of_prompts_holds_up_only_a_crowd_of_replies() {
+        let (mut pacer, crowd) =
+            (Pacer::new(4096, true, true), Backlog { prompts: CROWD, ..BESIDE });
+        pacer.record(Phase::Prefill, 4096, Duration::from_secs(5));
+        assert_eq!(pacer.phase(&crowd), Phase::Decode);
+        assert_eq!(pacer.phase(&Backlog { replies: CROWD, ..crowd }), Phase::Prefill);
     }
 
     #[test]
