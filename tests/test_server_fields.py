@@ -106,6 +106,12 @@ class Refused(serving.TestCase):
                 server.fetch(route, request | {name: off})
                 self.assertIn(name, server.fetch(route, request | {name: on}, status=400).text)
 
+    def test_reasoning_is_not_put_into_the_content(self):
+        server = self.serve()
+        server.fetch(CHAT, {"messages": HELLO, "reasoning_format": "auto"})
+        refused = server.fetch(CHAT, {"messages": HELLO, "reasoning_format": "none"}, status=400)
+        self.assertIn("reasoning_format", refused.text)
+
 
 class Logprobs(serving.TestCase):
     def test_those_of_a_chat_spell_its_content(self):

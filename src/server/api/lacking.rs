@@ -74,6 +74,12 @@ pub fn refuse(request: &Field, is_chat: bool) -> Outcome<()> {
             return Err(request.at(key).unsupported(cure));
         }
     }
+    let layout = request.at("reasoning_format");
+    if is_chat && matches!(layout.value.as_str(), Some("none" | "raw" | "deepseek-legacy")) {
+        return Err(
+            layout.unsupported("reasoning always comes apart from the content; leave it out")
+        );
+    }
     let structured = request.at("structured_outputs");
     let is_on = |(key, value): &&(String, Value)| key != "json" && !Off::Empty.is(value);
     if let Some((key, _)) = structured.members()?.iter().find(is_on) {
