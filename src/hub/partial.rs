@@ -66,10 +66,20 @@ impl Partial {
         self.gaps().next().map_or(self.bytes, |gap| gap.start)
     }
 
-    /// No gap may lie before `offset` in its chunk.
+    /// No gap may lie before `offset` in its chunk. Bytes that are here already stay, since they
+    /// may have been hashed.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)?;
-        self.record(offset..offset + bytes.len() as u64)
+        let end = offset + bytes.len() as u64;
+        for chunk in offset / self.chunk_bytes..end.div_ceil(self.chunk_bytes) {
+            let gap = self.missing(chunk as usize);
+            let new = gap.start.max(offset)..gap.end.min(end);
+            if !new.is_empty() {
+                let piece = &bytes[(new.start - offset) as usize..(new.end - offset) as usize];
+                self.file.write_all_at(piece, new.start)?;
+                self.record(new)?;
+            }
+        }
+        Ok(())
     }
 
     fn record(&self, written: Range<u64>) -> io::Result<()> {
