@@ -57,15 +57,17 @@ impl Quant {
             let names = [&quant.tag, &quant.stem, &quant.shards[0].path];
             names.iter().any(|name| name.eq_ignore_ascii_case(&tag))
         };
-        let has_word = |quant: &Self| {
-            let path = quant.shards[0].path.to_ascii_lowercase();
-            path.match_indices(&tag).any(|(at, _)| {
-                !path[..at].ends_with(is_word) && !path[at + tag.len()..].starts_with(is_word)
-            })
-        };
         // Where a name has two formats, as in `bf16-q4_0`, the last is the file's own.
         let has_format =
             |quant: &Self| format_in(&quant.stem).is_some_and(|it| it.eq_ignore_ascii_case(&tag));
+        let is_format = format_in(&tag).is_some_and(|it| it.eq_ignore_ascii_case(&tag));
+        let has_word = |quant: &Self| {
+            let text = if is_format { quant.format() } else { quant.shards[0].path.clone() };
+            let text = text.to_ascii_lowercase();
+            text.match_indices(&tag).any(|(at, _)| {
+                !text[..at].ends_with(is_word) && !text[at + tag.len()..].starts_with(is_word)
+            })
+        };
         let tests: [&dyn Fn(&Self) -> bool; 3] = [&is_exact, &has_format, &has_word];
         let test = tests.into_iter().find(|test| quants.iter().any(test));
         quants.retain(|quant| test.is_some_and(|test| test(quant)));
