@@ -78,6 +78,31 @@ class Pull(Case):
         self.assertIn("OWNER/REPO", self.refusal("pull", "../b", status=2))
         self.assertEqual(self.hub.requests, [])
 
+    def test_a_repository_beside_its_owners_folder_is_reached_by_its_address(self):
+        self.publish("m-Q8_0", self.model(SMALL))
+        (self.scratch / "owner").mkdir()
+        refusal = self.refusal("-hf", REPOSITORY, *RUN, cwd=self.scratch)
+        self.assertIn(f"write hf.co/{REPOSITORY}", refusal)
+        self.assertEqual(self.hub.requests, [])
+        self.pulsar("-hf", f"hf.co/{REPOSITORY}", *RUN, cwd=self.scratch)
+
+    def test_a_model_card_names_the_file_by_a_flag(self):
+        self.publish("m-Q4_0", model := self.model(SMALL))
+        data = self.hub.files["m-Q8_0.gguf"] = self.hub.files["m-Q4_0.gguf"] + bytes(32)
+        card = ["--hf-repo", REPOSITORY, "--hf-file", "m-q4_0.gguf"]
+        self.assertEqual([it["name"] for it in self.json("plan", *card)["quantizations"]], ["Q4_0"])
+        said = self.pulsar(*card, *RUN, "-ctk", "q8_0").stderr
+        self.assertEqual(said.count("keys and values"), 1)
+        self.assertEqual(self.blobs(), [etag(".gguf", data[:-32])])
+        self.assertIn("is a path", self.refusal("-m", model, "-hff", "m.gguf", *RUN, status=2))
+
+    def test_a_format_in_the_models_name_is_not_that_of_its_file(self):
+        self.publish("m-BF16-Q4_0", self.model(SMALL))
+        self.hub.files["m-BF16-BF16.gguf"] = self.hub.files["m-BF16-Q4_0.gguf"] + bytes(32)
+        self.pull(":Q4_0")
+        self.pulsar("-m", f"{REPOSITORY}:BF16", *RUN)
+        self.assertEqual(len(self.blobs()), 2)
+
     def test_without_a_tag_it_says_why_and_then_keeps_to_its_choice(self):
         self.publish("m-Q4_0", self.model(SMALL))
         self.hub.files["m-Q8_0.gguf"] = self.hub.files["m-Q4_0.gguf"] + bytes(32)
@@ -151,6 +176,13 @@ class Transfer(Case):
         self.hub.send = lambda _, body: body[: next(cuts, None)]
         self.assertEqual(self.pull().read_bytes(), data)
         self.assertLessEqual(sum(request.host == "cdn" for request in self.hub.requests), 4)
+
+    def test_a_second_stream_does_not_replace_what_was_hashed(self):
+        data, cuts = self.publish_large(), iter([None, 3 * MIB])
+        damaged = data[:MIB] + bytes(MIB) + data[2 * MIB :]
+        self.hub.honours_ranges = False
+        self.hub.send = lambda _, body: body[:cut] if (cut := next(cuts, 0)) != 0 else damaged
+        self.assertTrue(self.pull().read_bytes() == data)
 
     def test_a_killed_pull_resumes(self):
         data, resumed, killed = self.publish_large(), threading.Event(), threading.Event()

@@ -88,7 +88,7 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("--ssl-key-file --ssl-cert-file --api-prefix --path", Value, Refused(PROXY, &[])),
     ("-hft --hf-token", Value, Refused("set HF_TOKEN", &[])),
     ("--offline", Nothing, Refused("set HF_HUB_OFFLINE=1", &[])),
-    ("-mu --model-url -dr --docker-repo -hff --hf-file --models-dir --models-preset", Value,
+    ("-mu --model-url -dr --docker-repo --models-dir --models-preset", Value,
         Refused("name one model with -m", &[])),
 ];
 

@@ -147,6 +147,7 @@ pub const ENGINE: Group = Group {
     title: "Engine",
     settings: &[
         MODEL,
+        super::pull::HUB_FILE,
         CONTEXT,
         KV,
         NO_QAT,
@@ -231,7 +232,10 @@ fn kv_format(args: &Args) -> Result<Option<KvFormat>> {
         _ => (args.choice(KV, KV_FORMATS)?, name),
     };
     if used != name || (keys != values && format != Some(KvFormat::F16)) {
-        note!("note: keys and values are both kept as {}; --kv sets that", used.display());
+        // Choosing a quantization reads the options too.
+        static NOTED: std::sync::Once = std::sync::Once::new();
+        let used = used.display();
+        NOTED.call_once(|| note!("note: keys and values are both kept as {used}; --kv sets that"));
     }
     Ok(format)
 }

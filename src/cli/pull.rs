@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::common::MODEL;
 use super::{Args, Command, Group, Setting, loading};
 use crate::console::stdout;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hub::{self, Name};
 
 const NAME: Setting = Setting {
@@ -14,6 +14,10 @@ const NAME: Setting = Setting {
     help: "A repository on huggingface.co (default QUANT: the best that runs well here)",
     ..MODEL
 };
+
+pub const HUB_FILE: Setting =
+    Setting::value("--hf-file", "NAME", "The file in the repository, in place of :QUANT")
+        .also("-hff");
 
 pub const COMMAND: Command = Command {
     name: "pull",
@@ -35,9 +39,30 @@ fn run(args: &Args) -> Result<()> {
 
 /// The file that `-m` means, which is fetched if it is named as a repository and is not here.
 pub fn model_path(args: &Args) -> Result<PathBuf> {
-    let path: PathBuf = args.required(MODEL)?;
-    match Name::unless_path(&path) {
+    match repository(args)? {
         Some(name) => hub::find_or_pull(&name, &loading::single_run_options(args)?),
-        None => Ok(path),
+        None => args.required(MODEL),
+    }
+}
+
+/// What `-m` means on the hub, unless it is a path.
+pub fn repository(args: &Args) -> Result<Option<Name>> {
+    let path: PathBuf = args.required(MODEL)?;
+    let (file, shown) = (args.get::<String>(HUB_FILE)?, path.display());
+    if let Some(name) = Name::unless_path(&path) {
+        return Ok(Some(Name { tag: file.or(name.tag), ..name }));
+    }
+    // Guides have people download into a folder that is named after the owner.
+    let address = format!("hf.co/{shown}");
+    if !path.exists() && Name::unless_path(address.as_ref()).is_some() {
+        let cure = format!("check the path; for the repository of that name, write {address}");
+        return Err(Error::new(format!("{shown}: no such file")).cure(cure));
+    }
+    match file {
+        Some(_) => {
+            Err(Error::usage(format!("--hf-file needs a repository, and {shown} is a path"))
+                .cure("name the repository as hf.co/OWNER/REPO, or give the file's own path to -m"))
+        }
+        None => Ok(None),
     }
 }

@@ -15,7 +15,7 @@ use crate::engine::{
     Placement, Upgrade,
 };
 use crate::error::{Result, note};
-use crate::hub::{self, Name};
+use crate::hub;
 use crate::json::{Value, object};
 use crate::plan::{Capacity, PAGE_POSITIONS};
 use crate::util::Size;
@@ -47,7 +47,7 @@ fn run(args: &Args) -> Result<()> {
     if described.vram.is_some() {
         (options.gpu, options.attention_gpu) = (Gpu::Any, Gpu::Any);
     }
-    if let Some(name) = Name::unless_path(&path) {
+    if let Some(name) = super::pull::repository(args)? {
         let hardware = Hardware::new(described, &options)?.with_drive_of(&hub::cache_folder()?);
         return repository::run(&name, &hardware, &options, args.has(JSON));
     }
