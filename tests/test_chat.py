@@ -55,13 +55,16 @@ class Chat(harness.TestCase):
         return [json.loads(line) for line in done.stdout.split("\n")[:-1]], done.stderr
 
     def test_each_turn_computes_only_what_is_new(self):
-        # Left to reason, a random model may never come to its answer.
-        held = "--json-schema", json.dumps(SCHEMA), "--reasoning-budget", 0
+        held = "--json-schema", json.dumps(SCHEMA)
         replies, _ = self.converse(["one", "two", "three"], *held)
         self.assertEqual(len(replies), 3)
         for earlier, later in zip(replies, replies[1:], strict=False):
             computed = len(earlier["prompt_tokens"]) + earlier["generated_tokens"] - 1
             self.assertEqual(later["reused_tokens"], computed)
+
+    def test_a_schema_does_not_lead_a_model_that_never_reasons_into_reasoning(self):
+        replies, _ = self.converse(["one", "two", "three"], "--json-schema", json.dumps(SCHEMA))
+        self.assertEqual([reply.get("reasoning") or "" for reply in replies], [""] * 3)
 
     def test_commands_edit_the_history(self):
         lines = ["one", "two", "/retry", "/undo", "two", "/clear", "one", "/exit", "unread"]

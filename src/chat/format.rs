@@ -160,7 +160,12 @@ impl Format {
         }
         ensure!(!tokens.is_empty(), "the chat template renders nothing for these messages");
         let budget_tokens = self.reasoning_budget(conversation);
-        let rules = Rules::new(conversation, &self.syntax, start, budget_tokens, tokenizer)?;
+        let mut rules = Rules::new(conversation, &self.syntax, start, budget_tokens, tokenizer)?;
+        // Every model is assumed to write the default markers, so only they need evidence.
+        let close = dialect.close_reasoning;
+        rules.knows_reasoning = close != Syntax::default().dialect.close_reasoning
+            || self.source.contains(close)
+            || tokenizer.token(close).is_some();
         let text = segments.into_iter().map(|(text, _)| text).collect();
         Ok(Prompt { text, tokens, rules: Arc::new(rules) })
     }

@@ -22,6 +22,8 @@ pub struct Rules {
     start: Start,
     budget_tokens: Option<usize>,
     pub single_call: bool,
+    /// Without it, a duty cannot be put off by reasoning: the model would take that for a way out.
+    pub knows_reasoning: bool,
     /// The ways in which the reply may go on from its reasoning. With none, it is free.
     duties: Vec<Arc<Path>>,
     reason: Arc<Path>,
@@ -104,6 +106,7 @@ impl Rules {
             single_call: conversation.single_call
                 || matches!(conversation.tool_choice, ToolChoice::Named(_))
                 || (is_list && must_call),
+            knows_reasoning: true,
             duties: duties.into_iter().map(Arc::new).collect(),
             reason: Arc::new(Path {
                 tokens: encode(dialect.open_reasoning),
@@ -170,7 +173,9 @@ impl Guide {
         if guide.parser.is_reasoning() {
             guide.stage = Stage::Reasoning;
         } else {
-            let may_reason = start.may_reason && guide.rules.budget_tokens != Some(0);
+            let may_reason = start.may_reason
+                && guide.rules.knows_reasoning
+                && guide.rules.budget_tokens != Some(0);
             guide.take_up_duty(may_reason, start.section == Section::Header);
         }
         guide
