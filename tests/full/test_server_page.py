@@ -99,6 +99,8 @@ class Conversation(browsing.TestCase):
         self.expect_turns(page, ["Hello", "Gr"])
         allow_tokens(page)
         expect(button(page, "Send")).to_be_enabled()
+        html = server.fetch("/").text  # For the reload, which finds no server.
+        page.route(page.url, lambda route: route.fulfill(body=html, content_type="text/html"))
         server.stop()
         button(page, "Regenerate").click()
         expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
