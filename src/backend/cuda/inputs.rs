@@ -151,17 +151,17 @@ impl Inputs {
     }
 
     /// # Safety
-    /// No n-gram op may be queued.
+    /// The n-gram op that writes `out` must not be queued.
     pub unsafe fn hash(
         &mut self,
         ngrams: &mut NgramRows,
+        out: Value,
         step: Step,
         workers: &mut Workers,
     ) -> Result<()> {
-        self.hashed[ngrams.due()].iter_mut().try_for_each(|(out, buffer)| {
-            // SAFETY: only that op's kernel shares the buffer.
-            ngrams.look_up(*out, step, workers, unsafe { buffer.items() })
-        })
+        let (_, buffer) = self.hashed.iter_mut().find(|it| it.0 == out).expect("a plan's op");
+        // SAFETY: only that op's kernel shares the buffer.
+        ngrams.look_up(out, step, workers, unsafe { buffer.items() })
     }
 
     /// The copy that starts a step, and clears its halt flag: from, to and bytes.

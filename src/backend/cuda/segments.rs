@@ -11,14 +11,15 @@ use super::watchdog::Recording;
 use super::{Machine, StepSize};
 use crate::backend::Phase;
 use crate::error::Result;
-use crate::plan::{Experts, Op};
+use crate::plan::{Experts, Op, Value};
 
 pub struct Segment<Work = Vec<Launch>> {
     card: usize,
     /// The cards whose earlier segments must end first.
     after: Vec<usize>,
-    /// Whether it starts with an n-gram op, whose rows the host reads while earlier segments run.
-    reads_table: bool,
+    /// The output of the n-gram op that it starts with, whose rows the host reads while earlier
+    /// segments run.
+    table_rows: Option<Value>,
     pub work: Work,
 }
 
@@ -66,13 +67,13 @@ impl Machine {
             card.gpu.graphs_for(&self.plan, &card.scratch(Phase::Decode).path, rows, self.misses)
         });
         let most = launches.div_ceil(graphs.max().unwrap_or(1)).max(1);
-        let capture = |Segment { card, after, reads_table, work }: Segment| {
+        let capture = |Segment { card, after, table_rows, work }: Segment| {
             let runs = work.split_inclusive(|launch| launch.then.is_some());
             let graphs = runs.flat_map(|run| run.chunks(most)).map(|run| {
                 let then = run.last().and_then(|last| last.then.clone());
                 Ok((self.cards[card].gpu.record(run, true)?, then))
             });
-            Ok(Segment { card, after, reads_table, work: graphs.collect::<Result<_>>()? })
+            Ok(Segment { card, after, table_rows, work: graphs.collect::<Result<_>>()? })
         };
         segments.into_iter().map(capture).collect()
     }
@@ -88,8 +89,8 @@ impl Machine {
     }
 
     fn await_inputs<Work>(&mut self, segment: &Segment<Work>) -> Result<()> {
-        if let Some(feed) = self.ngrams.as_mut().filter(|_| segment.reads_table) {
-            feed.supply(&mut self.cards[0].inputs, &self.spans, &mut self.workers);
+        if let Some((feed, out)) = self.ngrams.as_mut().zip(segment.table_rows) {
+            feed.supply(out, &mut self.cards[0].inputs, &self.spans, &mut self.workers);
         }
         segment.after.iter().map(|&card| &self.cards[card]).try_for_each(|other| {
             other.gpu.stream.record(&other.reached)?;
@@ -100,7 +101,7 @@ impl Machine {
 
 impl Segmenter<'_> {
     fn start_segment(&mut self, card: usize, after: Vec<usize>) {
-        self.segments.push(Segment { card, after, reads_table: false, work: Vec::new() });
+        self.segments.push(Segment { card, after, table_rows: None, work: Vec::new() });
     }
 
     fn segment(&mut self) -> &mut Segment {
@@ -138,10 +139,10 @@ impl Segmenter<'_> {
         let plan = self.machine.plan.clone();
         let (mut first, mut spares) = (ops.start, Vec::new());
         for index in ops.clone() {
-            if let Op::Ngrams(_) = plan.ops[index] {
+            if let Op::Ngrams(op) = &plan.ops[index] {
                 self.add_beside(first..index, std::mem::take(&mut spares))?;
                 self.start_segment(0, Vec::new());
-                (first, self.segment().reads_table) = (index, true);
+                (first, self.segment().table_rows) = (index, Some(op.out));
             }
             let Op::Experts(op) = &plan.ops[index] else { continue };
             let holders = self.machine.holders(op.bank);
@@ -177,7 +178,7 @@ impl Segmenter<'_> {
             let work = &mut self.segment().work;
             let collection = work.iter().position(|launch| launch.stage.0 == COLLECT_LANE);
             let work = work.split_off(collection.expect("spares use the lane's buffers"));
-            self.segments.push(Segment { card: 0, after: spares, reads_table: false, work });
+            self.segments.push(Segment { card: 0, after: spares, table_rows: None, work });
         }
         Ok(())
     }

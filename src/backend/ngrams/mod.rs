@@ -23,7 +23,7 @@ use crate::sys::workers::Workers;
 /// The rows of some ten thousand tokens, among which a text's common n-grams stay.
 const CACHE_BYTES: usize = 64 << 20;
 /// Nothing hides the reads of a prompt's first chunk. Where the rest of a step is quick, it has only
-/// so many tokens, and each later one half as many more, which take about as long to read as the
+/// so many tokens, and each later one a quarter more, which take about as long to read as the
 /// one before takes to compute.
 const FIRST_CHUNK: usize = 1024;
 /// Fewer tokens than this are not worth a step of their own.
@@ -129,12 +129,7 @@ impl NgramRows {
         self.due = first..first + count(&plan.ops[ops]);
     }
 
-    /// Those of the present step's ops, by their order in the plan.
-    pub fn due(&self) -> Range<usize> {
-        self.due.clone()
-    }
-
-    /// Writes the step's rows of the op that makes `value`. The step's first op reads for all.
+    /// Writes the step's rows of the op that makes `value`.
     pub fn look_up(
         &mut self,
         value: Value,
@@ -147,15 +142,11 @@ impl NgramRows {
         let shared = &mut *guard;
         let index = shared.ops.iter().position(|op| op.out == value).expect("a plan's op");
         shared.wanted.clear();
-        for op in
-            &shared.ops[if index == self.due.start { self.due.clone() } else { index..index + 1 }]
-        {
-            for (span, rows) in with_rows(step.spans) {
-                let before = span.before.into_iter().take(span.position);
-                for row in rows.clone() {
-                    let own = step.tokens[rows.start..=row].iter().rev().copied();
-                    op.hash(own.chain(before.clone()), &mut shared.wanted);
-                }
+        for (span, rows) in with_rows(step.spans) {
+            let before = span.before.into_iter().take(span.position);
+            for row in rows.clone() {
+                let own = step.tokens[rows.start..=row].iter().rev().copied();
+                shared.ops[index].hash(own.chain(before.clone()), &mut shared.wanted);
             }
         }
         shared.fetch()?;
@@ -179,7 +170,7 @@ impl NgramRows {
 
     /// Without the thread, or after a read that failed, the next step reads for itself.
     fn read_ahead(&mut self, step_tokens: usize) {
-        let (shared, known, due) = (Arc::clone(&self.shared), self.known, self.due());
+        let (shared, known, due) = (Arc::clone(&self.shared), self.known, self.due.clone());
         let pending = self.upcoming.len() - known;
         let count = if self.ramps { chunk_after(step_tokens, pending) } else { pending };
         let tokens = self.upcoming[..known + count].to_vec();
@@ -221,7 +212,7 @@ impl Shared {
 
 /// The size of the chunk that follows one of `last` tokens.
 fn chunk_after(last: usize, pending: usize) -> usize {
-    let tokens = FIRST_CHUNK.max(last + last / 2);
+    let tokens = FIRST_CHUNK.max(last + last / 4);
     if pending < tokens + LEAST_CHUNK { pending } else { tokens }
 }
 
@@ -234,7 +225,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_prompts_chunks_grow_by_half_and_leave_no_short_tail() {
+    fn a_prompts_chunks_grow_by_a_quarter_and_leave_no_short_tail() {
         let chunks = |mut pending: usize| {
             let sizes = std::iter::successors(Some(0), |&last| {
                 pending -= last;
@@ -243,6 +234,6 @@ mod tests {
             sizes.skip(1).collect::<Vec<_>>()
         };
         assert_eq!(chunks(1500), [1500]);
-        assert_eq!(chunks(8192), [1024, 1536, 2304, 3328]);
+        assert_eq!(chunks(8192), [1024, 1280, 1600, 2000, 2288]);
     }
 }
