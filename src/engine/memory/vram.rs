@@ -15,7 +15,7 @@ pub const MARGIN_BYTES: usize = 384 << 20;
 const USUAL_BATCH: usize = 4096;
 /// Enough rows to hide the copies of dense matrices from RAM. A larger chunk's scratch would put
 /// more of them there.
-const OVERFLOW_BATCH: usize = 1024;
+const OVERFLOW_BATCH: usize = 2048;
 const LEAST_BATCH: usize = 256;
 
 /// What stays on the main GPU.
