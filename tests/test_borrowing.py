@@ -42,6 +42,19 @@ class Borrowed(Company, Runs):
     def test_on_one_device(self):
         self.assert_same_bits(self.devices(self.cap(-0.1, self.devices(1))))
 
+    def test_the_experts_that_a_loan_displaced_come_back_unasked(self):
+        server = self.start(3, self.devices(self.cap(-0.1, self.devices(1))))
+
+        def in_vram():
+            return sum(it["tiers"].count("v") for it in server.json("/stats/experts")["layers"])
+
+        ask(server, noise(17, 0), 3)
+        full = in_vram()
+        ask(server, [noise(2, seed) for seed in range(3)], 1, cache_prompt=False)
+        # The loan takes a quarter. A few of those return meanwhile, in the place of others.
+        serving.wait_for(lambda: in_vram() > 0.85 * full)
+        self.assertGreater(full, 32)
+
     def test_with_attention_on_a_second_device(self):
         cap = self.cap(-0.1, self.devices(1, 1) | ATTENTION)
         self.assert_same_bits(self.devices(cap, 1) | ATTENTION)

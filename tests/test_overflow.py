@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 import harness
+import serving
 from conformance import formats
 from conformance.gguf_writer import write_model
+from test_company import ask
 from test_devices import APPENDING, DECODING, NO_CACHES, PREFILLING, Runs, cap_for
 from test_placement import TOKENS, size_gib
 
@@ -134,7 +136,7 @@ class LittlePinned(Overflowing):
         model = self.model("quant-q8_0")
         caches = {"PULSAR_DEV_CACHE_GB": 0.2 * size_gib(model)}
         caches["PULSAR_CACHE_GB"] = 0.4 * size_gib(model)
-        # Too little to pin a whole slot, even for the step before a piece is given back.
+        # Too little to pin a whole slot, even for the step before pieces are given back.
         env = self.devices(1) | self.ceiling(1.7) | caches
         usage = self.assert_same(model, (1, TOKENS), ["main"], "--cpu", 0, env=env)
         self.assertGreater(usage["write_backs"], 0)
@@ -147,6 +149,16 @@ class LittlePinned(Overflowing):
         usage = self.assert_same(model, way, ["main"], *caches, env=env)
         self.assertEqual(usage["mailbox_misses"], usage["disk_hits"] + usage["ram_hits"])
         self.assertGreater(usage["lane_experts"], 0)
+
+    def test_an_idle_server_pins_its_cache_and_fills_vram_before_the_first_request(self):
+        model, prompt = self.model("quant-q8_0"), [list(TOKENS[:12])]
+        env = self.devices(1) | {"PULSAR_DEV_CACHE_GB": 0.2 * size_gib(model)}
+        sizes = ["-t", 1, "--ctx", 64, "--batch", 17, "--parallel", 1, "--no-warm"]
+        limited = serving.Server(self, model, *sizes, env=env | self.ceiling(3))
+        serving.wait_for(lambda: "of the expert cache can be pinned" in limited.log())
+        serving.wait_for(lambda: "v" in limited.json("/stats/experts")["layers"][0]["tiers"])
+        roomy = serving.Server(self, model, *sizes, env=self.devices(1))
+        self.assertEqual(ask(limited, prompt, 3), ask(roomy, prompt, 3))
 
     def test_resident_experts_load_through_what_can_be_pinned(self):
         self.assert_same(self.model("quant-q8_0"), DECODING, ["main"], env=self.ceiling(1))

@@ -106,6 +106,12 @@ pub trait Backend {
     /// for all steps.
     fn borrow(&mut self, _weight: Weight, _loan: Loan) {}
 
+    /// Spends a few idle milliseconds on what a later step would otherwise wait for. Returns whether
+    /// there is more of that.
+    fn warm_up(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Waits until the background loading of experts has finished.
     fn await_preload(&mut self) -> Result<()>;
 

@@ -32,6 +32,11 @@ impl Backends {
         self.each().try_for_each(|backend| backend.copy(from, to))
     }
 
+    /// See [`Backend::warm_up`]. The target comes first.
+    pub fn warm_up(&mut self) -> Result<bool> {
+        self.each().try_fold(false, |is_busy, backend| Ok(is_busy || backend.warm_up()?))
+    }
+
     /// Runs the target.
     pub fn run(&mut self, step: Step) -> Result<()> {
         self.drafter.iter_mut().for_each(DraftModel::forget_exports);

@@ -42,7 +42,7 @@ pub use speculation::{Acceptance, MAX_DRAFTS, Network, Speculation};
 pub use stop::StopFilter;
 pub use vision::{MAX_PICTURES, Picture, Placed, Projector, Sight};
 
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::experts::{Usage, WarmStart};
 use direct::Direct;
 use scheduler::Scheduler;
@@ -94,6 +94,16 @@ impl Engine {
 
     pub fn is_idle(&self) -> bool {
         self.scheduler.is_idle()
+    }
+
+    /// For a pause between requests: spends a few milliseconds on what the next would otherwise wait
+    /// for, and returns whether there is more of that.
+    pub fn warm_up(&mut self) -> Result<bool> {
+        match self.scheduler.backends.warm_up() {
+            // The request that needs it tries again, and hears of the failure.
+            Err(error) if error.kind != Kind::Fatal => Ok(false),
+            result => result,
+        }
     }
 
     pub fn load_report(&self) -> LoadReport {

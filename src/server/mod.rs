@@ -49,9 +49,9 @@ use crate::sys::{cuda, signals};
 const SPARE_CONNECTIONS: usize = 128;
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const LAST_RESPONSES: Duration = Duration::from_secs(2);
+const CHORE_POLL: Duration = Duration::from_millis(1);
 /// Saving slows the steps, so it waits for a pause, unless none comes.
 const SAVE_PAUSE: Duration = Duration::from_secs(2);
-const SAVING_POLL: Duration = Duration::from_millis(1);
 const SAVE_AT_MOST_EVERY: Duration = Duration::from_secs(60);
 const SAVE_AT_LEAST_EVERY: Duration = Duration::from_secs(600);
 
@@ -118,9 +118,9 @@ impl Service {
     fn work(&self, runner: &mut Runner, engine: &mut Engine) -> Result<()> {
         let mut unsaved_since: Option<Instant> = None;
         let mut last_saved: Option<Instant> = None;
-        let waker = spawn_waker()?;
+        let (waker, mut is_warming) = (spawn_waker()?, true);
         loop {
-            let pause = if engine.is_saving() { SAVING_POLL } else { SAVE_PAUSE };
+            let pause = if is_warming || engine.is_saving() { CHORE_POLL } else { SAVE_PAUSE };
             let patience = if runner.is_idle() { pause } else { Duration::ZERO };
             let (jobs, is_closed) = self.queue.take(patience);
             jobs.into_iter().for_each(|job| runner.add(job));
@@ -128,6 +128,7 @@ impl Service {
                 runner.give_up(self.is_out_of_grace());
             }
             let is_idle = runner.is_idle();
+            let has_paused = is_idle && !is_warming;
             if !is_idle {
                 match runner.step(engine)? {
                     [] => {}
@@ -135,14 +136,16 @@ impl Service {
                     many => drop(waker.send(many.to_vec())),
                 }
                 unsaved_since.get_or_insert_with(Instant::now);
+                is_warming = true;
             } else if is_closed {
                 return Ok(());
             } else {
                 engine.save_some();
+                is_warming = is_warming && engine.warm_up()?;
             }
             cuda::take_loss().map_or(Ok(()), Err)?;
             let is_a_good_time =
-                is_idle && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
+                has_paused && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
             if unsaved_since
                 .is_some_and(|time| is_a_good_time || time.elapsed() > SAVE_AT_LEAST_EVERY)
             {

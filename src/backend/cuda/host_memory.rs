@@ -18,7 +18,7 @@ const LOW_CEILING_BYTES: usize = 1 << 30;
 /// The largest page of any system.
 const PAGE_BYTES: usize = 64 << 10;
 /// The staging buffer's parts are filled and sent in turn.
-const STAGING_PARTS: usize = 4;
+const STAGING_PARTS: usize = 8;
 /// What pinning may add to a step.
 const STEP_TIME: Duration = Duration::from_millis(10);
 const COPY_TASK_BYTES: usize = 128 << 10;
@@ -178,11 +178,13 @@ impl HostMemory {
         }
     }
 
-    /// Gives a piece back, for our staging buffer, those of other users and the driver's own needs.
+    /// Gives two pieces back: one for our staging buffer, and one for those of other users and the
+    /// driver's own needs. A buffer that fits in the cores' caches stages at half the rate.
     fn start_staging(&mut self) {
         self.pieces.refused.store(true, Relaxed);
-        self.unpin_from(self.registrations.len().saturating_sub(1));
-        self.staging = Staging::new(&self.context, self.pieces.piece_bytes / 4).ok();
+        let freed = self.registrations.len().min(2);
+        self.unpin_from(self.registrations.len() - freed);
+        self.staging = Staging::new(&self.context, self.pieces.piece_bytes >> (2 - freed)).ok();
         let pinned: usize = self.registrations.iter().map(|it| self.range_of(it.0).len()).sum();
         self.pieces.scarce.store(pinned < self.bytes / 4 * 3, Relaxed);
         let (pinned, name) = (Size::from(pinned), self.name);
@@ -203,20 +205,24 @@ impl HostMemory {
         }
     }
 
-    pub fn pin_all(&mut self) {
-        if !self.is_settled() {
-            (0..self.pieces.addresses.len()).for_each(|piece| self.pin(piece));
-        }
+    /// Pins a few more pieces, and returns whether any are left. Call it between steps.
+    pub fn pin_some(&mut self) -> bool {
+        self.pin_briefly(|_| true);
+        !self.is_settled()
     }
 
     /// Pins some of the pieces that kernels have had to do without. Call it between steps.
     pub fn pin_wanted(&mut self) {
+        self.pin_briefly(|wanted| wanted.load(Relaxed));
+    }
+
+    fn pin_briefly(&mut self, is_due: impl Fn(&AtomicBool) -> bool) {
         if self.is_settled() {
             return;
         }
         let start = Instant::now();
         for piece in 0..self.pieces.wanted.len() {
-            if self.pieces.wanted[piece].load(Relaxed) && !self.is_pinned(piece) {
+            if is_due(&self.pieces.wanted[piece]) && !self.is_pinned(piece) {
                 self.pin(piece);
                 if start.elapsed() >= STEP_TIME {
                     break;

@@ -494,16 +494,20 @@ impl Backend for Cuda {
         }
     }
 
-    fn await_preload(&mut self) -> Result<()> {
-        let tiers = &mut Tiers::lock(&self.tiers);
-        self.machine.overflow.iter_mut().for_each(Overflow::pin);
-        self.feed.arena.pin_all();
-        loop {
-            tiers.store.await_idle();
-            if !self.warm.promote(tiers, &mut self.feed)? {
-                return Ok(());
-            }
+    fn warm_up(&mut self) -> Result<bool> {
+        if self.machine.overflow.as_mut().is_some_and(Overflow::pin_some) {
+            return Ok(true);
         }
+        let tiers = &mut Tiers::lock(&self.tiers);
+        let is_reading = !tiers.store.is_idle();
+        Ok(self.warm.promote(tiers, &mut self.feed)? || self.feed.arena.pin_some() || is_reading)
+    }
+
+    fn await_preload(&mut self) -> Result<()> {
+        while self.warm_up()? {
+            Tiers::lock(&self.tiers).store.await_idle();
+        }
+        Ok(())
     }
 
     fn profile(&self) -> Option<&Profile> {

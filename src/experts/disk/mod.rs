@@ -237,6 +237,10 @@ impl Disk {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.shared.lock().queue.is_idle()
+    }
+
     pub fn await_idle(&self) {
         let busy = |state: &mut State| !state.queue.is_idle();
         drop(self.shared.progress.wait_while(self.shared.lock(), busy));

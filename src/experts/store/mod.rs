@@ -361,6 +361,10 @@ impl Store {
         }
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.disk.is_idle()
+    }
+
     /// Waits until the disk has nothing left to do. A preload that failed is read again on demand,
     /// and reported then.
     pub fn await_idle(&self) {

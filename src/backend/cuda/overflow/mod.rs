@@ -231,13 +231,13 @@ impl Overflow {
     }
 
     /// Not at load, as every model must first have made the pinned buffers that it cannot do without.
-    pub fn pin(&mut self) {
-        self.memory.pin_all();
+    pub fn pin_some(&mut self) -> bool {
+        self.memory.pin_some()
     }
 
     /// Returns whether decode's graphs are out of date, as matrices have moved since they last ran.
     pub fn begin_step(&mut self, card: &mut Card, phase: Phase, end_op: usize) -> Result<bool> {
-        self.pin();
+        while self.pin_some() {}
         self.end_op = end_op;
         self.borrowing.begin_step(phase).for_each(|it| card.resident.relocate(it.weight, None));
         let copied: Result<()> = self.borrowing.due().try_for_each(|it| {

@@ -17,6 +17,7 @@ pub use spare::{Spare, SpareAddresses};
 pub use staging::Staging;
 pub use warm::Warm;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 
@@ -58,6 +59,9 @@ pub struct Tiers {
     /// Set where there is a mailbox.
     pub staging: Option<Staging>,
     vram: Pool,
+    /// The experts that lost their slots to a loan, and whether one has ended since they were last seen to.
+    displaced: BTreeSet<ExpertId>,
+    has_regained: bool,
     /// By expert: whether a spare card holds it.
     on_spare: Vec<bool>,
     cache: Address,
@@ -88,6 +92,8 @@ impl Tiers {
             in_place: false,
             staging: None,
             vram,
+            displaced: BTreeSet::new(),
+            has_regained: false,
             on_spare,
             cache,
             transit,
@@ -130,10 +136,12 @@ impl Tiers {
     /// Gives up these bytes of the VRAM cache, or has them back. Call it between steps.
     pub fn set_lent(&mut self, bytes: Range<usize>, lent: bool) {
         if !lent {
+            self.has_regained = true;
             return self.vram.take_back(bytes);
         }
         self.vram.lend(bytes, |_, evicted| {
             self.store.usage().set_in_vram(evicted, false);
+            self.displaced.insert(evicted);
             self.directory_is_stale = true;
         });
     }

@@ -1,4 +1,5 @@
 //! The warm start: the hottest experts are read in the background, and move up between steps.
+//! So do those that a loan of VRAM displaced, once it has ended.
 
 use super::{Feed, Tiers};
 use crate::error::Result;
@@ -39,8 +40,21 @@ impl Warm {
         tiers.store.preload(&wanted);
     }
 
+    /// Left to decode, the slots would go to its next misses, however cold.
+    fn recall_displaced(&mut self, tiers: &mut Tiers) {
+        let Tiers { displaced, vram, store, .. } = tiers;
+        displaced.retain(|&id| vram.find(id).is_none() && store.holds(id));
+        self.for_vram.retain(|id| !displaced.contains(id));
+        self.for_vram.extend(&*displaced);
+        let heat = store.heat();
+        self.for_vram.sort_by(|&a, &b| heat.score(b).total_cmp(&heat.score(a)));
+    }
+
     /// Moves up some of those that have been read, and returns whether there were any.
     pub fn promote(&mut self, tiers: &mut Tiers, feed: &mut Feed) -> Result<bool> {
+        if std::mem::take(&mut tiers.has_regained) {
+            self.recall_displaced(tiers);
+        }
         let mut ready = Vec::new();
         let mut bytes = 0;
         // Decode takes free slots too, and what it has asked for is the better bet.
