@@ -23,7 +23,7 @@ use crate::sys::workers::Workers;
 /// The rows of some ten thousand tokens, among which a text's common n-grams stay.
 const CACHE_BYTES: usize = 64 << 20;
 /// Nothing hides the reads of a prompt's first chunk. Where the rest of a step is quick, it has only
-/// so many tokens, and each later one a quarter more, which take about as long to read as the
+/// so many tokens, and each later one half as many more, which take about as long to read as the
 /// one before takes to compute.
 const FIRST_CHUNK: usize = 1024;
 /// Fewer tokens than this are not worth a step of their own.
@@ -212,7 +212,7 @@ impl Shared {
 
 /// The size of the chunk that follows one of `last` tokens.
 fn chunk_after(last: usize, pending: usize) -> usize {
-    let tokens = FIRST_CHUNK.max(last + last / 4);
+    let tokens = FIRST_CHUNK.max(last + last / 2);
     if pending < tokens + LEAST_CHUNK { pending } else { tokens }
 }
 
@@ -225,7 +225,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_prompts_chunks_grow_by_a_quarter_and_leave_no_short_tail() {
+    fn a_prompts_chunks_grow_by_half_and_leave_no_short_tail() {
         let chunks = |mut pending: usize| {
             let sizes = std::iter::successors(Some(0), |&last| {
                 pending -= last;
@@ -234,6 +234,6 @@ mod tests {
             sizes.skip(1).collect::<Vec<_>>()
         };
         assert_eq!(chunks(1500), [1500]);
-        assert_eq!(chunks(8192), [1024, 1280, 1600, 2000, 2288]);
+        assert_eq!(chunks(8192), [1024, 1536, 2304, 3328]);
     }
 }
