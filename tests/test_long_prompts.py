@@ -99,6 +99,15 @@ class Planned(harness.TestCase):
         ]
         self.assertTrue(gains[0] > 3 and gains[1] <= 1, gains)
 
+    def test_the_forecast_reads_a_looped_layer_for_each_of_its_passes(self):
+        model = self.scratch / "mini.gguf"
+        self.pulsar("synth", "inkling2-mini", "--sparse", "-o", model)
+        machine = ["--vram", 80, "--ram", 64, "--disk", 0.1, "--dev-cache-gb", 0, "--cache-gb", 1]
+        plan = self.json("plan", model, *machine)
+        read_bytes = 0.1e9 * plan["prefill_tokens"] / plan["prefill_tokens_per_s"]
+        # Half of its layers run three times.
+        self.assertAlmostEqual(read_bytes / (plan["expert_bytes"] - 2**30), 2, delta=0.1)
+
 
 @harness.on_hardware
 class Served(Company, test_drafters.Drafting):

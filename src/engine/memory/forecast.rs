@@ -195,11 +195,13 @@ impl Routing {
             1.0,
         ];
         let hits = [0.0, self.hit_rate(edges[1]), self.hit_rate(edges[2]), 1.0];
+        // A layer that runs again reads its experts again.
+        let passes = plan.visits.len() as f64 / plan.banks.len().max(1) as f64;
         let expert_bytes = std::array::from_fn(|tier| {
             let growth = self.growth([edges[tier], edges[tier + 1]], rows);
             let bytes = (hits[tier + 1] - hits[tier]) * plan.expert_bytes_per_token() as f64;
             let held_bytes = (edges[tier + 1] - edges[tier]) * self.full_cache_bytes as f64;
-            (bytes * growth).min(held_bytes).max(bytes)
+            (bytes * growth).min(passes * held_bytes).max(bytes)
         });
         Traffic { dense_bytes: plan.dense_bytes() as f64, expert_bytes }
     }

@@ -18,6 +18,8 @@ const CPU_OP_S: f64 = 12e-6;
 const GPU_ROW_COST: f64 = 0.3;
 /// A layer's few misses seldom split evenly between the bus and the CPU lane.
 const LANE_EFFICIENCY: f64 = 0.6;
+/// Where the lane takes nearly all misses, it loses only its handovers and the few that are staged.
+const LONE_LANE_EFFICIENCY: f64 = 0.8;
 /// The card and the host change over for each op that has a matrix in RAM.
 const HANDOVER_S: f64 = 30e-6;
 /// What the bus adds to a CPU that waits for RAM: all its rate on a server, and little on a desktop.
@@ -164,7 +166,7 @@ impl Timing<'_> {
         // Misses that are staged take the lane's threads, so the two rates no longer add up.
         let pinned = self.pinned_share(placement.budget.cache_bytes);
         let both = rates.bus_bytes_per_s + LANE_EFFICIENCY * lane;
-        let staged = (LANE_EFFICIENCY * lane).max(rates.bus_bytes_per_s / 2.0);
+        let staged = (LONE_LANE_EFFICIENCY * lane).max(rates.bus_bytes_per_s / 2.0);
         let ram_s = in_ram * (pinned / both + (1.0 - pinned) / staged);
         Ok(kernels_s + on_disk / rates.bus_bytes_per_s + ram_s)
     }
