@@ -213,12 +213,12 @@ def describe(name, ours, llama):
             rate, other = test["tokens_per_s"], llama.get(kind)
             peer = f"{other:9.1f} {rate / other:5.2f}x" if other else " " * 16
             hits = "/".join(f"{100 * (share or 0):.0f}" for share in test["hit_rates"].values())
-            print(f"{name:13}{kind:8}{rate:9.1f}{peer}{test['share_of_limit']:7.0%}{hits:>11}")
+            print(f"{name:19}{kind:8}{rate:9.1f}{peer}{test['share_of_limit']:7.0%}{hits:>11}")
     if not ours.get("decode"):
         return
     disk = ours["decode"]["limits_bytes_per_s"].get("disk", 0) / 1e9
     print(
-        f"{'':13}append {ours['append_decode_steps']:.1f} steps, "
+        f"{'':19}append {ours['append_decode_steps']:.1f} steps, "
         f"planned {ours['plan']['decode_tokens_per_s']:.1f} tok/s, "
         f"peak RSS {ours['peak_rss_bytes'] / GIB:.2f} GiB, disk {disk:.2f} GB/s"
     )
@@ -239,7 +239,7 @@ def main():
         parser.error(f"no regime is called {', '.join(unknown)}")
 
     chosen = [regime for regime in REGIMES if regime.name in (args.regimes or names)]
-    print(f"{'':21}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}")
+    print(f"{'':27}{'tok/s':>9}{'llama.cpp':>16}{'limit':>7}{'hits %':>11}")
     for regime, following in zip(chosen, [*chosen[1:], None], strict=True):
         # A regime without a shape writes its own files into the folder.
         name = "-".join(map(str, regime.shape or []))

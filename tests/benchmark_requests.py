@@ -118,7 +118,7 @@ class Row:
     settings: list = field(default_factory=list)
 
     def show(self, text):
-        print(f"{self.name:14} {text}", flush=True)
+        print(f"{self.name:18} {text}", flush=True)
 
 
 @dataclass
