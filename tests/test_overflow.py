@@ -112,6 +112,14 @@ class Dense(Overflowing):
         self.assert_shared(self.overflow(model, DECODING, 0.4, "--no-mailbox", env=NO_CACHES))
 
 
+class Planned(harness.TestCase):
+    def test_a_context_that_leaves_no_room_for_the_usual_chunk_gets_half_of_it(self):
+        model = self.scratch / "dense.gguf"
+        self.pulsar("synth", "qwen35", "--sparse", "-o", model)
+        plan = ["plan", model, "--vram", 6, "--ram", 64, "--ctx"]
+        self.assertEqual([self.json(*plan, ctx)["batch"] for ctx in (8192, 81920)], [2048, 1024])
+
+
 @harness.on_cuda
 class LittlePinned(Overflowing):
     def ceiling(self, mib):

@@ -82,7 +82,11 @@ impl Solver<'_> {
         let usual = divide(batch);
         // Experts that stream are read once for each chunk, which outweighs that.
         let is_short = usual.overflow_bytes() > 0 && self.size.full_cache_bytes == 0;
-        if is_short { divide(batch.min(OVERFLOW_BATCH)) } else { usual }
+        if !is_short {
+            return usual;
+        }
+        let wanted = divide(batch.min(OVERFLOW_BATCH));
+        if wanted.fits() { wanted } else { divide(batch.min(OVERFLOW_BATCH / 2)) }
     }
 
     pub fn divide_vram(
