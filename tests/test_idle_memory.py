@@ -73,3 +73,14 @@ class Experts(Idle):
         )
         self.assertEqual(got["tokens"], capped["tokens"])
         self.assertGreater(got["usage"]["vram_hits"], capped["usage"]["vram_hits"])
+
+
+@harness.on_cuda
+class Warming(Idle):
+    def test_a_pause_saves_the_census_though_the_disk_is_still_loading_experts(self):
+        model = self.altered("quant-q8_0", experts=128, layers=1)
+        sizes = ["-t", 1, "--ctx", 64, "--batch", 17, "--parallel", 1, "--dev-cache-gb", 0.01]
+        server = serving.Server(self, model, *sizes, "--disk-faults", "rate=1", env=self.devices(1))
+        ask(server, [3, 4], 1)
+        serving.wait_for(lambda: list(model.parent.glob("*.warm")))
+        self.assertIn("d", server.json("/stats/experts")["layers"][0]["tiers"])

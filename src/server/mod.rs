@@ -49,9 +49,10 @@ use crate::sys::{cuda, signals};
 const SPARE_CONNECTIONS: usize = 128;
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const LAST_RESPONSES: Duration = Duration::from_secs(2);
-const CHORE_POLL: Duration = Duration::from_millis(1);
+const WARMING_POLL: Duration = Duration::from_millis(5);
 /// Saving slows the steps, so it waits for a pause, unless none comes.
 const SAVE_PAUSE: Duration = Duration::from_secs(2);
+const SAVING_POLL: Duration = Duration::from_millis(1);
 const SAVE_AT_MOST_EVERY: Duration = Duration::from_secs(60);
 const SAVE_AT_LEAST_EVERY: Duration = Duration::from_secs(600);
 
@@ -118,25 +119,28 @@ impl Service {
     fn work(&self, runner: &mut Runner, engine: &mut Engine) -> Result<()> {
         let mut unsaved_since: Option<Instant> = None;
         let mut last_saved: Option<Instant> = None;
-        let (waker, mut is_warming) = (spawn_waker()?, true);
+        let (mut last_step, mut is_warming) = (Instant::now(), true);
+        let waker = spawn_waker()?;
         loop {
-            let pause = if is_warming || engine.is_saving() { CHORE_POLL } else { SAVE_PAUSE };
+            let pause = match () {
+                () if engine.is_saving() => SAVING_POLL,
+                () if is_warming => WARMING_POLL,
+                () => SAVE_PAUSE,
+            };
             let patience = if runner.is_idle() { pause } else { Duration::ZERO };
             let (jobs, is_closed) = self.queue.take(patience);
             jobs.into_iter().for_each(|job| runner.add(job));
             if is_closed {
                 runner.give_up(self.is_out_of_grace());
             }
-            let is_idle = runner.is_idle();
-            let has_paused = is_idle && !is_warming;
-            if !is_idle {
+            if !runner.is_idle() {
                 match runner.step(engine)? {
                     [] => {}
                     [only] => only.unpark(),
                     many => drop(waker.send(many.to_vec())),
                 }
                 unsaved_since.get_or_insert_with(Instant::now);
-                is_warming = true;
+                (last_step, is_warming) = (Instant::now(), true);
             } else if is_closed {
                 return Ok(());
             } else {
@@ -144,8 +148,8 @@ impl Service {
                 is_warming = is_warming && engine.warm_up()?;
             }
             cuda::take_loss().map_or(Ok(()), Err)?;
-            let is_a_good_time =
-                has_paused && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
+            let is_a_good_time = last_step.elapsed() >= SAVE_PAUSE
+                && last_saved.is_none_or(|time| time.elapsed() > SAVE_AT_MOST_EVERY);
             if unsaved_since
                 .is_some_and(|time| is_a_good_time || time.elapsed() > SAVE_AT_LEAST_EVERY)
             {
