@@ -2,21 +2,28 @@
 
 import harness
 
-CONTEXT = 10_752
+CONTEXT, WIDTH = 10_752, 256
 
 
 class LongRun(harness.TestCase):
     def test_a_long_reply_and_a_full_prompt_add_only_their_state(self):
-        model = self.altered("qwen3moe", layers=2)
+        model = self.altered("qwen3moe", layers=2, width=WIDTH)
         run = ["-m", model, "--ctx", CONTEXT, "--cache-gb", 0, "--ignore-eos"]
 
-        def memory(prompt, generated):
+        def memory(prompt, generated, *more):
             tokens = harness.token_list(index % 300 for index in range(prompt))
-            result = self.json(*run, "--tokens", tokens, "-n", generated)
+            result = self.json(*run, *more, "--tokens", tokens, "-n", generated)
             self.assertEqual(len(result["tokens"]), generated)
             return result["memory"]
 
-        short = memory(600, 20)["peak_rss_bytes"]
-        for long in [memory(600, 10_000), memory(CONTEXT - 1, 1)]:
+        # In a stretch, each token of a prompt also carries its row from layer to layer.
+        cases = [
+            (600, 10_000, [], 0),
+            (CONTEXT - 1, 1, ["--stretch", 0], 0),
+            (CONTEXT - 1, 1, [], 4 * WIDTH * CONTEXT),
+        ]
+        for prompt, generated, more, carried_bytes in cases:
+            short, long = memory(600, 20, *more), memory(prompt, generated, *more)
             self.assertLess(long["peak_rss_bytes"], long["total_bytes"])
-            self.assertLess(long["peak_rss_bytes"] - short, long["kv_cache_bytes"] + (8 << 20))
+            added_bytes = long["peak_rss_bytes"] - short["peak_rss_bytes"]
+            self.assertLess(added_bytes, long["kv_cache_bytes"] + carried_bytes + (4 << 20))
