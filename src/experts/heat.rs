@@ -75,12 +75,16 @@ impl Heat {
         self.score(id) + (1.0 + self.recency_weight) / self.sequences as f32
     }
 
-    /// Every expert, hottest first: the order in which to fill the tiers. Equals alternate between
-    /// layers.
+    /// Every expert, in the order of `rank`.
     pub fn hottest(&self) -> Vec<ExpertId> {
         let mut ids: Vec<ExpertId> = self.catalog.ids().collect();
-        ids.sort_by_key(|&id| (Reverse(self.score(id).to_bits()), self.catalog.locate(id).1));
+        self.rank(&mut ids);
         ids
+    }
+
+    /// Sorts hottest first: the order in which to fill the tiers. Equals alternate between layers.
+    pub fn rank(&self, ids: &mut [ExpertId]) {
+        ids.sort_by_key(|&id| (Reverse(self.score(id).to_bits()), self.catalog.locate(id).1));
     }
 
     /// Changes whenever a score of the bank does.

@@ -46,8 +46,7 @@ impl Warm {
         displaced.retain(|&id| vram.find(id).is_none() && store.holds(id));
         self.for_vram.retain(|id| !displaced.contains(id));
         self.for_vram.extend(&*displaced);
-        let heat = store.heat();
-        self.for_vram.sort_by(|&a, &b| heat.score(b).total_cmp(&heat.score(a)));
+        store.heat().rank(&mut self.for_vram);
     }
 
     /// Moves up some of those that have been read, and returns whether there were any.
