@@ -131,6 +131,15 @@ class Reading(Ngrams):
         ]:
             self.assertIn(said, self.refusal("plan", "-m", self.small(change)))
 
+    def test_the_plan_of_a_prefill_counts_the_reads_of_a_table_that_its_cache_cannot_hold(self):
+        def prefill(*changes):
+            path = self.scratch / "m.gguf"
+            self.pulsar("synth", "v4.1", "--sparse", "--experts", 16, *changes, "-o", path)
+            return self.json("plan", path, "--vram", 80, "--ram", 64)["prefill_tokens_per_s"]
+
+        reads_s, added_s = 48 / 200_000, 1 / prefill() - 1 / prefill("--buckets", 2000)
+        self.assertTrue(0.25 * reads_s < added_s <= reads_s, added_s)
+
     def test_the_published_table_takes_no_more_memory_than_a_short_one(self):
         def total_bytes(*changes):
             path = self.scratch / "m.gguf"

@@ -4,7 +4,7 @@ mod best;
 mod carry;
 pub mod cpu;
 pub mod cuda;
-mod ngrams;
+pub mod ngrams;
 mod profile;
 mod step;
 mod vision;

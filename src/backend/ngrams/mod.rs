@@ -4,6 +4,7 @@
 //! each once, and a thread reads those of a prompt's next chunk while this one is computed.
 
 mod cache;
+mod pace;
 mod reader;
 
 use std::ops::Range;
@@ -11,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 
 use self::cache::{Miss, RowCache};
+pub use self::pace::{read_rate, reads_per_token};
 use self::reader::Reader;
 use super::{Phase, Step, with_rows};
 use crate::error::Result;

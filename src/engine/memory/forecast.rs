@@ -6,6 +6,7 @@ use super::hardware::DiskRate;
 use super::stretch::USUAL_ROWS;
 use super::timing::Timing;
 use super::{Budget, Hardware, Placement, Traffic};
+use crate::backend::ngrams;
 use crate::engine::{ContextSize, Model, Options};
 use crate::error::{Error, Result};
 use crate::experts::{Catalog, Usage, WarmStart};
@@ -100,9 +101,14 @@ impl<'a> Forecaster<'a> {
         let timing = self.timing(placement, hardware)?;
         let Budget { shape, stretch, .. } = placement.budget;
         let traffic = |rows| self.traffic(placement, 1, rows);
+        let token_rows_s = ngrams::reads_per_token(&self.plan, shape.step_rows())
+            .map_or(0.0, |(table, reads)| {
+                reads as f64 / hardware.row_rate(self.model, table, options.io)
+            });
         let forecast = |tokens: usize| {
             let sweeps = tokens.div_ceil(stretch.rows.max(shape.batch));
-            let disk_s = sweeps as f64 * timing.disk_s(&traffic(tokens / sweeps));
+            let disk_s = sweeps as f64 * timing.disk_s(&traffic(tokens / sweeps))
+                + tokens as f64 * token_rows_s;
             let time_s = timing.prefill_s(&traffic(shape.batch), tokens, disk_s)?
                 + timing.depth_s(tokens)?;
             Ok::<_, Error>(PromptForecast { tokens, tokens_per_s: tokens as f64 / time_s })

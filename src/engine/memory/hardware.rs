@@ -9,13 +9,17 @@ use super::limits::{self, PROBE_ROWS, Probe};
 use super::vram::MARGIN_BYTES;
 use super::{Arrangement, Cards, DeviceInfo, Machine, Placement};
 use crate::backend::cuda::{Rates, Traits};
+use crate::backend::ngrams;
 use crate::engine::{Model, Options};
 use crate::error::Result;
+use crate::experts::Io;
 use crate::formats::Format;
+use crate::plan::NgramTable;
 use crate::util::{GIB, Size};
 
 // What is not measured is taken to be that of a common desktop.
 const USUAL_DISK_BYTES_PER_S: f64 = 3e9;
+const USUAL_SMALL_READS_PER_S: f64 = 200e3;
 const USUAL_RAM_BYTES_PER_S: f64 = 50e9;
 const USUAL_GPU: Rates = Rates { vram_bytes_per_s: 450e9, bus_bytes_per_s: 25e9 };
 const USUAL_TRAITS: Traits =
@@ -62,6 +66,7 @@ struct Measured {
     gpus: HashMap<usize, Rates>,
     /// By format and rows.
     products: HashMap<(u32, usize), f64>,
+    small_reads_per_s: Option<f64>,
 }
 
 impl Hardware {
@@ -164,6 +169,17 @@ impl Hardware {
 
     pub(super) fn disk(&self) -> DiskRate {
         **self.drive
+    }
+
+    /// The rows of the model's table that its drives give in a second.
+    pub(super) fn row_rate(&self, model: &Model, table: NgramTable, io: Io) -> f64 {
+        let measure = || {
+            let is_here = !self.is_described && model.gguf.check_complete().is_ok();
+            let is_stored = is_here && !limits::solid_copies(model).is_empty();
+            let rate = is_stored.then(|| ngrams::read_rate(&model.gguf, table, io).ok());
+            rate.flatten().unwrap_or(USUAL_SMALL_READS_PER_S)
+        };
+        *self.measured.borrow_mut().small_reads_per_s.get_or_insert_with(measure)
     }
 
     /// Those of the main GPU, if one is used.
