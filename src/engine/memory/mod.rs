@@ -19,6 +19,7 @@ mod nextn;
 mod parallel;
 mod placement;
 mod roles;
+mod routing;
 mod solver;
 mod stretch;
 #[cfg(test)]
@@ -32,12 +33,13 @@ use std::fmt;
 pub use arrangement::Arrangement;
 pub use cards::{Cards, open_gpu};
 pub use encoder::EncoderSite;
-pub use forecast::{Forecast, Forecaster, share_of_hottest};
+pub use forecast::{Forecast, Forecaster};
 pub use hardware::{Description, Hardware, Part};
 pub use host::Budget;
 pub use limits::{Channel, Limits, Traffic, speed_limit};
 pub use placement::Placement;
 pub use roles::Roles;
+pub use routing::share_of_hottest;
 pub use upgrade::Upgrade;
 
 use super::Options;
