@@ -18,11 +18,11 @@ from benchmark_defaults import Defaults
 from benchmark_drafts import Drafts
 from benchmark_drives import Mirrors, Start
 from benchmark_pictures import ENCODERS, Picture
-from benchmark_requests import BatchBytes, BatchSpeed, SideRequest, Streams
-from harness import BINARY, GRANITE, GRANITE_Q8_0
+from benchmark_requests import BatchBytes, BatchSpeed, SideRequest, Streams, tokens
+from harness import BINARY, GRANITE, GRANITE_Q8_0, token_list
 
 GIB = 2**30
-PREFILL, DECODE, DEEP = 4096, 256, 32768
+PREFILL, DECODE, DEEP, CENSUS_PROMPT = 4096, 256, 32768, 1024
 LLAMA_ON_GPU = ["-ngl", 99, "-fa", "on", "-t", len(os.sched_getaffinity(0))]
 LLAMA_IN_RAM = [*LLAMA_ON_GPU, "-ub", 4096, "-cmoe", "-lm", "none"]
 LLAMA_RESIDENT, LLAMA_ON_CPU = [*LLAMA_ON_GPU, "-ub", 2048], ["-ngl", 0, "-t", 2]
@@ -30,6 +30,7 @@ IN_RAM, FROM_DISK = ["--dev-cache-gb", 2], ["--dev-cache-gb", 2, "--cache-gb", 5
 ON_CPU = ["--gpu", "off", "--threads", 2]
 # Its n-gram table is read from disk, unless it has so few buckets that it stays in its cache.
 QWEN38_CUT = ["qwen3.8-next", "--experts", 16]
+GLM_CUT = ["glm-5.2", "--experts", 32]
 ON_12_GIB, LITTLE_PINNED = ["--devices", "0:12"], ["--pin-gb", 0.5]
 # The cache is what a machine with 32 GB leaves.
 ON_16_GB = ["--devices", "0:15", "--ctx", 32768, "--cache-gb", 17]
@@ -58,6 +59,8 @@ class Regime:
     """Further settings, where decode's best are not prefill's."""
     before_hopper: bool = False
     """Runs the code that older cards get, which needs a build with 80-ptx, as `make` gives."""
+    plans_again: bool = False
+    """Also asks for the plan once a prompt has left a census, after all timing."""
 
     def measure(self, model, repeat, llama_program):
         ours, compared = measure_pulsar(self, model, repeat), llama_program and self.llama
@@ -113,7 +116,7 @@ REGIMES = [
     resident("gemma4", "gemma4"),
     resident("nemotron", "nemotron"),
     resident("glm-5.2-resident", "glm-5.2", "--layers", 7),
-    Regime("glm-16", ["glm-5.2", "--experts", 32], ON_16_GB, decode=32, depth=28_600),
+    Regime("glm-16", GLM_CUT, ON_16_GB, decode=32, depth=28_600, plans_again=True),
     Regime("glm-5.2", ["glm-5.2", "--layers", 7], cache_shares=(0.1, 0.25)),
     resident("v4-resident", "v4", "--layers", 6),
     Regime("v4", ["v4", "--layers", 6], cache_shares=(0.1, 0.25)),
@@ -176,8 +179,12 @@ def measure_pulsar(regime, model, repeat):
     sizes = ["-p", regime.prefill, "-n", regime.decode, "-d", regime.depth, "-r", repeat]
     variables = {"CUDA_FORCE_PTX_JIT": "1"} if regime.before_hopper else {}
     output, peak_bytes = run(BINARY, "bench", *settings, *sizes, **variables)
-    plan = json.loads(run(BINARY, "plan", *settings, "-d", regime.depth)[0])
-    return {**json.loads(output), "peak_rss_bytes": peak_bytes, "plan": plan}
+    planning = [BINARY, "plan", *settings, "-d", regime.depth]
+    plans = {"plan": json.loads(run(*planning)[0])}
+    if regime.plans_again:
+        run(BINARY, *settings, "--tokens", token_list(tokens(CENSUS_PROMPT)), "-n", 1)
+        plans["plan_with_census"] = json.loads(run(*planning)[0])
+    return {**json.loads(output), "peak_rss_bytes": peak_bytes, **plans}
 
 
 def measure_llama(regime, model, repeat, program):
@@ -222,6 +229,8 @@ def describe(name, ours, llama):
         f"planned {ours['plan']['decode_tokens_per_s']:.1f} tok/s, "
         f"peak RSS {ours['peak_rss_bytes'] / GIB:.2f} GiB, disk {disk:.2f} GB/s"
     )
+    if plan := ours.get("plan_with_census"):
+        print(f"{'':19}planned with a census {plan['decode_tokens_per_s']:.1f} tok/s")
 
 
 def main():
