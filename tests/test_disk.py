@@ -64,6 +64,15 @@ class Faults(Streaming):
         self.assertIn(model.name, error)
 
 
+@harness.for_each(["uring", "pread"])
+class Stopping(harness.TestCase):
+    def check_an_idle_server_ends_though_its_warm_start_hangs(self, io):
+        faults = ["--io", io, "--disk-faults", "hang=1:1", "--gpu", "off"]
+        server = serving.Server(self, self.model("qwen3moe"), "--ctx", 64, *faults)
+        server.process.terminate()
+        self.assertEqual(server.process.wait(harness.HANG_SECONDS), 0)
+
+
 @harness.on_each_backend
 class Recovery(harness.TestCase):
     def test_a_request_that_a_failed_read_ended_is_exact_when_sent_again(self):

@@ -54,8 +54,22 @@ class SameBits(Mirrored):
             faults = ["--disk-faults", f"slow=1,short,hang={drive}:20", "--io", io]
             np.testing.assert_array_equal(self.stream(model, "--mirror", mirror, *faults)[0], want)
 
+    def check_a_copy_that_fails_once_is_kept_while_the_other_hangs(self, io):
+        model = self.model("split")
+        faults = ["--disk-faults", "slow=1,hang=2:20,fail=200", "--io", io]
+        got, notes = self.stream(model, "--mirror", self.mirror(model), *faults)
+        np.testing.assert_array_equal(got, self.cached(model))
+        self.assertNotIn(f"without the drive of {model.parent}:", notes)
+
 
 class Sharing(Mirrored):
+    def test_a_drive_that_hangs_holds_nothing_up_in_the_deepest_queue(self):
+        model = self.altered("qwen3moe", layers=2, experts=64, expert_width=384)
+        run = ["-m", model, "--tokens", harness.token_list(range(3, 90)), "-n", 2, "--temp", 0]
+        run += ["--no-warm", "--cache-gb", 0.06]
+        faults = ["--mirror", self.mirror(model), "--disk-faults", "slow=1,hang=2:20", "--qd", 256]
+        self.assertEqual(self.pulsar(*run, *faults).stdout, self.pulsar(*run).stdout)
+
     def test_reads_go_to_the_drives_by_their_rates(self):
         model = self.model("qwen3moe")
         mirror = ["--mirror", self.mirror(model), "--disk-faults"]
@@ -158,7 +172,7 @@ class Refusals(Mirrored):
         copy = max(mirror.iterdir())
         size = copy.stat().st_size
         os.truncate(copy, size // 2)
-        self.assertIn("truncated", self.refusals(model, mirror))
+        self.assertRegex(self.refusals(model, mirror), "truncated.*\n  copy the file there again")
         os.truncate(copy, size)
         self.assertRegex(self.refusals(model, mirror), "unfinished|differ")
         copy.unlink()

@@ -12,6 +12,8 @@ const MEMORY_S: f64 = 0.5;
 /// may only have been waking up. That bounds what a slow one can cost.
 const RETRY_FACTOR: u32 = 200;
 const LEAST_RETRY: Duration = Duration::from_millis(200);
+/// A read may also have been long because the process was stopped.
+const MOST_RETRY: Duration = Duration::from_secs(120);
 /// What is expected of a drive before its first read has ended.
 const UNTRIED_BYTES_PER_S: f64 = 1e8;
 
@@ -114,7 +116,7 @@ impl Load {
 
     fn is_due_for_retry(&self, now: Instant) -> bool {
         self.in_flight_bytes == 0
-            && now - self.since >= LEAST_RETRY.max(RETRY_FACTOR * self.last_read)
+            && now - self.since >= (RETRY_FACTOR * self.last_read).clamp(LEAST_RETRY, MOST_RETRY)
     }
 
     fn finish_s(&self, bytes: usize, now: Instant) -> f64 {

@@ -9,6 +9,8 @@ use super::{Drive, Gguf, Shard};
 use crate::error::{Context, Error, Result, ensure, note};
 use crate::sys::files::is_same_file;
 
+const COPY_AGAIN: &str = "copy the file there again, and wait until that has finished";
+
 impl Gguf {
     /// Lets the files of the same names in `place` serve reads too. It may also name such a file.
     pub fn add_mirror(&mut self, place: &Path, comparison: Comparison) -> Result<()> {
@@ -35,14 +37,14 @@ impl Gguf {
             if self.is_synthetic() {
                 copy.allow_blank()?;
             }
-            copy.check_complete()?;
+            copy.check_complete().map_err(|error| Error::new(cause_of(&error)).cure(COPY_AGAIN))?;
             if is_same_file(&shard.path, &path) {
                 return Ok(copy);
             }
             let Some(offset) = difference(shard, &copy, comparison)? else { return Ok(copy) };
             let (copy, own) = (path.display(), shard.path.display());
             Err(Error::new(format!("{copy} is not a copy of {own}: they differ at byte {offset}"))
-                .cure("copy the file there again, and wait until that has finished"))
+                .cure(COPY_AGAIN))
         };
         self.shards.iter().map(open).collect()
     }
@@ -71,6 +73,11 @@ impl Gguf {
     pub fn drives(&self) -> Vec<&Arc<Drive>> {
         drives_of(&self.shards)
     }
+}
+
+/// Without its cure, which was meant for a model's only file.
+fn cause_of(error: &Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
 }
 
 /// Each once, in the order of [`Gguf::drives`].
@@ -123,7 +130,8 @@ impl Shard {
         others.filter_map(|(_, copy)| copy.drive.expected_s(bytes)).reduce(f64::min)
     }
 
-    /// Gives up a copy that has failed, unless it is the last. Returns whether another is left.
+    /// Gives up a copy that has failed, unless the others are late, and so may hang. Returns whether
+    /// to try the read again, which the last copy does not get.
     pub fn drop_copy(&self, index: usize, error: &Error) -> bool {
         // Two copies that fail at once must not each count on the other.
         static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
@@ -131,11 +139,13 @@ impl Shard {
         if self.live_copies().all(|(other, _)| other == index) {
             return false;
         }
+        if self.other_copy_s(index, 0).is_none() {
+            return true;
+        }
         let copy = self.copies().nth(index).expect("a copy's index");
         copy.is_dropped.store(true, Relaxed);
         if copy.drive.mark_failed() {
-            let (folder, error) = (copy.drive.folder.display(), error.to_string());
-            let cause = error.lines().next().unwrap_or_default();
+            let (folder, cause) = (copy.drive.folder.display(), cause_of(error));
             note!("note: going on without the drive of {folder}: {cause}");
         }
         true

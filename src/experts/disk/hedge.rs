@@ -13,7 +13,8 @@ use super::{Shared, State};
 use crate::error::Error;
 use crate::sys::memory::Arena;
 
-const MAX_BUFFERS: usize = 128;
+/// Each read in flight needs a buffer, and so may the one that takes it over.
+pub const MAX_DEPTH: usize = 32;
 /// The model's own drive reads in place once it is this fast, as one thread could not copy the
 /// bytes of several such drives.
 const IN_PLACE_BYTES_PER_S: f64 = 2e9;
@@ -22,14 +23,16 @@ const GRACE: Duration = Duration::from_millis(5);
 const LATE_FACTOR: f64 = 3.0;
 /// A drive that has kept a read for this long is dropped.
 const HUNG: Duration = Duration::from_secs(10);
+/// A deadline that is noticed this late passed while the process was stopped, as by Ctrl-Z.
+const STOPPED: Duration = Duration::from_secs(1);
 
 enum Use {
     Free,
     /// Its read is taken over at that time.
     Awaited(Transfer, Instant),
     Copying,
-    /// Its drive is dropped at that time, unless it has been.
-    Late(Transfer, Option<Instant>),
+    /// Its drive is dropped at that time.
+    Late(Transfer, Instant),
 }
 
 /// What each buffer is used for.
@@ -37,8 +40,7 @@ pub struct Hedges(Vec<Use>);
 
 impl Hedges {
     /// With the buffers' memory.
-    pub fn new(reads: usize) -> io::Result<(Self, Arena)> {
-        let count = reads.min(MAX_BUFFERS);
+    pub fn new(count: usize) -> io::Result<(Self, Arena)> {
         Ok((Self((0..count).map(|_| Use::Free).collect()), Arena::new(count * MAX_PIECE_BYTES)?))
     }
 
@@ -53,8 +55,7 @@ impl Hedges {
     /// When [`Shared::take_over`] next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
         let deadline = |it: &Use| match *it {
-            Use::Awaited(_, deadline) => Some(deadline),
-            Use::Late(_, deadline) => deadline,
+            Use::Awaited(_, deadline) | Use::Late(_, deadline) => Some(deadline),
             Use::Free | Use::Copying => None,
         };
         self.0.iter().filter_map(deadline).min()
@@ -98,14 +99,16 @@ impl Shared {
                         continue;
                     }
                     self.copy(&piece).source.drive.set_late(true);
-                    state.hedges.0[buffer] = Use::Late(piece, Some(now + HUNG));
+                    state.hedges.0[buffer] = Use::Late(piece, now + HUNG);
                     self.redirect(state, &mut piece);
                     return Some(piece);
                 }
-                Use::Late(piece, Some(deadline)) if deadline <= now => {
-                    let error = Error::new(format!("a read has taken over {} s", HUNG.as_secs()));
-                    self.shards[piece.shard].source.drop_copy(piece.copy, &error);
-                    state.hedges.0[buffer] = Use::Late(piece, None);
+                Use::Late(piece, deadline) if deadline <= now => {
+                    if now - deadline < STOPPED {
+                        let cause = format!("a read has taken over {} s", HUNG.as_secs());
+                        self.shards[piece.shard].source.drop_copy(piece.copy, &Error::new(cause));
+                    }
+                    state.hedges.0[buffer] = Use::Late(piece, now + HUNG);
                 }
                 _ => {}
             }

@@ -33,7 +33,7 @@ const SPIN_ABOVE_CORES: usize = 4;
 /// The disk's rate is judged once, after it has been busy for this long.
 const JUDGE_AFTER: Duration = Duration::from_secs(3);
 const SLOW_GB_PER_S: f64 = 0.25;
-/// How long the end waits for mirrors' reads.
+/// How long the end waits for reads in flight.
 const LAST_READS: Duration = Duration::from_millis(50);
 
 /// How to read. Where one way is refused, the next is used.
@@ -77,6 +77,12 @@ struct State {
     idle_readers: usize,
 }
 
+impl State {
+    fn has_reads(&self) -> bool {
+        self.queue.in_flight() > 0 || !self.hedges.is_idle()
+    }
+}
+
 struct Shared {
     state: Mutex<State>,
     /// Written only while `state` is locked.
@@ -111,10 +117,11 @@ impl Disk {
         usage: Arc<Usage>,
     ) -> Result<Self> {
         let (shards, drives) = shard::open_all(sources, options)?;
-        let depth = options.queue_depth.clamp(1, MAX_QUEUE_DEPTH);
+        let is_mirrored = shards.iter().any(|shard| shard.copies.len() > 1);
+        let most = if is_mirrored { hedge::MAX_DEPTH } else { MAX_QUEUE_DEPTH };
+        let depth = options.queue_depth.clamp(1, most);
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let queue = Queue::new(slots, drives, depth);
-        let is_mirrored = shards.iter().any(|shard| shard.copies.len() > 1);
         let (hedges, buffers) = Hedges::new(if is_mirrored { 2 * drives * depth } else { 0 })
             .context(|| "cannot prepare disk reads")?;
         let busy_since = Instant::now();
@@ -255,7 +262,7 @@ impl Drop for Disk {
         let started = Instant::now();
         for worker in self.workers.drain(..) {
             // A worker that waits for a hung drive is left behind, and keeps its memory alive.
-            let may_hang = || !worker.is_finished() && !self.shared.lock().hedges.is_idle();
+            let may_hang = || !worker.is_finished() && self.shared.lock().has_reads();
             while may_hang() && started.elapsed() < LAST_READS {
                 thread::sleep(Duration::from_millis(1));
             }
@@ -343,9 +350,9 @@ impl Shared {
         };
         self.copy(&piece).source.drive.end_read(piece.issued_bytes, outcome.is_ok());
         let source = &self.shards[piece.shard].source;
-        let has_other_copy = outcome.as_ref().is_err_and(|it| source.drop_copy(piece.copy, it));
+        let is_worth_retry = outcome.as_ref().is_err_and(|it| source.drop_copy(piece.copy, it));
         let mut state = self.lock();
-        if has_other_copy {
+        if is_worth_retry {
             self.redirect(&mut state, &mut piece);
             return Some(piece);
         }

@@ -85,7 +85,7 @@ impl Server<'_> {
             self.plan_call(piece);
         }
         self.deadline = state.hedges.next_deadline().filter(|_| !state.stopping);
-        !state.stopping || state.queue.in_flight() > 0 || !state.hedges.is_idle()
+        !state.stopping || state.has_reads()
     }
 
     fn plan_call(&mut self, piece: Transfer) {

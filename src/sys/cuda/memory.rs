@@ -59,9 +59,10 @@ struct Allowance(usize);
 impl Allowance {
     fn take(bytes: usize) -> Result<Self> {
         let (total, allowance) = (PINNED_BYTES.fetch_add(bytes, Relaxed) + bytes, Self(bytes));
-        if total > MOST_PINNED_BYTES.load(Relaxed) {
-            let error = Error::new(format!("at least {} of RAM must be pinned", Size::from(total)));
-            return Err(error.cure("raise --pin-gb, or lower --batch"));
+        let most = MOST_PINNED_BYTES.load(Relaxed);
+        if total > most {
+            let error = Error::new(format!("more than {} of RAM must be pinned", Size::from(most)));
+            return Err(error.cure("raise --pin-gb to 0.5 or more, or lower --batch"));
         }
         Ok(allowance)
     }
