@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::conversation::{Conversation, Tool, ToolChoice};
-use super::dialect::{Arguments, Syntax};
+use super::dialect::{Arguments, Dialect, Effect, Syntax};
 use super::history::short_id;
 use super::markup;
 use super::reply::{ReplyParser, Section, Start};
@@ -91,18 +91,22 @@ impl Rules {
         let is_list = !after.is_empty() && call.trim_start().starts_with('{');
         // A space belongs to the token after it.
         let head = format!("{}{}", before.trim_start(), head.trim_end_matches(' '));
+        // A model that is refused its own way to open a call answers instead, if it may.
+        let heads = if must_call { vec![head] } else { with_each_opener(head, dialect) };
         let tail = format!("{tail}{}", if is_list { after } else { "" });
         let id = short_id(conversation.messages.iter().map(|message| message.calls.len()).sum());
         for tool in callable {
             let name = syntax.written_name(&tool.name);
             let fields = [("name", &*name), ("id", &id), ("index", "0"), ("number", "1")];
-            let goal = match dialect.calls.arguments {
-                Arguments::Json => {
-                    Goal::Call(tool.schema().with("type", "object"), fill(&tail, &fields))
-                }
-                Arguments::Each(_) => Goal::RawCall,
-            };
-            duties.push(Path { tokens: fill(&head, &fields), goal });
+            for head in &heads {
+                let goal = match dialect.calls.arguments {
+                    Arguments::Json => {
+                        Goal::Call(tool.schema().with("type", "object"), fill(&tail, &fields))
+                    }
+                    Arguments::Each(_) => Goal::RawCall,
+                };
+                duties.push(Path { tokens: fill(head, &fields), goal });
+            }
         }
         Ok(Self {
             syntax: syntax.clone(),
@@ -121,6 +125,19 @@ impl Rules {
             cuts: ["", dialect.open_answer].map(|then| encode(&(syntax.leave_reasoning() + then))),
         })
     }
+}
+
+/// The start of a call as the template writes it, and from each other marker that opens one.
+fn with_each_opener(head: String, dialect: &Dialect) -> Vec<String> {
+    let markers = dialect.markers.iter().filter(|(_, effect)| *effect == Effect::OpenCall);
+    let openers = markers.map(|(marker, _)| *marker);
+    let unopened = openers.clone().find_map(|opener| head.strip_prefix(opener)).unwrap_or(&head);
+    let others = openers.filter_map(|opener| match head.find(opener) {
+        Some(0) => None,
+        Some(at) => Some(head[at..].to_owned()),
+        None => Some(format!("{opener}{unopened}")),
+    });
+    [head.clone()].into_iter().chain(others).collect()
 }
 
 /// Tools are not refused for their schemas: what can be enforced is.

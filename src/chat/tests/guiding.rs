@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{END, asking, syntax, vocabulary, weather};
+use super::{END, asking, start, syntax, vocabulary, weather};
 use crate::chat::conversation::{Conversation, Tool, ToolChoice};
 use crate::chat::dialect::*;
 use crate::chat::guide::{self, Guide, Rules};
@@ -138,4 +138,40 @@ fn with_both_tools_and_a_schema_the_model_may_do_either() {
         Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
     assert_eq!(play(&HERMES, Answer, &conversation, None, "1").answer, "12");
     assert_eq!(play(&HERMES, Answer, &conversation, None, "<").calls.len(), 1);
+}
+
+#[test]
+fn beside_a_schema_a_call_may_open_with_any_marker_that_the_parser_reads() {
+    let conversation =
+        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
+    let controls = [
+        "<|tool_call|>",
+        "<|python_tag|>",
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>",
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+    ];
+    let tokenizer = Arc::new(vocabulary(&controls).1);
+    for dialect in [&GRANITE, &LLAMA, &KIMI_K2, &DEEPSEEK_V3] {
+        for (opener, _) in dialect.markers.iter().filter(|marker| marker.1 == Effect::OpenCall) {
+            let reasoning = guide::Reasoning { is_known: false, budget_tokens: None };
+            let rules =
+                Rules::new(&conversation, &syntax(dialect), start(Answer), reasoning, &tokenizer);
+            let mut guide = Guide::new(Arc::new(rules.unwrap()), tokenizer.clone());
+            for text in [opener, r#"{"city": "Rome"}"#] {
+                for token in tokenizer.encode(text, Controls::Recognised) {
+                    assert!(guide.allows(token), "{opener}");
+                    guide.accept(token);
+                }
+                while let Some(token) = guide.forced() {
+                    guide.accept(token);
+                }
+            }
+            guide.finish(Finish::EndToken);
+            let Sorted { answer, calls, .. } = guide.parser.sorted;
+            assert_eq!((&*answer, calls.len()), ("", 1), "{opener}");
+            assert_eq!(calls[0].arguments, r#"{"city": "Rome"}"#);
+        }
+    }
 }
