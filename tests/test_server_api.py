@@ -323,6 +323,27 @@ class Messages(serving.TestCase):
             server.json("/v1/messages", {"messages": begun})["content"][0]["text"], " world!"
         )
 
+    def test_json_that_a_last_assistant_message_begins_is_finished(self):
+        server, held = self.serve(), {"type": "json_schema", "schema": SCHEMA}
+
+        def request(begun):
+            return {"messages": [*HELLO, {"role": "assistant", "content": begun}]}
+
+        for begun in "{", '\n{"ok":', '{"ok": tr', '{"ok": true}\n':
+            with self.subTest(begun):
+                reply = server.json(
+                    "/v1/messages", request(begun) | {"output_config": {"format": held}}
+                )
+                self.assertEqual(reply["stop_reason"], "end_turn")
+                rests = ["".join(block["text"] for block in reply["content"])]
+                more = {"continue_final_message": True, "response_format": VERDICT, "tools": TOOLS}
+                rests.append(content(server.json(CHAT, request(begun) | more)))
+                for rest in rests:
+                    self.assertIsInstance(json.loads(begun + rest)["ok"], bool)
+        for begun in "Here it is:", '{"ok": 1', '{"ok": true} and':
+            error = server.json("/v1/messages", request(begun) | {"output_format": held}, status=400)
+            self.assertIn("last message", error["error"]["message"])
+
     def test_a_tool_that_a_search_loads_is_defined_there_and_the_prompt_is_reused(self):
         server = self.serve(script=(*CALL, "</tool_call>"))
         search = {"name": "ToolSearch", "input_schema": {"type": "object"}}

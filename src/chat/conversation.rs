@@ -182,6 +182,18 @@ impl Effort {
 }
 
 impl Conversation {
+    /// The messages before the reply, and the text with which that has been begun.
+    pub fn split_begun(&self) -> (&[Message], &str) {
+        match self.messages.split_last() {
+            Some((last, earlier))
+                if self.continues && last.role == Role::Assistant && last.calls.is_empty() =>
+            {
+                (earlier, &last.content)
+            }
+            _ => (&self.messages, ""),
+        }
+    }
+
     /// The tools that the reply may call.
     pub fn offered_tools(&self) -> &[Tool] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::builtin;
-use super::conversation::{Conversation, Effort, Message, Role, Tool};
+use super::conversation::{Conversation, Effort, Message, Tool};
 use super::dialect::Syntax;
 use super::guide::{Reasoning, Rules};
 use super::history::{Abilities, Adapter};
@@ -121,16 +121,7 @@ impl Format {
 
     fn own_prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt> {
         ensure!(!conversation.messages.is_empty(), "there are no messages");
-        let (messages, begun) = match conversation.messages.split_last() {
-            Some((last, earlier))
-                if conversation.continues
-                    && last.role == Role::Assistant
-                    && last.calls.is_empty() =>
-            {
-                (earlier, last.content.as_str())
-            }
-            _ => (&conversation.messages[..], ""),
-        };
+        let (messages, begun) = conversation.split_begun();
         let render = |abilities: Abilities| {
             let listed = conversation.listed_tools();
             let tools = if abilities.tools && !abilities.whole_schemas && !listed.is_empty() {

@@ -24,6 +24,8 @@ pub struct Rules {
     pub single_call: bool,
     /// The ways in which the reply may go on from its reasoning. With none, it is free.
     duties: Vec<Arc<Path>>,
+    /// The start of the answer's JSON, if the prompt ends with that.
+    begun_json: Option<String>,
     reason: Arc<Path>,
     /// From the marker that closes reasoning to where a duty starts.
     after_reasoning: Vec<u32>,
@@ -67,23 +69,30 @@ impl Rules {
         };
         let encode = |text: &str| fill(text, &[]);
         let (dialect, tools) = (syntax.dialect, conversation.offered_tools());
+        let must_call = !matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
+        let schema = conversation.schema.as_ref().filter(|_| !must_call);
+        let begun_json = schema.map(|_| conversation.split_begun().1);
+        let begun_json = begun_json.filter(|text| !text.trim_ascii().is_empty());
         let callable: Vec<&Tool> = match &conversation.tool_choice {
             ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
-            ToolChoice::Auto if conversation.schema.is_none() => Vec::new(),
+            ToolChoice::Auto if schema.is_none() || begun_json.is_some() => Vec::new(),
             _ => tools.iter().collect(),
         };
-        let must_call = !matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
         ensure!(
             !must_call || !callable.is_empty(),
             "tool_choice asks for a tool that is not among the tools"
         );
 
         let mut duties = Vec::new();
-        if let Some(schema) = conversation.schema.as_ref().filter(|_| !must_call) {
-            duties.push(Path {
-                tokens: encode(dialect.open_answer),
-                goal: Goal::Answer(Grammar::strict(schema)?),
-            });
+        if let Some(schema) = schema {
+            let grammar = Grammar::strict(schema)?;
+            ensure!(
+                begun_json.is_none_or(|text| Matcher::after(grammar.clone(), text).is_some()),
+                "the assistant's last message is to be continued, but no JSON that the schema \
+                 allows starts with it; give only the start of that JSON, with its required keys \
+                 in the schema's order, or leave the message out"
+            );
+            duties.push(Path { tokens: encode(dialect.open_answer), goal: Goal::Answer(grammar) });
         }
         let ([before, _, after], call) = (dialect.calls.section, dialect.calls.call);
         let (head, tail) = call.split_once("{arguments}").unwrap_or_default();
@@ -117,6 +126,7 @@ impl Rules {
                 || matches!(conversation.tool_choice, ToolChoice::Named(_))
                 || (is_list && must_call),
             duties: duties.into_iter().map(Arc::new).collect(),
+            begun_json: begun_json.map(String::from),
             reason: Arc::new(Path {
                 tokens: encode(dialect.open_reasoning),
                 goal: Goal::Reasoning,
@@ -363,6 +373,9 @@ impl Guide {
             Goal::RawCall => (None, Stage::RawCall),
         };
         self.parser.verbatim = grammar.is_some() && self.forced.is_empty();
-        (self.matcher, self.stage) = (grammar.map(Matcher::new), stage);
+        let begun = self.rules.begun_json.as_deref().unwrap_or_default();
+        self.matcher = grammar.and_then(|grammar| Matcher::after(grammar, begun));
+        let is_whole = self.matcher.as_ref().is_some_and(Matcher::is_finished);
+        self.stage = if is_whole { Stage::Done } else { stage };
     }
 }

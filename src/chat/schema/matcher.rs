@@ -25,6 +25,24 @@ impl Matcher {
         Self { grammar, store, at, may_end: false, may_repeat: false, first_bytes: [None; 256] }
     }
 
+    /// One that has read `start`, unless no document starts so. White space around one is skipped.
+    pub fn after(grammar: Arc<Grammar>, start: &str) -> Option<Self> {
+        let mut matcher = Self::new(grammar);
+        for byte in start.trim_ascii_start().bytes() {
+            if matcher.allows(&[byte]) {
+                matcher.accept(&[byte]);
+            } else if matcher.may_end && byte.is_ascii_whitespace() {
+                matcher.at.place = Place::Done;
+            } else {
+                return None;
+            }
+            if matcher.is_finished() {
+                matcher.first_bytes = [Some(false); 256];
+            }
+        }
+        Some(matcher)
+    }
+
     /// Whether the document can go on with these bytes.
     pub fn allows(&mut self, bytes: &[u8]) -> bool {
         let Some(&first) = bytes.first() else { return false };
