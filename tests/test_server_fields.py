@@ -219,6 +219,59 @@ class Messages(serving.TestCase):
                 self.assertEqual(usage["input_tokens"], 1, "all but the last token were cached")
 
 
+def with_result(result):
+    """The same tool result, as each route takes it."""
+    block = {"type": "tool_result", "content": result}
+    return [
+        (CHAT, {"messages": [{"role": "tool", "content": result}]}),
+        (MESSAGES, {"messages": [{"role": "user", "content": [block]}]}),
+        (RESPONSES, {"input": [{"type": "function_call_output", "output": result}]}),
+    ]
+
+
+class Content(serving.TestCase):
+    def assert_same_prompt(self, server, route, known, request):
+        server.json(route, known | {"max_tokens": 1, "max_output_tokens": 1})
+        server.json(route, request | {"max_tokens": 1, "max_output_tokens": 1})
+        self.assertEqual(server.json("/stats")["latest"]["prompt_n"], 1, (route, request))
+
+    def test_a_message_whose_content_is_missing_is_refused(self):
+        server = self.serve()
+        for route, key in (CHAT, "messages"), (MESSAGES, "messages"), (RESPONSES, "input"):
+            for rest, field in [
+                ({"content": None}, "content"),
+                ({"contents": "Hi"}, "content"),
+                ({"content": [{"text": "Hi", "picture": "a.png"}]}, "content[0].type"),
+            ]:
+                error = server.json(route, {key: [{"role": "user"} | rest]}, status=400)["error"]
+                self.assertIn(f"'{key}[0].{field}' is required", error["message"])
+        for role in "system", "tool":
+            server.chat([{"role": role, "content": None}, *HELLO])
+            server.json(CHAT, {"messages": [{"role": role, "text": "A"}, *HELLO]}, status=400)
+
+    def test_a_result_that_is_data_is_shown_as_json(self):
+        server = self.serve()
+        for data in [
+            {"type": "profile", "name": "Zoë"},
+            {"type": "context", "text": "hello"},
+            {"text": "hello", "lang": "en"},
+            {"type": "text", "text": "hello", "lang": "en"},
+            {"type": "image", "name": "nginx"},
+            {"temp": 22},
+            [{"type": "file", "name": "a.txt"}, {"type": "search_result", "snippet": "b"}],
+            [1, 2],
+            22.5,
+        ]:
+            spelt = with_result(json.dumps(data, ensure_ascii=False))
+            for (route, known), (_, request) in zip(spelt, with_result(data), strict=True):
+                self.assert_same_prompt(server, route, known, request)
+
+    def test_a_file_in_a_result_becomes_a_note(self):
+        parts = [{"type": "text", "text": "A", "id": "1"}, {"type": "file", "file": {}}, {"b": 1}]
+        prompt = self.serve().json("/apply-template", with_result(parts)[0][1])["prompt"]
+        self.assertRegex(prompt, r'A\n\[A file was left out .*\]\n\{"b": 1\}')
+
+
 class Process(serving.TestCase):
     def test_the_key_is_not_left_in_the_arguments(self):
         server = self.serve("--api-key=first-secret", "--api-key", "sécret", "--alias", "kept")

@@ -1,6 +1,6 @@
 //! OpenAI's `/v1/chat/completions`.
 
-use super::{Ask, Field, Input, Step, Writer, common};
+use super::{Ask, Field, Input, Step, Writer, common, tool_results};
 use crate::chat::{Message, Role, Tool, ToolCall};
 use crate::json::{Value, object};
 use crate::server::refusal::Outcome;
@@ -39,14 +39,15 @@ fn message(field: &Field) -> Outcome<Message> {
     };
     // Ollama's place for pictures. Ignored, it would get an answer about nothing.
     field.at("images").refuse("put each picture in `content`, as an `image_url` part")?;
-    let (role, content) = (common::role(field)?, field.at("content"));
+    let role = common::role(field)?;
+    let content = common::content(field, role)?;
     Ok(Message {
         role,
         content: if role == Role::Tool {
-            common::result_text(&content)
+            tool_results::text(&content)
         } else {
-            common::text(&content)
-        }?,
+            common::text(&content)?
+        },
         reasoning: text(field.at("reasoning_content").or(field.at("reasoning")))?,
         calls: field.at("tool_calls").items()?.map(call).collect::<Outcome<_>>()?,
         call_id: text(field.at("tool_call_id"))?,

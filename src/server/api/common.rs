@@ -40,31 +40,19 @@ pub fn role(message: &Field) -> Outcome<Role> {
         .ok_or_else(|| field.invalid("must be system, developer, user, assistant or tool"))
 }
 
+/// A message's `content`. Were a misspelt one taken as empty, the model would answer about nothing.
+pub fn content<'a>(message: &Field<'a>, role: Role) -> Outcome<Field<'a>> {
+    let content = message.at("content");
+    match role {
+        Role::User if content.is_absent() => Err(content.invalid("is required")),
+        Role::System | Role::Tool => message.spelt("content"),
+        _ => Ok(content),
+    }
+}
+
 /// Content that is a string, or a list of parts that are all text.
 pub fn text(content: &Field) -> Outcome<String> {
     text_by(content, |part| text_part(part).map(String::from))
-}
-
-/// The content of a tool's result.
-pub fn result_text(content: &Field) -> Outcome<String> {
-    text_by(content, |part| {
-        text_part(part).map(String::from).or_else(|why| left_out(part).ok_or(why))
-    })
-}
-
-/// What a model is told in place of media in a tool's result. A refusal would end the
-/// conversation, since the agent sends that result with every later request.
-pub fn left_out(part: &Field) -> Option<String> {
-    let kind = part.value["type"].as_str()?;
-    let media = [
-        ("image", "A picture"),
-        ("audio", "A recording"),
-        ("video", "A video"),
-        ("file", "A file"),
-        ("document", "A document"),
-    ];
-    let (_, what) = media.into_iter().find(|(word, _)| kind.contains(word))?;
-    Some(format!("[{what} was left out here, because you cannot read that.]"))
 }
 
 pub fn text_by(
@@ -85,13 +73,19 @@ pub fn text_part<'a>(part: &Field<'a>) -> Outcome<&'a str> {
     if let Some(text) = part.value.as_str() {
         return Ok(text);
     }
-    match part.at("type").text()?.unwrap_or("text") {
+    let is_plain = part.at("type").is_absent() && is_only_text(part.value);
+    match if is_plain { "text" } else { part.at("type").required_text()? } {
         "refusal" => part.at("refusal").required_text(),
-        kind if kind.ends_with("text") => part.at("text").required_text(),
+        kind if kind == "text" || kind.ends_with("_text") => part.at("text").required_text(),
         kind => Err(part.unsupported(format!(
             "its type is {kind}, and this server reads only text and pictures"
         ))),
     }
+}
+
+/// Whether nothing is lost if a part is read as its `text`.
+pub fn is_only_text(part: &Value) -> bool {
+    part.members().iter().all(|(key, _)| matches!(&**key, "type" | "text" | "cache_control"))
 }
 
 /// A string as it is, and anything else as JSON: arguments come both ways.

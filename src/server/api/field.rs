@@ -28,6 +28,12 @@ impl<'a> Field<'a> {
         Self { value, path }
     }
 
+    /// A member that must be there, though it may be null.
+    pub fn spelt(&self, key: &str) -> Outcome<Self> {
+        let member = self.at(key);
+        if self.value.get(key).is_some() { Ok(member) } else { Err(member.invalid("is required")) }
+    }
+
     /// This field, or if it is absent another spelling of it.
     pub fn or(self, other: Self) -> Self {
         if self.is_absent() && !other.is_absent() { other } else { self }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Ask, Field, Input, Step, Writer, common, implied_tools};
+use super::{Ask, Field, Input, Step, Writer, common, implied_tools, tool_results};
 use crate::chat::{Message, Role, Tool, ToolCall, join_parts};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
@@ -47,10 +47,12 @@ fn system(field: &Field) -> Outcome<Vec<Message>> {
 
 /// Each tool result becomes a message of its own, ahead of the text that came with it.
 fn add_message(field: &Field, messages: &mut Vec<Message>, deferred: &mut Deferred) -> Outcome<()> {
-    let (role, content) = (common::role(field)?, field.at("content"));
+    let role = common::role(field)?;
+    // A system message may be there only to carry settings.
+    let content =
+        if role == Role::System { field.at("content") } else { common::content(field, role)? };
     if content.value.items().is_empty() {
         let text = common::text(&content)?;
-        // A system message may be there only to carry settings.
         if role != Role::System || !text.is_empty() {
             messages.push(Message::new(role, text));
         }
@@ -85,7 +87,7 @@ fn block_text(block: &Field, deferred: &mut Deferred) -> Outcome<String> {
         Some("document") if source.value["type"].as_str() == Some("content") => {
             headed(block, &common::text(&source.at("content"))?)
         }
-        Some("search_result") => headed(block, &common::text(&block.at("content"))?),
+        Some("search_result") => headed(block, &common::text(&block.spelt("content")?)?),
         Some("tool_reference") => deferred.announce(block.at("tool_name").required_text()?),
         Some("tool_addition") => deferred.announce(changed.required_text()?),
         Some("tool_removal") => format!("You can no longer call {}.", changed.required_text()?),
@@ -108,9 +110,7 @@ fn tool_result(block: &Field, deferred: &mut Deferred) -> Outcome<Message> {
     let has_failed =
         block.at("is_error").flag()? == Some(true) || block.at("status").text()? == Some("failed");
     let mark = if has_failed { "Error: " } else { "" };
-    let text = common::text_by(&block.at("content"), |part| {
-        block_text(part, deferred).or_else(|why| common::left_out(part).ok_or(why))
-    })?;
+    let text = tool_results::text_by(&block.at("content"), |part| block_text(part, deferred));
     let call_id = block.at("tool_use_id").text_or_empty()?;
     Ok(Message { call_id, ..Message::new(Role::Tool, mark.to_owned() + &text) })
 }

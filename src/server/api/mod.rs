@@ -11,6 +11,7 @@ mod lacking;
 pub mod messages;
 mod pictures;
 pub mod responses;
+mod tool_results;
 mod toolbox;
 
 use std::sync::Arc;

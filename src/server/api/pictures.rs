@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::Field;
+use super::{Field, tool_results};
 use crate::chat::picture_tag;
 use crate::engine::{MAX_PICTURES, Model, Picture, Sight};
 use crate::error::{Error, Result};
@@ -161,11 +161,12 @@ impl Pictures<'_> {
             Ok(picture) if self.context_tokens.is_some() => pictures.push(picture),
             Ok(picture) => pictures.push(picture.without_tiles().into()),
             // A refusal would end the conversation, since the agent sends this with every request.
-            Err(_) if in_result && !self.sight.is_on() => {
-                return Ok(super::common::left_out(part).unwrap_or_default());
-            }
             Err(error) if in_result => {
-                return Ok(format!("[A picture was left out here: {}.]", cause(error)));
+                return Ok(match tool_results::left_out(part.value) {
+                    None => tool_results::as_json(part.value),
+                    Some(note) if !self.sight.is_on() => note,
+                    Some(_) => format!("[A picture was left out here: {}.]", cause(error)),
+                });
             }
             Err(error) => {
                 let kind = part.value["type"].as_str().unwrap_or_default();

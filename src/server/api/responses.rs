@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::toolbox::{Form, Origin, SEARCH, Toolbox, flat_name};
-use super::{Ask, Field, Input, Items, Step, Writer, common, implied_tools};
+use super::{Ask, Field, Input, Items, Step, Writer, common, implied_tools, tool_results};
 use crate::chat::{Message, Role, ToolCall};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
@@ -74,12 +74,14 @@ fn referred_item(item: &Field, items: &Items, bytes: &mut usize) -> Outcome<Opti
 fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) -> Outcome<()> {
     let text = |key| item.at(key).text_or_empty();
     match item.at("type").text()?.unwrap_or("message") {
-        "message" => match (common::role(item)?, common::text(&item.at("content"))?) {
-            (Role::Assistant, content) => {
-                assistant(messages, |m| m.content.is_empty()).content = content
+        "message" => {
+            let role = common::role(item)?;
+            let content = common::text(&common::content(item, role)?)?;
+            match role {
+                Role::Assistant => assistant(messages, |m| m.content.is_empty()).content = content,
+                _ => messages.push(Message::new(role, content)),
             }
-            (role, content) => messages.push(Message::new(role, content)),
-        },
+        }
         "agent_message" => {
             // Only OpenAI's service encrypts. This is what a model here wrote to another agent.
             let read = |part: &Field| match part.at("encrypted_content").text()? {
@@ -107,7 +109,7 @@ fn add_item(item: &Field, messages: &mut Vec<Message>, toolbox: &mut Toolbox) ->
             assistant(messages, |_| true).calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let result = Message::new(Role::Tool, common::result_text(&item.at("output"))?);
+            let result = Message::new(Role::Tool, tool_results::text(&item.spelt("output")?));
             messages.push(Message { call_id: text("call_id")?, ..result });
         }
         "tool_search_output" => {
