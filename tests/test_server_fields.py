@@ -266,6 +266,30 @@ class Content(serving.TestCase):
             for (route, known), (_, request) in zip(spelt, with_result(data), strict=True):
                 self.assert_same_prompt(server, route, known, request)
 
+    def test_a_tool_in_another_apis_shape_is_shown_or_refused(self):
+        server, schema = self.serve(), WEATHER["parameters"]
+        own = {"name": WEATHER["name"], "description": WEATHER["description"]}
+        known = {"messages": HELLO, "tools": [own | {"input_schema": schema}]}
+        for tool in [
+            {"type": "function", "function": WEATHER},
+            {"type": "function"} | WEATHER,
+            WEATHER,
+            own | {"inputSchema": schema},
+        ]:
+            self.assert_same_prompt(server, MESSAGES, known, known | {"tools": [tool]})
+        for route in MESSAGES, RESPONSES:
+            request = {"messages": HELLO, "input": "Hello"}
+            server.json(route, request | {"tools": [{"type": "web_search", "name": "web_search"}]})
+            error = server.json(route, request | {"tools": [WEATHER | {"type": "tool"}]}, status=400)
+            self.assertIn("tools[0].type", error["error"]["message"])
+
+    def test_chats_response_format_holds_on_every_route(self):
+        server, seven = self.serve(), {"type": "json_schema", "schema": {"const": 7}}
+        request = {"messages": HELLO, "input": "Hello", "response_format": seven}
+        self.assertEqual(server.json(RESPONSES, request)["output"][0]["content"][0]["text"], "7")
+        self.assertEqual(server.json(MESSAGES, request)["content"][0]["text"], "7")
+        server.json(RESPONSES, request | {"text": {"format": OBJECT}}, status=400)
+
     def test_a_file_in_a_result_becomes_a_note(self):
         parts = [{"type": "text", "text": "A", "id": "1"}, {"type": "file", "file": {}}, {"b": 1}]
         prompt = self.serve().json("/apply-template", with_result(parts)[0][1])["prompt"]

@@ -13,6 +13,8 @@ use crate::server::reply::{Candidate, Scored};
 const MAX_MESSAGES: usize = 100_000;
 const MAX_TOOLS: usize = 1024;
 const MAX_ALTERNATIVES: i64 = 20;
+/// Where OpenAI, Anthropic and MCP put a tool's schema.
+const SCHEMA_KEYS: [&str; 3] = ["parameters", "input_schema", "inputSchema"];
 /// Goes before a tool that a message brings in.
 pub const NEW_TOOL: &str = "You can now call this tool:";
 
@@ -104,6 +106,14 @@ pub fn tools(field: &Field, read: fn(&Field) -> Outcome<Option<Tool>>) -> Outcom
     field.items()?.filter_map(|tool| read(&tool).transpose()).collect()
 }
 
+/// Refuses a tool of a type that we do not know, if its schema shows it to be the client's own.
+pub fn refuse_own_tool(tool: &Field) -> Outcome<()> {
+    if SCHEMA_KEYS.iter().chain(&["function"]).all(|key| tool.at(key).is_absent()) {
+        return Ok(());
+    }
+    Err(tool.at("type").invalid("must be function, or left out, for a tool with its own schema"))
+}
+
 pub fn check_tool_count(field: &Field, count: usize) -> Outcome<()> {
     if count > MAX_TOOLS {
         return Err(field.invalid(format!("is past the limit of {MAX_TOOLS} tools")));
@@ -116,7 +126,9 @@ pub fn function(function: &Field, schema_key: &str) -> Outcome<Tool> {
 }
 
 pub fn function_named(name: &str, function: &Field, schema_key: &str) -> Outcome<Tool> {
-    let parameters = function.at(schema_key);
+    // In another API's spelling, the schema would be dropped and the tool called with nothing.
+    let others = SCHEMA_KEYS.iter().map(|key| function.at(key));
+    let parameters = others.fold(function.at(schema_key), Field::or);
     parameters.members()?;
     Ok(Tool {
         name: name.into(),
@@ -156,9 +168,14 @@ fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
     }
 }
 
-/// The schema that `format` asks for, or one of llama.cpp's and vLLM's fields does.
+/// The schema that `format` asks for, or chat's field, or one of llama.cpp's and vLLM's.
 pub fn schema(request: &Field, format: &Field) -> Outcome<Option<Value>> {
-    let mut schema = schema_of_format(format)?;
+    const DIFFERS: &str = "differs from the request's other schema; send only one";
+    let of_chat = request.at("response_format");
+    let mut schema = match (schema_of_format(format)?, schema_of_format(&of_chat)?) {
+        (Some(own), Some(other)) if own != other => return Err(of_chat.invalid(DIFFERS)),
+        (own, other) => own.or(other),
+    };
     let structured = request.at("structured_outputs").at("json");
     for field in [request.at("json_schema"), request.at("guided_json"), structured] {
         let given = match field.value {
@@ -172,7 +189,7 @@ pub fn schema(request: &Field, format: &Field) -> Outcome<Option<Value>> {
         };
         // JSON mode beside a schema is that schema.
         if schema.is_some_and(|other| other != given && other != object! {"type": "object"}) {
-            return Err(field.invalid("differs from the request's other schema; send only one"));
+            return Err(field.invalid(DIFFERS));
         }
         schema = Some(given);
     }

@@ -1,7 +1,7 @@
 //! Tools that the client runs, and whose schema their type implies. Only the vendors' own models
 //! know those by heart, so ours are shown them as functions.
 
-use super::Field;
+use super::{Field, common};
 use crate::chat::{Message, Role, Tool, ToolCall};
 use crate::json::{self, Value, object};
 use crate::server::refusal::Outcome;
@@ -50,7 +50,7 @@ pub fn anthropic(field: &Field) -> Outcome<Option<Tool>> {
     refuse_computer(field)?;
     let versioned = field.at("type").required_text()?.rsplit_once('_');
     let Some((kind @ ("bash" | "text_editor" | "memory"), version)) = versioned else {
-        return Ok(None);
+        return common::refuse_own_tool(field).map(|()| None);
     };
     let mut tool = function(kind, field.at("name").required_text()?);
     if kind == "text_editor" && version < EDITOR_VERSIONS[1] {

@@ -118,6 +118,9 @@ fn tool_result(block: &Field, deferred: &mut Deferred) -> Outcome<Message> {
 fn tool(field: &Field) -> Outcome<Option<Tool>> {
     let tool = match field.at("type").text()? {
         None | Some("custom") => Some(common::function(field, "input_schema")?),
+        Some("function") => {
+            Some(common::function(&field.at("function").or(field.clone()), "parameters")?)
+        }
         Some(_) => implied_tools::anthropic(field)?,
     };
     let is_in_history = field.at("defer_loading").flag()? == Some(true);

@@ -86,9 +86,12 @@ impl Toolbox {
             Some(SEARCH) if field.at("execution").text()? == Some("client") => {
                 (Form::Search, common::function_named(SEARCH, field, "parameters")?)
             }
+            Some(SEARCH) => return Ok(()),
             Some(kind) => {
                 implied_tools::refuse_computer(field)?;
-                let Some(implied) = ItemTool::named(kind) else { return Ok(()) };
+                let Some(implied) = ItemTool::named(kind) else {
+                    return common::refuse_own_tool(field);
+                };
                 let Some(tool) = implied.function(field)? else { return Ok(()) };
                 (Form::Implied(implied), tool)
             }
