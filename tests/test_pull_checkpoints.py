@@ -41,6 +41,47 @@ class Safetensors(mock_hub.TestCase):
         self.pulsar("pull", REPOSITORY, env={"HF_HUB_OFFLINE": 1})
         self.assertEqual(path.read_bytes(), data)
 
+    def convert_without_settings(self):
+        """Returns the GGUF, the bytes that it should have, and the missing link with its target."""
+        self.publish_checkpoint()
+        path = Path(self.pulsar("pull", REPOSITORY).stdout.strip())
+        data, link = path.read_bytes(), path.with_name("tokenizer_config.json")
+        target = link.readlink()
+        path.unlink()
+        link.unlink()
+        done = self.pulsar("pull", REPOSITORY, env={"HF_HUB_OFFLINE": 1})
+        self.assertNotEqual(path.read_bytes(), data)
+        self.assertIn("no tokenizer_config.json", done.stderr)
+        return path, data, link, target
+
+    def test_a_conversion_that_lacked_settings_is_redone_when_they_are_pulled(self):
+        path, data, _, _ = self.convert_without_settings()
+        self.pulsar("pull", REPOSITORY)
+        self.assertEqual(path.read_bytes(), data)
+        self.assertNotIn("converting", self.pulsar("pull", REPOSITORY).stderr)
+
+    def test_it_is_redone_when_another_program_has_fetched_them(self):
+        path, data, link, target = self.convert_without_settings()
+        link.symlink_to(target)
+        self.logits(REPOSITORY, [1], env={"HF_HUB_OFFLINE": 1})
+        self.assertEqual(path.read_bytes(), data)
+
+    def test_a_new_revision_does_not_take_it_over(self):
+        _, data, link, target = self.convert_without_settings()
+        link.symlink_to(target)
+        self.hub.files["README.md"] += b" Now better."
+        self.assertEqual(Path(self.pulsar("pull", REPOSITORY).stdout.strip()).read_bytes(), data)
+
+    def test_it_is_kept_if_only_dates_change_or_it_cannot_be_redone(self):
+        path, _, link, target = self.convert_without_settings()
+        before = path.stat().st_ino
+        path.with_name("config.json").touch()
+        self.assertNotIn("converting", self.pulsar("-m", REPOSITORY, "--tokens", 1).stderr)
+        link.symlink_to(target)
+        path.with_name("model.safetensors").write_bytes(b"")
+        self.assertIn("newer settings", self.pulsar("-m", REPOSITORY, "--tokens", 1).stderr)
+        self.assertEqual(path.stat().st_ino, before)
+
     def test_another_type_is_refused_before_its_weights_are_fetched(self):
         self.publish_checkpoint()
         self.assertIn("only safetensors", self.refusal("pull", f"{REPOSITORY}:Q4_K_M"))

@@ -1,6 +1,7 @@
 //! A repository that has only safetensors. Its q8_0 GGUF is kept in the snapshot, beside them.
 
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 
 use super::Name;
@@ -10,6 +11,7 @@ use super::listing::{File, Listing};
 use super::quant::Quant;
 use crate::error::{Context, Error, Result, note};
 use crate::formats::Format;
+use crate::gguf::Gguf;
 use crate::quantize::{Conversion, INDEX, Recipe, SETTING_FILES, VISION_FILES};
 use crate::sys::files::{is_same_file, with_suffix};
 use crate::util::decode_text;
@@ -88,7 +90,11 @@ pub fn outline<'a>(
 pub fn run(name: &Name, cache: &Cache, snapshot: &Path) -> Result<Cached> {
     let model = Cached { snapshot: snapshot.into(), quant: converted(name, 0) };
     let path = model.path();
-    let _lock = (!path.exists()).then(|| cache.lock(TAG)).transpose()?;
+    let is_done = || path.exists() && !is_outdated(name, &model);
+    if is_done() {
+        return Ok(model);
+    }
+    let _lock = cache.lock(TAG)?;
     let weights = files_in(snapshot).into_iter().filter(is_weights).map(|file| file.path);
     let sources = Vec::from_iter(weights.chain(SETTING_FILES.map(String::from)));
     let has_same_sources = |other: &Cached| {
@@ -96,15 +102,48 @@ pub fn run(name: &Name, cache: &Cache, snapshot: &Path) -> Result<Cached> {
             sources.iter().map(|name| [snapshot, &other.snapshot].map(|it| it.join(name)));
         pairs.all(|[a, b]| is_same_file(&a, &b) || !a.exists() && !b.exists())
     };
-    let is_twin = |other: &Cached| other.quant.stem == model.quant.stem && has_same_sources(other);
+    let is_twin = |other: &Cached| {
+        other.quant.stem == model.quant.stem && has_same_sources(other) && !is_outdated(name, other)
+    };
     // A vision encoder is a second file, which only converting makes.
     let sees = snapshot.join(VISION_FILES[0]).exists();
     let twin = cache.quants().into_iter().find(is_twin).filter(|_| !sees);
-    if !path.exists() && twin.is_none_or(|twin| fs::hard_link(twin.path(), &path).is_err()) {
-        note!("converting {} to q8_0", name.repository);
+    if !is_done() && twin.is_none_or(|twin| fs::hard_link(twin.path(), &path).is_err()) {
+        let why = if path.exists() { " again, since its settings have changed" } else { "" };
+        note!("converting {} to q8_0{why}", name.repository);
         conversion(snapshot).run(&path)?;
     }
     Ok(model)
+}
+
+/// Whether this is a conversion of ours, and settings that came after it would give another header.
+/// The dates alone would not do: a copy of the cache has new ones.
+pub fn is_outdated(name: &Name, model: &Cached) -> bool {
+    let (path, snapshot) = (model.path(), &model.snapshot);
+    let Ok(about) = fs::symlink_metadata(&path) else { return false };
+    let begun = about.created().or(about.modified()).ok();
+    let is_later = |setting: &&str| {
+        let link = snapshot.join(setting);
+        let mut both = [fs::symlink_metadata(&link), fs::metadata(&link)].into_iter().flatten();
+        both.any(|found| found.modified().ok() >= begun)
+    };
+    // A repository's own GGUF may have the same file name.
+    let is_ours = || {
+        let has_title = |gguf: Gguf| {
+            gguf.metadata.get::<&str>("general.name").ok().flatten() == Some(&*name.repository)
+        };
+        about.is_file() && Gguf::open_headers(&path).is_ok_and(has_title)
+    };
+    let starts_with = |header: Vec<u8>| {
+        let mut start = vec![0; header.len()];
+        fs::File::open(&path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == header
+    };
+    model.quant.stem == converted(name, 0).stem
+        && SETTING_FILES.iter().chain(&VISION_FILES).any(is_later)
+        && is_checkpoint(&files_in(snapshot))
+        && is_ours()
+        && !conversion(snapshot).header().is_ok_and(|(header, _)| starts_with(header))
 }
 
 /// The disk space that the GGUF has yet to take.

@@ -40,6 +40,11 @@ impl Pull<'_> {
 
     fn find(&self) -> Result<Option<Cached>> {
         let mut cached = survey::cached(self.name, &self.cache);
+        for model in cached.iter().filter(|model| convert::is_outdated(self.name, model)) {
+            if let Err(error) = convert::run(self.name, &self.cache, &model.snapshot) {
+                note!("warning: using a conversion that lacks the newer settings: {error}");
+            }
+        }
         if cached.len() > 1 {
             let rows = Survey::of_cached(&cached, &self.hardware()?, self.options).rows;
             return Ok(Some(cached.swap_remove(self.choose(&rows, " of those that are here")?)));
@@ -78,6 +83,12 @@ impl Pull<'_> {
             self.name.tag.as_ref().is_none_or(|tag| tag.eq_ignore_ascii_case(convert::TAG));
         let mut snapshots = self.cache.snapshots().into_iter().filter(|_| is_wanted);
         let snapshot = snapshots.find(|snapshot| convert::is_checkpoint(&files_in(snapshot)))?;
+        if !snapshot.join("tokenizer_config.json").exists() {
+            note!(
+                "warning: the cache has no tokenizer_config.json, so the chat template may be wrong"
+            );
+            note!("  once the hub can be reached, pulsar pull {} mends that", self.name);
+        }
         Some(convert::run(self.name, &self.cache, &snapshot))
     }
 
