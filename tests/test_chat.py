@@ -114,6 +114,24 @@ class Chat(harness.TestCase):
         self.assertEqual(chat.returncode, 0, stderr)
         self.assertIn(b"took back", stderr)
 
+    def test_a_template_that_never_shows_the_message_is_refused(self):
+        template = self.scratch / "template"
+        command = ["-m", self.model("qwen3moe"), "--chat", "-p", "x", "--template-file", template]
+        for source in "User: {{ prompt }}", "{% for m in messages %}{{ m.role }}{% endfor %}", "{}":
+            template.write_text(source)
+            self.assertIn("never shows", self.refusal(*command))
+
+    def test_a_template_may_come_in_a_models_json_settings(self):
+        template, source = self.scratch / "template", '{{ "A" }}\n{{ messages[0].content | upper }}'
+        prompts = []
+        for text in source, json.dumps({"chat_template": source}):
+            template.write_text(text)
+            (reply,), _ = self.converse(["one"], "-n", 1, "--template-file", template)
+            prompts.append(reply["prompt_tokens"])
+        self.assertEqual(*prompts)
+        template.write_text(json.dumps({"chat_template": [{"name": "rag", "template": source}]}))
+        self.assertIn("not one template", self.converse([], "--template-file", template, status=1)[1])
+
     def test_chat_settings_are_refused_without_chat(self):
         self.assertIn("--chat", self.refusal("-m", "x", "-p", "x", "--system", "x", status=2))
 

@@ -93,6 +93,18 @@ impl Format {
         (abilities, one)
     }
 
+    /// Whether it renders the same whatever the user says. One that refuses the samples may not.
+    pub(super) fn ignores_the_user(&self) -> bool {
+        let tools = tools();
+        let render = |text: &str| {
+            let messages = [Message::new(Role::System, "#system"), Message::new(Role::User, text)];
+            [(&messages[1..], &tools[..0]), (&messages, &[]), (&messages, &tools)]
+                .map(|(messages, tools)| self.try_on(messages, tools, Abilities::ALL, Value::Null))
+        };
+        let first = render("#user");
+        first.iter().any(Option::is_some) && first == render("Something else")
+    }
+
     pub(super) fn shows_only_parts(&self) -> bool {
         let shows = |content: Value| {
             let messages = object! {"messages": [object! {"role": "user", "content": content}]};

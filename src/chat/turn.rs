@@ -9,7 +9,7 @@ use super::guide::{Guide, Rules};
 use super::reader::ReplyReader;
 use super::recent::Recent;
 use crate::engine::{Model, Placed, Request, Sampling};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;
 
 /// A model's way of conversing. Threads can share it.
@@ -31,6 +31,13 @@ impl Chat {
     /// `template` is the source of one to use in place of the model's.
     pub fn new(model: Arc<Model>, template: Option<&str>) -> Result<Self> {
         let format = Format::new(&model.gguf.metadata, model.tokenizer()?, template)?;
+        if template.is_some() && format.ignores_the_user() {
+            let error =
+                Error::new("the template of --template-file never shows the user's message");
+            return Err(
+                error.cure("it must be Jinja that writes out the content of each of `messages`")
+            );
+        }
         Ok(Self { model, format, recent: Arc::default() })
     }
 

@@ -10,7 +10,7 @@ use crate::chat::jinja::Template;
 use crate::console::stdout;
 use crate::error::{Context, Error, Result, ensure};
 use crate::gguf::Gguf;
-use crate::json::{self, object};
+use crate::json::{self, Value, object};
 use crate::tokenizer::Tokenizer;
 
 pub const TEMPLATE_FILE: Setting = Setting::value(
@@ -52,7 +52,18 @@ fn run(args: &Args) -> Result<()> {
     Ok(stdout().write_all(text.context(|| "the template fails")?.as_bytes())?)
 }
 
-/// The text of `--template-file`.
+/// The text of `--template-file`, or the template in it if it is a model's JSON settings.
 pub fn template_source(args: &Args) -> Result<Option<String>> {
-    args.get::<PathBuf>(TEMPLATE_FILE)?.as_deref().map(common::read_text).transpose()
+    let Some(path) = args.get::<PathBuf>(TEMPLATE_FILE)? else { return Ok(None) };
+    let text = common::read_text(&path)?;
+    match json::parse(&text).unwrap_or_default().get("chat_template") {
+        None => Ok(Some(text)),
+        Some(Value::String(source)) => Ok(Some(source.clone())),
+        Some(other) => {
+            let (path, kind) = (path.display(), other.kind());
+            let error =
+                Error::new(format!("the chat_template in {path} is {kind}, not one template"));
+            Err(error.cure("save the Jinja text that you want as a file of its own"))
+        }
+    }
 }
