@@ -157,6 +157,13 @@ class CommandLine(Case):
         done = self.pulsar("-m", self.tiny, "--chat", stdin="/image absent.png\n", status=1)
         self.assertIn("absent.png: No such file", done.stderr)
 
+    def test_a_picture_waits_for_a_message_that_is_sent(self):
+        chat, attach = ("-m", self.tiny, "--chat", "-n", 1, "--ctx", 256), f"/image {self.image}\n"
+        for between, tiles in ("", 3), ("/detach\n", 0), ("/clear\n", 0):
+            reply = self.json(*chat, stdin=f"{attach}{'1' * 256}\n{between}hi\n", status=1)
+            self.assertEqual(self.spelled(reply["prompt_tokens"]).count("<image>"), 16 * tiles)
+        self.assertIn("never sent", self.refusal(*chat, stdin=f"hi\n{attach}"))
+
     def test_a_picture_is_not_encoded_again_after_other_text_and_no_bit_changes(self):
         chat, last = ("-m", self.tiny, "--chat", "-n", 8, "--seed", 1, "--json"), "so\n{0}hi\n"
 
@@ -183,8 +190,9 @@ class CommandLine(Case):
         names = [odd, shlex.quote(str(odd)), f'"{odd}" ', f"“{odd}”", escaped, odd.as_uri()]
         names += [f"~/{odd.name}", f"{escaped} '{other}'"]
         chat, home = ("-m", self.tiny, "--chat"), {"HOME": str(self.scratch)}
-        done = self.pulsar(*chat, stdin="".join(f"/image {name}\r\n" for name in names), env=home)
-        self.assertEqual(done.stderr.count("goes with the next message"), len(names) + 1)
+        typed = "".join(f"/image {name}\r\n" for name in names) + "/detach\n"
+        done = self.pulsar(*chat, stdin=typed, env=home)
+        self.assertEqual(done.stderr.count("tokens goes with the next message"), len(names) + 1)
         for typed, cause in [
             (f"{other} what is it?", "a line of its own"),
             ("no such.png", "no such.png: No such file"),

@@ -76,7 +76,7 @@ const COMMANDS: &str = "\
 /clear  start afresh          /undo   take back the last exchange
 /retry  answer it again       /trim   forget the older half of the conversation
 /exit   leave (or Ctrl-D)     Ctrl-C  stop a reply
-/image FILE  put a PNG or JPEG before the next message
+/image FILE  put a PNG or JPEG before the next message; /detach takes it away
 Alt-Enter, or \\ at the end, starts another line; so do lines between two of \"\"\".
 Up and Down bring back earlier messages.";
 
@@ -201,6 +201,10 @@ pub fn run(args: &Args) -> Result<()> {
         Session { chat, engine, conversation, attached, sampling, max_tokens, stop, json, lapse };
     if let Some(lines) = lines {
         session.converse(lines)?;
+        if !session.attached.is_empty() && !signals::stop_requested() {
+            let unsent = Error::new("a picture was never sent, since no message came after it");
+            session.lapse.get_or_insert(unsent.cure("put /image before its message"));
+        }
         session.lapse.take().filter(|_| !stdin().is_terminal()).map_or(Ok(()), Err)?;
     } else {
         let outcome = session.answer(&first)?.outcome;
@@ -240,9 +244,12 @@ impl Session {
                 "/help" | "/?" => note!("{COMMANDS}"),
                 "/clear" => {
                     messages.truncate(first);
-                    (self.conversation.pictures, self.attached) = Default::default();
+                    self.conversation.pictures.clear();
                     note!("(cleared)");
+                    self.detach();
                 }
+                "/detach" if self.attached.is_empty() => note!("(no picture is attached)"),
+                "/detach" => self.detach(),
                 "/undo" | "/retry" | "/trim" if exchanges == 0 => {
                     note!("(nothing has been said yet)")
                 }
@@ -255,8 +262,11 @@ impl Session {
                     note!("(kept the last {} of {exchanges} exchanges)", exchanges / 2);
                 }
                 "/retry" => {
-                    let question = messages.split_off(messages.len() - 2).swap_remove(0);
-                    self.exchange(question)?;
+                    let earlier = messages.split_off(messages.len() - 2);
+                    if !self.exchange(earlier[0].clone())? {
+                        self.conversation.messages.extend(earlier);
+                        note!("(the exchange stays as it was before /retry)");
+                    }
                 }
                 line if line.split_whitespace().next() == Some("/image") => {
                     self.attach(&line["/image".len()..])
@@ -269,10 +279,21 @@ impl Session {
                     self.lapse.get_or_insert(Error::new(format!("the line {word} was skipped")));
                 }
                 _ => {
-                    let text = std::mem::take(&mut self.attached) + &text;
-                    self.exchange(Message::new(Role::User, text))?
+                    if self.exchange(Message::new(Role::User, self.attached.clone() + &text))? {
+                        self.attached.clear();
+                    } else if !self.attached.is_empty() {
+                        note!(
+                            "(what was attached goes with the next message, unless you /detach it)"
+                        );
+                    }
                 }
             }
+        }
+    }
+
+    fn detach(&mut self) {
+        if !std::mem::take(&mut self.attached).is_empty() {
+            note!("(no picture goes with the next message now)");
         }
     }
 
@@ -300,8 +321,8 @@ impl Session {
         }
     }
 
-    /// Adds a question and its reply to the conversation, or neither.
-    fn exchange(&mut self, question: Message) -> Result<()> {
+    /// Adds a question and its reply to the conversation, or neither. Returns whether it did.
+    fn exchange(&mut self, question: Message) -> Result<bool> {
         const WAYS_ON: &str =
             "/trim forgets the older half, /clear all of it; --ctx sets a larger context";
         self.conversation.messages.push(question);
@@ -315,7 +336,7 @@ impl Session {
             self.conversation.messages.pop();
             let skipped = Error::new("a message was skipped, since the context was full");
             self.lapse.get_or_insert(skipped.cure("raise --ctx, or put /clear between messages"));
-            return Ok(());
+            return Ok(false);
         }
         let Reply { message, outcome, .. } = self.answer(&turn)?;
         if outcome.finish == Finish::ContextFull {
@@ -328,10 +349,10 @@ impl Session {
         if signals::take_interrupt() && message.content.is_empty() {
             note!("(stopped before any answer; the message was taken back)");
             self.conversation.messages.pop();
-        } else {
-            self.conversation.messages.push(message);
+            return Ok(false);
         }
-        Ok(())
+        self.conversation.messages.push(message);
+        Ok(true)
     }
 
     /// The answer goes to stdout and the reasoning to stderr, unless `--json` collects both.
