@@ -78,6 +78,13 @@ class Chat(harness.TestCase):
         self.assertEqual(joined["prompt_tokens"], given["prompt_tokens"])
         self.assertEqual(fenced["prompt_tokens"], given["prompt_tokens"])
 
+    def test_a_fence_that_is_indented_further_is_text(self):
+        code = ["def f():", '    """', "    Does nothing.", '    """']
+        (given,), _ = self.converse([], "-n", 1, "-p", "\n".join(code))
+        for fence in '"""', '  """ ':
+            replies, _ = self.converse([fence, *code, fence], "-n", 1)
+            self.assertEqual([it["prompt_tokens"] for it in replies], [given["prompt_tokens"]])
+
     def test_piped_lines_read_the_same_in_every_marked_encoding(self):
         def prompts(encoding):
             command = ["-m", self.model("qwen3moe"), "--chat", "--json", "--temp", 0, "-n", 1]

@@ -203,6 +203,9 @@ class Editing(TerminalTest):
             ("a\\\rb", "a\nb"), ('"""\rc\r\rd\r"""', "c\n\nd"), (f"ef\x1b\rg{UP}!", "e!f\ng")
         )
 
+    def test_a_fence_that_is_indented_further_is_text(self):
+        self.assert_sends(('"""\rc\r  """\rd\r"""', 'c\n  """\nd'))
+
     def test_up_and_down_go_through_the_messages_and_keep_the_draft(self):
         self.assert_sends(
             (paste("one\rline"), "one\nline"),

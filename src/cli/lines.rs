@@ -13,7 +13,17 @@ use crate::util::decode_text;
 const MAX_LINE_BYTES: u64 = 64 << 20;
 /// How often a wait looks for a signal.
 pub const PATIENCE: Duration = Duration::from_millis(50);
-pub const FENCE: &str = "\"\"\"";
+const FENCE: &str = "\"\"\"";
+
+/// How far a line is indented, if it is a fence.
+pub fn fence_depth(line: &str) -> Option<usize> {
+    (line.trim() == FENCE).then(|| line.len() - line.trim_start().len())
+}
+
+/// A fence that is indented further than the opening one is text, as in a Python docstring.
+pub fn closes_fence(line: &str, open_depth: usize) -> bool {
+    fence_depth(line).is_some_and(|depth| depth <= open_depth)
+}
 
 pub enum Input {
     Text(String),
@@ -80,19 +90,25 @@ impl PlainLines {
 
     /// One line, or several that backslashes or fences hold together.
     fn message(&self) -> Result<Input> {
-        let (mut lines, mut fenced) = (Vec::new(), false);
+        let (mut lines, mut fence) = (Vec::new(), None);
         loop {
-            let line = match self.line(if fenced || !lines.is_empty() { ". " } else { "> " })? {
+            let is_begun = fence.is_some() || !lines.is_empty();
+            let line = match self.line(if is_begun { ". " } else { "> " })? {
                 Input::Text(line) => line,
                 Input::End if !lines.is_empty() && !signals::stop_requested() => break,
                 other => return Ok(other),
             };
-            let is_fence = line.trim() == FENCE;
-            fenced ^= is_fence;
-            let continued = line.strip_suffix('\\').filter(|_| !fenced);
-            lines.extend((!is_fence).then(|| continued.unwrap_or(&line).to_owned()));
-            if !fenced && continued.is_none() {
-                break;
+            match (fence, line.strip_suffix('\\')) {
+                (Some(depth), _) if closes_fence(&line, depth) => break,
+                (Some(_), _) => lines.push(line),
+                (None, Some(continued)) => lines.push(continued.into()),
+                (None, None) => {
+                    fence = fence_depth(&line);
+                    if fence.is_none() {
+                        lines.push(line);
+                        break;
+                    }
+                }
             }
         }
         Ok(Input::Text(lines.join("\n")))

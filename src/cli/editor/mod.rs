@@ -13,7 +13,7 @@ use draft::Draft;
 use keys::{Decoder, Key, Motion};
 use view::View;
 
-use super::lines::{FENCE, Input, PATIENCE};
+use super::lines::{Input, PATIENCE, closes_fence, fence_depth};
 use crate::error::Result;
 use crate::sys::signals;
 use crate::sys::terminal::{self, Event, Terminal};
@@ -141,11 +141,13 @@ impl Editor {
         let draft = &mut entry.draft;
         // Pasted backslashes and quotes are the text's own.
         let is_typed = !matches!(entry.last_key.replace(Key::Enter), Some(Key::Pasted(_)));
-        let is_fence = is_typed && draft.text[draft.line()].trim() == FENCE;
+        let is_fence = is_typed && fence_depth(&draft.text[draft.line()]).is_some();
         match draft.text.split_once('\n') {
             None if is_fence => (entry.is_fenced, draft.cursor) = (true, draft.text.len()),
-            Some((first, rest)) if entry.is_fenced && first.trim() == FENCE => {
-                if is_fence && draft.line().end == draft.text.len() {
+            Some((first, rest)) if entry.is_fenced && fence_depth(first).is_some() => {
+                let line = &draft.text[draft.line()];
+                let closes = fence_depth(first).is_some_and(|depth| closes_fence(line, depth));
+                if is_typed && closes && draft.line().end == draft.text.len() {
                     return Some(rest.rsplit_once('\n').map_or("", |(inner, _)| inner).into());
                 }
             }
