@@ -94,6 +94,17 @@ class Chat(harness.TestCase):
         want = prompts("utf-8")
         self.assertEqual((len(want), prompts("utf-16-le"), prompts("utf-16-be")), (2, want, want))
 
+    def test_stdin_that_a_prompt_leaves_unread_is_noted_and_left_alone(self):
+        command = [harness.BINARY, "-m", self.model("qwen3moe"), "-p", "x", "-n", "1"]
+        for mode, data in ([], b"text"), (["--chat"], b"text"), (["--chat"], b""):
+            reader, writer = os.pipe()
+            self.addCleanup(os.close, reader)
+            os.write(writer, data)
+            streams = {"stdin": reader, "capture_output": True, "timeout": harness.HANG_SECONDS}
+            done = subprocess.run(command + mode, env=self.environment(), check=True, **streams)
+            os.close(writer)
+            self.assertEqual((b"-f -" in done.stderr, os.read(reader, 9)), (bool(data), data))
+
     def test_a_full_context_offers_a_way_on(self):
         lines = ["x" * 60, "y" * 60, "/trim", "z"]
         replies, stderr = self.converse(lines, "-n", 2, "--ctx", 128, status=1)

@@ -195,6 +195,7 @@ pub fn run(args: &Args) -> Result<()> {
     // Opened first, to keep what is typed or pasted while the model loads.
     let lines = prompt.is_none().then(Lines::new);
     let engine = Engine::load(model, &options)?;
+    common::note_unread_stdin(args);
     signals::catch_stop();
     let (json, lapse) = (args.has(JSON), None);
     let mut session =

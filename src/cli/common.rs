@@ -1,11 +1,13 @@
 //! Settings and input that several commands share.
 
 use std::fs::File;
-use std::io::{Read, stdin};
+use std::io::{IsTerminal, Read, stdin};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use super::{Args, Setting};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Result, ensure, note};
+use crate::sys::files::has_unread_bytes;
 use crate::util::{Size, decode_text, exact_text};
 
 pub const MODEL: Setting = Setting::value(
@@ -51,6 +53,14 @@ pub fn prompt_text(args: &Args) -> Result<Option<String>> {
         Some(path) => read_lines(&path).map(Some),
         None if args.has(ESCAPE) => Ok(args.get::<String>(PROMPT)?.as_deref().map(unescaped)),
         None => args.get(PROMPT),
+    }
+}
+
+/// With `-p`, stdin may belong to the caller's loop or never close, so it is not read. Call this
+/// late, when a pipe's writer has had time to start.
+pub fn note_unread_stdin(args: &Args) {
+    if args.has(PROMPT) && !stdin().is_terminal() && has_unread_bytes(stdin().as_fd()) {
+        note!("note: with -p, stdin is not read; to use it, pipe the whole prompt and give -f -");
     }
 }
 

@@ -131,6 +131,7 @@ fn run(args: &Args) -> Result<()> {
     let constraint = json_only.transpose()?.map(|json| Box::new(json) as Box<dyn Constraint>);
     let mut engine = Engine::load(model.clone(), &options)?;
     let load_s = started.elapsed().as_secs_f64();
+    common::note_unread_stdin(args);
 
     signals::catch_stop();
     let shows_logits = LOGITS.settings.iter().any(|setting| args.has(*setting));

@@ -157,6 +157,13 @@ fn seek(file: &File, offset: u64, whence: i32) -> io::Result<u64> {
     u64::try_from(found).map(|found| found.max(offset)).map_err(|_| io::Error::last_os_error())
 }
 
+/// Whether a pipe or a file has bytes that could be read at once. It takes none of them.
+pub fn has_unread_bytes(file: BorrowedFd) -> bool {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the call writes one int to `count`, a live local, and the descriptor is open.
+    unsafe { libc::ioctl(file.as_raw_fd(), libc::FIONREAD, &mut count) == 0 && count != 0 }
+}
+
 /// Whether two paths lead to one existing file, by whatever links.
 pub fn is_same_file(a: &Path, b: &Path) -> bool {
     let inode = |path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
