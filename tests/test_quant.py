@@ -231,6 +231,13 @@ class Importance(QuantCase):
         self.assertEqual(found["blk.0.attn_q.weight.counts"], [20])
         self.assertEqual(found["blk.1.ffn_down_exps.weight.counts"].sum(), 2 * 20)
 
+    def test_either_line_ending_gives_the_same_matrix(self):
+        matrices = []
+        for ending in b"\n", b"\r\n":
+            self.text.write_bytes(ending.join([b"One", b"two", b""]))
+            matrices.append(self.collect("matrix.gguf")[0].read_bytes())
+        self.assertEqual(*matrices)
+
     def test_unseen_experts_are_listed_and_still_quantized(self):
         self.text.write_text("X")
         path, stderr = self.collect("matrix.gguf")

@@ -44,7 +44,7 @@ fn run(args: &Args) -> Result<()> {
     let model = loading::open_model(args)?;
     outputs::refuse_overwriting_inputs(&output, args, &model.gguf)?;
 
-    let mut chunks = cut(model.tokenizer()?, &common::read_text(&text_path)?, chunk_tokens);
+    let mut chunks = cut(model.tokenizer()?, &common::read_lines(&text_path)?, chunk_tokens);
     ensure!(!chunks.is_empty(), "{} holds no text", text_path.display());
     chunks.truncate(most_chunks);
     let mut engine =
