@@ -173,6 +173,11 @@ class SchemaErrors(harness.TestCase):
         command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", schema]
         self.assertIn("'contains'", self.refusal(*command))
 
+    def test_a_schemas_path_may_start_at_home(self):
+        (self.scratch / "schema.json").write_text('{"const": 7}')
+        command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema=~/schema.json"]
+        self.assertEqual(self.pulsar(*command, env={"HOME": self.scratch}).stdout.strip(), "7")
+
     def test_json_that_is_cut_short_is_a_failure(self):
         command = ["-m", self.model("qwen3moe"), "-p", "Go", "--json-schema", json.dumps(SCHEMA)]
         self.assertIn("cut short", self.refusal(*command, "-n", 3))

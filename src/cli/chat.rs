@@ -1,8 +1,9 @@
 //! `pulsar -m FILE --chat`: converses, or with a prompt answers once.
 
 use std::io::{IsTerminal, Write, stdin};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use super::args::FromArg;
 use super::common::{self, JSON};
 use super::generate::{self, STOP};
 use super::lines::{Input, Lines};
@@ -126,7 +127,10 @@ pub fn schema(args: &Args) -> Result<Option<Value>> {
     let Some(given) = args.get::<String>(JSON_SCHEMA)? else { return Ok(None) };
     let text = match given.trim_start().starts_with('{') {
         true => given,
-        false => common::read_text(Path::new(given.trim_start_matches('@')))?,
+        false => {
+            let name = given.trim_start_matches('@');
+            common::read_text(&PathBuf::from_arg(name.as_ref()).unwrap_or_default())?
+        }
     };
     json::parse(&text).map(Some).context(|| "--json-schema is not JSON")
 }
