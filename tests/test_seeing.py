@@ -218,6 +218,10 @@ class CommandLine(Case):
         self.encoder.rename(self.scratch / "mmproj-llama-f16.gguf")
         self.pulsar(*self.ask)
 
+    def test_a_models_name_need_not_end_in_gguf(self):
+        self.encoder.rename(self.scratch / "mmproj-small.gguf")
+        self.pulsar("-m", self.tiny.rename(self.scratch / "small"), *self.ask[2:])
+
     def test_a_name_counts_for_more_than_a_title_that_a_fine_tune_shares(self):
         weights, title = seeing.text_model("llama", seeing.TILED), {"general.name": "Base"}
         write_model([self.tiny], weights.metadata | title, weights.tensors)

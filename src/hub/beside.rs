@@ -75,10 +75,9 @@ fn title_of(gguf: &Gguf) -> Option<String> {
 /// The words of a file's name that say which model it is of.
 fn model_in(path: &str) -> String {
     let name = path.rsplit('/').next().unwrap_or_default();
-    let ending =
-        if Split::from_path(Path::new(name)).is_some() { "-00001-of-00002.gguf" } else { ".gguf" };
+    let ending = Split::from_path(Path::new(name)).map_or("", |_| "-00001-of-00002.gguf");
     let stem = name.get(..name.len().saturating_sub(ending.len())).unwrap_or(name);
-    let mut stem = stem.to_ascii_uppercase();
+    let mut stem = stem.to_ascii_uppercase().trim_end_matches(".GGUF").to_owned();
     if let Some(format) = format_in(&stem) {
         stem = stem.replace(&format, "");
     }

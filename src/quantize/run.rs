@@ -91,9 +91,11 @@ impl<'a> Run<'a> {
     fn convert_encoder(&self) -> Result<()> {
         let Some(vision) = self.source.vision() else { return Ok(()) };
         BTreeSet::from_iter(vision.files()).into_iter().try_for_each(|file| self.fetch(file))?;
-        let name = self.path.file_name().unwrap_or_default().display();
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        // Only a file that ends so is taken for an encoder.
+        let ending = if name.ends_with(".gguf") { "" } else { ".gguf" };
         let (path, bytes) = (
-            self.path.with_file_name(format!("mmproj-{name}")),
+            self.path.with_file_name(format!("mmproj-{name}{ending}")),
             vision.convert(&self.source.files)?,
         );
         write_atomically(&path, |out| out.write_all(&bytes))

@@ -26,7 +26,7 @@ class SmolVlm(harness.TestCase):
     def setUpClass(cls):
         folder = tempfile.TemporaryDirectory(prefix="pulsar-test-")
         cls.addClassCleanup(folder.cleanup)
-        cls.converted = Path(folder.name) / "smolvlm.gguf"
+        cls.converted = Path(folder.name) / "smolvlm"  # Its encoder must be found without .gguf.
 
     def made_by(self, converter):
         if converter == "llama_cpp":
