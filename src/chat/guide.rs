@@ -24,6 +24,8 @@ pub struct Rules {
     pub single_call: bool,
     /// The ways in which the reply may go on from its reasoning. With none, it is free.
     duties: Vec<Arc<Path>>,
+    /// Where calls come in a list, what follows the arguments of one that is not the last.
+    list_goes_on: Option<String>,
     /// The start of the answer's JSON, if the prompt ends with that.
     begun_json: Option<String>,
     reason: Arc<Path>,
@@ -94,7 +96,7 @@ impl Rules {
             );
             duties.push(Path { tokens: encode(dialect.open_answer), goal: Goal::Answer(grammar) });
         }
-        let ([before, _, after], call) = (dialect.calls.section, dialect.calls.call);
+        let ([before, between, after], call) = (dialect.calls.section, dialect.calls.call);
         let (head, tail) = call.split_once("{arguments}").unwrap_or_default();
         // In a list, a call has no marker of its own with which the model could start another.
         let is_list = !after.is_empty() && call.trim_start().starts_with('{');
@@ -102,6 +104,7 @@ impl Rules {
         let head = format!("{}{}", before.trim_start(), head.trim_end_matches(' '));
         // A model that is refused its own way to open a call answers instead, if it may.
         let heads = if must_call { vec![head] } else { with_each_opener(head, dialect) };
+        let list_goes_on = is_list.then(|| format!("{tail}{}", between.trim_end()));
         let tail = format!("{tail}{}", if is_list { after } else { "" });
         let id = short_id(conversation.messages.iter().map(|message| message.calls.len()).sum());
         for tool in callable {
@@ -126,6 +129,7 @@ impl Rules {
                 || matches!(conversation.tool_choice, ToolChoice::Named(_))
                 || (is_list && must_call),
             duties: duties.into_iter().map(Arc::new).collect(),
+            list_goes_on,
             begun_json: begun_json.map(String::from),
             reason: Arc::new(Path {
                 tokens: encode(dialect.open_reasoning),
@@ -246,10 +250,34 @@ impl Guide {
             Stage::Choosing(paths, at) => {
                 paths.iter().any(|path| path.tokens.get(*at) == Some(&token)) || is_json(false)
             }
-            Stage::Json { close_call } => is_json(close_call.is_none()),
+            Stage::Json { close_call } => {
+                is_json(close_call.is_none()) || self.past_arguments(token).is_some()
+            }
             Stage::RawCall => !is_end || self.parser.is_in_whole_call(),
             Stage::Done => is_end,
         }
+    }
+
+    /// If a token runs on past the end of a call's arguments, how many of its bytes are theirs.
+    fn past_arguments(&mut self, token: u32) -> Option<usize> {
+        let Stage::Json { close_call: Some(_) } = self.stage else { return None };
+        let bytes = self.tokenizer.visible_bytes(token);
+        self.matcher.as_mut()?.object_end(bytes).filter(|&end| end < bytes.len())
+    }
+
+    /// Models end the arguments and the call in one token, such as `"}}]`. Refused that, they
+    /// would write on within the last string. So it is cut to what belongs to the arguments,
+    /// unless it leads to a further call of a list.
+    fn cut_to_arguments(&mut self, token: u32) -> Option<u32> {
+        let end = self.past_arguments(token)?;
+        let bytes = |token| self.tokenizer.visible_bytes(token);
+        let goes_on = self.rules.list_goes_on.as_ref().filter(|_| !self.rules.single_call);
+        if goes_on.is_some_and(|text| bytes(token)[end..].starts_with(text.as_bytes())) {
+            return None;
+        }
+        let tokens = 0..self.tokenizer.vocabulary_size() as u32;
+        let starts = tokens.filter(|&other| bytes(token)[..end].starts_with(bytes(other)));
+        starts.max_by_key(|&other| bytes(other).len())
     }
 
     /// A model that would stop within its reasoning has that closed, and goes on to its duty.
@@ -259,7 +287,7 @@ impl Guide {
         if is_early && self.tokenizer.end_tokens().contains(&token) {
             self.cut_reasoning();
         }
-        self.forced.front().copied().unwrap_or(token)
+        self.forced.front().copied().or_else(|| self.cut_to_arguments(token)).unwrap_or(token)
     }
 
     pub fn accept(&mut self, token: u32) {
@@ -290,13 +318,18 @@ impl Guide {
             self.parser.verbatim = true;
         }
         self.show(token, false);
+        if self.past_arguments(token).is_some() {
+            (self.parser.verbatim, self.stage) = (false, Stage::Free);
+        }
         match (&self.stage, &mut self.matcher) {
             (Stage::Json { close_call }, Some(matcher)) => {
                 matcher.accept(self.tokenizer.visible_bytes(token));
                 if matcher.is_finished() {
                     self.parser.verbatim = false;
                     self.forced.extend(close_call.iter().flatten());
-                    let may_go_on = close_call.is_some() && !self.rules.single_call;
+                    let may_go_on = close_call.is_some()
+                        && !self.rules.single_call
+                        && self.rules.list_goes_on.is_none();
                     self.stage = if may_go_on { Stage::Free } else { Stage::Done };
                 }
             }

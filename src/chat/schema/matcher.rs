@@ -101,6 +101,14 @@ impl Matcher {
         self.at.place == Place::Done
     }
 
+    /// How many of these bytes would finish a document that is an object, if some would.
+    pub fn object_end(&mut self, bytes: &[u8]) -> Option<usize> {
+        let mut ends = (1..=bytes.len()).filter(|&end| bytes[end - 1] == b'}');
+        ends.find(|&end| {
+            self.allows(&bytes[..end]) && self.tries(&bytes[..end], |_, at| at.place == Place::Done)
+        })
+    }
+
     fn tries(&mut self, bytes: &[u8], judge: fn(&mut Stepper, Position) -> bool) -> bool {
         let (mark, mut stepper) =
             (self.store.mark(), Stepper { grammar: &self.grammar, store: &mut self.store });

@@ -8,7 +8,7 @@ use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
 use crate::chat::reply::{Sorted, Start};
 use crate::engine::Finish;
 use crate::json::{self, object};
-use crate::tokenizer::Controls;
+use crate::tokenizer::{Controls, Tokenizer};
 use crate::util::Rng;
 
 #[rustfmt::skip]
@@ -174,4 +174,51 @@ fn beside_a_schema_a_call_may_open_with_any_marker_that_the_parser_reads() {
             assert_eq!(calls[0].arguments, r#"{"city": "Rome"}"#);
         }
     }
+}
+
+/// Plays a model that ends its first call's last string with the one token `ending`, and goes on
+/// with `rest`. Returns the calls' arguments.
+fn end_call_with(
+    dialect: &'static Dialect,
+    conversation: &Conversation,
+    ending: &str,
+    rest: &str,
+) -> Vec<String> {
+    const ENDING: u32 = END + 2;
+    let (mut metadata, _) = vocabulary(&["<|tool_call|>", ending]);
+    let types = (0..END + 4).map(|token| if (END..ENDING).contains(&token) { 3 } else { 1 });
+    metadata.set("tokenizer.ggml.token_type", types.collect::<Vec<i32>>());
+    let tokenizer = Arc::new(Tokenizer::new(&metadata).unwrap());
+    let reasoning = guide::Reasoning { is_known: false, budget_tokens: None };
+    let rules = Rules::new(conversation, &syntax(dialect), start(Answer), reasoning, &tokenizer);
+    let mut guide = Guide::new(Arc::new(rules.unwrap()), tokenizer.clone());
+    let opener = guide.forced().is_none().then_some(END + 1);
+    let [arguments, rest] = [r#"{"city": "Rome"#, rest].map(|text| text.bytes().map(u32::from));
+    let mut wish = opener.into_iter().chain(arguments).chain([ENDING]).chain(rest);
+    while !guide.is_done() {
+        let picked = guide.forced().or_else(|| {
+            let wanted = wish.next()?;
+            assert!(guide.allows(wanted), "{wanted}");
+            Some(guide.instead_of(wanted))
+        });
+        let Some(token) = picked else { break };
+        guide.accept(token);
+    }
+    guide.finish(Finish::EndToken);
+    assert_eq!(guide.parser.sorted.answer, "");
+    guide.parser.sorted.calls.into_iter().map(|call| call.arguments).collect()
+}
+
+#[test]
+fn one_token_may_end_both_the_arguments_and_the_call() {
+    let [rome, oslo] = [r#"{"city": "Rome"}"#, r#"{"city": "Oslo"}"#];
+    let offered = Conversation { tools: vec![weather()], ..asking("?") };
+    let required = Conversation { tool_choice: ToolChoice::Required, ..offered.clone() };
+    for dialect in [&GRANITE, &HERMES] {
+        assert_eq!(end_call_with(dialect, &required, "\"}}]", "}"), [rome]);
+    }
+    let either = Conversation { schema: Some(object! {"const": 12}), ..offered };
+    assert_eq!(end_call_with(&GRANITE, &either, "\"}}]", "} and prose"), [rome]);
+    let second = format!(r#" {{"name": "get_weather", "arguments": {oslo}}}]"#);
+    assert_eq!(end_call_with(&GRANITE, &either, "\"}},", &second), [rome, oslo]);
 }
