@@ -47,6 +47,9 @@ pub struct Reasoning {
 struct Path {
     tokens: Vec<u32>,
     goal: Goal,
+    /// Whether it is taken only as the model's first pick. An opener such as a plain `<` is often
+    /// likelier than JSON where the model wants prose, and would have it call for ever.
+    is_optional: bool,
 }
 
 enum Goal {
@@ -94,7 +97,11 @@ impl Rules {
                  allows starts with it; give only the start of that JSON, with its required keys \
                  in the schema's order, or leave the message out"
             );
-            duties.push(Path { tokens: encode(dialect.open_answer), goal: Goal::Answer(grammar) });
+            duties.push(Path {
+                tokens: encode(dialect.open_answer),
+                goal: Goal::Answer(grammar),
+                is_optional: false,
+            });
         }
         let ([before, between, after], call) = (dialect.calls.section, dialect.calls.call);
         let (head, tail) = call.split_once("{arguments}").unwrap_or_default();
@@ -110,14 +117,14 @@ impl Rules {
         for tool in callable {
             let name = syntax.written_name(&tool.name);
             let fields = [("name", &*name), ("id", &id), ("index", "0"), ("number", "1")];
-            for head in &heads {
+            for (index, head) in heads.iter().enumerate() {
                 let goal = match dialect.calls.arguments {
                     Arguments::Json => {
                         Goal::Call(tool.schema().with("type", "object"), fill(&tail, &fields))
                     }
                     Arguments::Each(_) => Goal::RawCall,
                 };
-                duties.push(Path { tokens: fill(head, &fields), goal });
+                duties.push(Path { tokens: fill(head, &fields), goal, is_optional: index > 0 });
             }
         }
         Ok(Self {
@@ -134,6 +141,7 @@ impl Rules {
             reason: Arc::new(Path {
                 tokens: encode(dialect.open_reasoning),
                 goal: Goal::Reasoning,
+                is_optional: false,
             }),
             after_reasoning: encode(dialect.after_reasoning),
             cuts: ["", dialect.open_answer].map(|then| encode(&(syntax.leave_reasoning() + then))),
@@ -238,6 +246,12 @@ impl Guide {
         }
     }
 
+    pub fn allows_first_pick(&mut self, token: u32) -> bool {
+        let is_on_a_path = matches!(&self.stage, Stage::Choosing(paths, at)
+            if paths.iter().any(|path| path.tokens.get(*at) == Some(&token)));
+        is_on_a_path || self.allows(token)
+    }
+
     pub fn allows(&mut self, token: u32) -> bool {
         let is_end = self.tokenizer.end_tokens().contains(&token);
         let mut is_json = |may_end| match &mut self.matcher {
@@ -248,7 +262,9 @@ impl Guide {
         match &self.stage {
             Stage::Free | Stage::Reasoning => true,
             Stage::Choosing(paths, at) => {
-                paths.iter().any(|path| path.tokens.get(*at) == Some(&token)) || is_json(false)
+                let is_taken = paths.iter().all(|path| path.is_optional);
+                let mut open = paths.iter().filter(|path| is_taken || !path.is_optional);
+                open.any(|path| path.tokens.get(*at) == Some(&token)) || is_json(false)
             }
             Stage::Json { close_call } => {
                 is_json(close_call.is_none()) || self.past_arguments(token).is_some()

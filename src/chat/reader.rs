@@ -193,6 +193,10 @@ impl Constraint for Rc<RefCell<Sorter>> {
         self.borrow_mut().guide.allows(token)
     }
 
+    fn allows_first_pick(&mut self, token: u32) -> bool {
+        self.borrow_mut().guide.allows_first_pick(token)
+    }
+
     fn instead_of(&mut self, token: u32) -> u32 {
         self.borrow_mut().guide.instead_of(token)
     }

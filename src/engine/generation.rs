@@ -135,9 +135,14 @@ impl Generation {
         let id = match constraint.as_mut().and_then(|constraint| constraint.forced()) {
             Some(id) => id,
             None => {
+                let mut is_first_pick = true;
                 let mut allows = |id| {
+                    let is_first = std::mem::take(&mut is_first_pick);
                     !(is_early && ending(id).is_some())
-                        && constraint.as_mut().is_none_or(|constraint| constraint.allows(id))
+                        && constraint.as_mut().is_none_or(|constraint| match is_first {
+                            true => constraint.allows_first_pick(id),
+                            false => constraint.allows(id),
+                        })
                 };
                 let picked = self.sampler.sample(backend, row, drawn, &mut allows, scratch)?;
                 constraint.as_mut().map_or(picked, |constraint| constraint.instead_of(picked))

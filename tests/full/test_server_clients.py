@@ -79,6 +79,20 @@ class OpenAi(GraniteCase):
         chunks = chat.create(**request, messages=[*ASK_WEATHER, message, result], stream=True)
         self.assertIn("17", "".join(chunk.choices[0].delta.content or "" for chunk in chunks))
 
+    def test_beside_a_schema_it_calls_the_tool_and_then_answers(self):
+        chat, schema = self.client.chat.completions, Capital.model_json_schema()
+        request = self.usual | {
+            "tools": [{"type": "function", "function": WEATHER}],
+            "response_format": {"type": "json_schema", "schema": schema},
+            "max_tokens": 60,
+        }
+        message = chat.create(**request, messages=ASK_WEATHER).choices[0].message
+        (call,) = message.tool_calls
+        self.assertEqual(call.function.arguments, '{"city": "Paris"}')
+        result = {"role": "tool", "tool_call_id": call.id, "content": REPORT}
+        reply = chat.create(**request, messages=[*ASK_WEATHER, message, result])
+        Capital.model_validate_json(reply.choices[0].message.content)
+
     def test_a_tool_round_trip_in_responses(self):
         tools = [{"type": "function", "strict": False, **WEATHER}]
         request = self.usual | {"tools": tools, "max_output_tokens": 60}

@@ -140,6 +140,16 @@ fn with_both_tools_and_a_schema_the_model_may_do_either() {
     assert_eq!(play(&HERMES, Answer, &conversation, None, "<").calls.len(), 1);
 }
 
+fn answering(
+    dialect: &'static Dialect,
+    conversation: &Conversation,
+    tokenizer: &Arc<Tokenizer>,
+) -> Guide {
+    let reasoning = guide::Reasoning { is_known: false, budget_tokens: None };
+    let rules = Rules::new(conversation, &syntax(dialect), start(Answer), reasoning, tokenizer);
+    Guide::new(Arc::new(rules.unwrap()), tokenizer.clone())
+}
+
 #[test]
 fn beside_a_schema_a_call_may_open_with_any_marker_that_the_parser_reads() {
     let conversation =
@@ -155,13 +165,10 @@ fn beside_a_schema_a_call_may_open_with_any_marker_that_the_parser_reads() {
     let tokenizer = Arc::new(vocabulary(&controls).1);
     for dialect in [&GRANITE, &LLAMA, &KIMI_K2, &DEEPSEEK_V3] {
         for (opener, _) in dialect.markers.iter().filter(|marker| marker.1 == Effect::OpenCall) {
-            let reasoning = guide::Reasoning { is_known: false, budget_tokens: None };
-            let rules =
-                Rules::new(&conversation, &syntax(dialect), start(Answer), reasoning, &tokenizer);
-            let mut guide = Guide::new(Arc::new(rules.unwrap()), tokenizer.clone());
+            let mut guide = answering(dialect, &conversation, &tokenizer);
             for text in [opener, r#"{"city": "Rome"}"#] {
                 for token in tokenizer.encode(text, Controls::Recognised) {
-                    assert!(guide.allows(token), "{opener}");
+                    assert!(guide.allows_first_pick(token), "{opener}");
                     guide.accept(token);
                 }
                 while let Some(token) = guide.forced() {
@@ -189,9 +196,7 @@ fn end_call_with(
     let types = (0..END + 4).map(|token| if (END..ENDING).contains(&token) { 3 } else { 1 });
     metadata.set("tokenizer.ggml.token_type", types.collect::<Vec<i32>>());
     let tokenizer = Arc::new(Tokenizer::new(&metadata).unwrap());
-    let reasoning = guide::Reasoning { is_known: false, budget_tokens: None };
-    let rules = Rules::new(conversation, &syntax(dialect), start(Answer), reasoning, &tokenizer);
-    let mut guide = Guide::new(Arc::new(rules.unwrap()), tokenizer.clone());
+    let mut guide = answering(dialect, conversation, &tokenizer);
     let opener = guide.forced().is_none().then_some(END + 1);
     let [arguments, rest] = [r#"{"city": "Rome"#, rest].map(|text| text.bytes().map(u32::from));
     let mut wish = opener.into_iter().chain(arguments).chain([ENDING]).chain(rest);
@@ -221,4 +226,14 @@ fn one_token_may_end_both_the_arguments_and_the_call() {
     assert_eq!(end_call_with(&GRANITE, &either, "\"}}]", "} and prose"), [rome]);
     let second = format!(r#" {{"name": "get_weather", "arguments": {oslo}}}]"#);
     assert_eq!(end_call_with(&GRANITE, &either, "\"}},", &second), [rome, oslo]);
+}
+
+#[test]
+fn a_model_that_wants_prose_is_not_pushed_into_another_opener() {
+    let conversation =
+        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
+    let tokenizer = Arc::new(vocabulary(&["<|tool_call|>"]).1);
+    let mut guide = answering(&GRANITE, &conversation, &tokenizer);
+    assert!(!guide.allows_first_pick(b'T'.into()));
+    assert_eq!([b'<'.into(), b'1'.into(), END + 1].map(|it| guide.allows(it)), [false, true, true]);
 }

@@ -64,6 +64,11 @@ pub trait Constraint {
     /// Whether `token` may come next. It may be asked about the whole vocabulary.
     fn allows(&mut self, token: u32) -> bool;
 
+    /// [`Self::allows`], for the token that the model picks before any is ruled out.
+    fn allows_first_pick(&mut self, token: u32) -> bool {
+        self.allows(token)
+    }
+
     /// What is generated when the model picks `token`, which was allowed.
     fn instead_of(&mut self, token: u32) -> u32 {
         token
@@ -203,6 +208,7 @@ impl Sampler {
     }
 
     /// Samples from one row of the back end's last step, unless the back end has `drawn` from it.
+    /// `allows` is asked first about the pick from all tokens.
     pub fn sample(
         &self,
         backend: &mut dyn Backend,
