@@ -340,7 +340,9 @@ class Messages(serving.TestCase):
                 rests.append(content(server.json(CHAT, request(begun) | more)))
                 for rest in rests:
                     self.assertIsInstance(json.loads(begun + rest)["ok"], bool)
-        for begun in "Here it is:", '{"ok": 1', '{"ok": true} and':
+        after_words = server.json("/v1/messages", request("Here it is:") | {"output_format": held})
+        self.assertIsInstance(json.loads(after_words["content"][0]["text"])["ok"], bool)
+        for begun in '{"ok": 1', '{"ok": true} and':
             error = server.json("/v1/messages", request(begun) | {"output_format": held}, status=400)
             self.assertIn("last message", error["error"]["message"])
 

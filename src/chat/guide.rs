@@ -76,8 +76,9 @@ impl Rules {
         let (dialect, tools) = (syntax.dialect, conversation.offered_tools());
         let must_call = !matches!(conversation.tool_choice, ToolChoice::Auto | ToolChoice::None);
         let schema = conversation.schema.as_ref().filter(|_| !must_call);
-        let begun_json = schema.map(|_| conversation.split_begun().1);
-        let begun_json = begun_json.filter(|text| !text.trim_ascii().is_empty());
+        let grammar = schema.map(Grammar::strict).transpose()?;
+        let begun = conversation.split_begun().1;
+        let begun_json = grammar.as_ref().map_or(Ok(None), |it| begun_json(it, begun))?;
         let callable: Vec<&Tool> = match &conversation.tool_choice {
             ToolChoice::Named(name) => tools.iter().filter(|tool| tool.name == *name).collect(),
             ToolChoice::Auto if schema.is_none() || begun_json.is_some() => Vec::new(),
@@ -89,14 +90,7 @@ impl Rules {
         );
 
         let mut duties = Vec::new();
-        if let Some(schema) = schema {
-            let grammar = Grammar::strict(schema)?;
-            ensure!(
-                begun_json.is_none_or(|text| Matcher::after(grammar.clone(), text).is_some()),
-                "the assistant's last message is to be continued, but no JSON that the schema \
-                 allows starts with it; give only the start of that JSON, with its required keys \
-                 in the schema's order, or leave the message out"
-            );
+        if let Some(grammar) = grammar {
             duties.push(Path {
                 tokens: encode(dialect.open_answer),
                 goal: Goal::Answer(grammar),
@@ -147,6 +141,19 @@ impl Rules {
             cuts: ["", dialect.open_answer].map(|then| encode(&(syntax.leave_reasoning() + then))),
         })
     }
+}
+
+/// The text with which the reply was begun, if it is the start of the JSON, and not words before it.
+fn begun_json<'a>(grammar: &Arc<Grammar>, begun: &'a str) -> Result<Option<&'a str>> {
+    let start = begun.trim_ascii();
+    let fits = !start.is_empty() && Matcher::after(Arc::clone(grammar), begun).is_some();
+    ensure!(
+        fits || !start.starts_with(['{', '[']),
+        "the assistant's last message is to be continued, but no JSON that the schema allows \
+         starts with it; give only the start of that JSON, with its required keys in the \
+         schema's order, or leave the message out"
+    );
+    Ok(fits.then_some(begun))
 }
 
 /// The start of a call as the template writes it, and from each other marker that opens one.
