@@ -20,6 +20,7 @@ mod quoting;
 mod reader;
 mod recent;
 mod reply;
+mod rules;
 mod schema;
 #[cfg(test)]
 mod tests;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::conversation::Conversation;
 use super::format::{Format, Prompt};
-use super::guide::{Guide, Rules};
+use super::guide::Guide;
 use super::reader::ReplyReader;
 use super::recent::Recent;
+use super::rules::Rules;
 use crate::engine::{Model, Placed, Request, Sampling};
 use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;

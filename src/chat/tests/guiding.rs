@@ -3,9 +3,10 @@ use std::sync::Arc;
 use super::{END, asking, start, syntax, vocabulary, weather};
 use crate::chat::conversation::{Conversation, Tool, ToolChoice};
 use crate::chat::dialect::*;
-use crate::chat::guide::{self, Guide, Rules};
+use crate::chat::guide::Guide;
 use crate::chat::reply::Section::{self, Answer, Header, Reasoning};
 use crate::chat::reply::{Sorted, Start};
+use crate::chat::rules::{self, Rules};
 use crate::engine::Finish;
 use crate::json::{self, object};
 use crate::tokenizer::{Controls, Tokenizer};
@@ -34,7 +35,7 @@ fn play(
     let tokenizer = Arc::new(tokenizer);
     let may_reason = section != Reasoning && !dialect.open_reasoning.is_empty();
     let start = Start { section, may_reason, mid_answer: false };
-    let reasoning = guide::Reasoning { is_known: true, budget_tokens: budget };
+    let reasoning = rules::Reasoning { is_known: true, budget_tokens: budget };
     let rules = Rules::new(conversation, &syntax, start, reasoning, &tokenizer).unwrap();
     let mut guide = Guide::new(Arc::new(rules), tokenizer.clone());
     let mut wish =
@@ -145,7 +146,7 @@ fn answering(
     conversation: &Conversation,
     tokenizer: &Arc<Tokenizer>,
 ) -> Guide {
-    let reasoning = guide::Reasoning { is_known: false, budget_tokens: None };
+    let reasoning = rules::Reasoning { is_known: false, budget_tokens: None };
     let rules = Rules::new(conversation, &syntax(dialect), start(Answer), reasoning, tokenizer);
     Guide::new(Arc::new(rules.unwrap()), tokenizer.clone())
 }
