@@ -11,6 +11,9 @@ use crate::engine::Finish;
 use crate::json::{Value, object};
 use crate::tokenizer::{Decoder, Tokenizer};
 
+/// So much of `<tool_call>` tells it from the tags that prose may start with.
+const TELLING_BYTES: usize = 5;
+
 /// Tools are not refused for their schemas: what can be enforced is.
 fn arguments_grammar(schema: &Value) -> Arc<Grammar> {
     let any_object = |_| Grammar::strict(&object! {"type": "object"});
@@ -40,6 +43,8 @@ pub struct Guide {
     stage: Stage,
     /// Tokens that come before the stage takes effect.
     forced: VecDeque<u32>,
+    /// The start of an optional path, which is dropped unseen if the model leaves it.
+    held: Vec<u32>,
     matcher: Option<Matcher>,
     cut_count: usize,
     pub reasoning_tokens: usize,
@@ -59,6 +64,7 @@ impl Guide {
             decoder: Decoder::default(),
             stage: Stage::Free,
             forced: VecDeque::new(),
+            held: Vec::new(),
             matcher: None,
             cut_count: 0,
             reasoning_tokens: 0,
@@ -96,9 +102,15 @@ impl Guide {
     }
 
     pub fn allows_first_pick(&mut self, token: u32) -> bool {
-        let is_on_a_path = matches!(&self.stage, Stage::Choosing(paths, at)
-            if paths.iter().any(|path| path.tokens.get(*at) == Some(&token)));
-        is_on_a_path || self.allows(token)
+        self.is_on_optional_path(token) || self.allows(token)
+    }
+
+    fn is_on_optional_path(&self, token: u32) -> bool {
+        let Stage::Choosing(paths, at) = &self.stage else { return false };
+        let rests = paths.iter().filter(|path| path.is_optional).map(|path| &path.tokens[*at..]);
+        rests
+            .filter_map(|rest| rest.strip_prefix(&self.held[..]))
+            .any(|it| it.starts_with(&[token]))
     }
 
     pub fn allows(&mut self, token: u32) -> bool {
@@ -156,6 +168,24 @@ impl Guide {
     }
 
     pub fn accept(&mut self, token: u32) {
+        let is_optional = self.forced.is_empty() && self.is_on_optional_path(token);
+        if is_optional && !(self.held.is_empty() && self.allows(token)) {
+            self.held.push(token);
+            let bytes: usize = self.held.iter().map(|&it| self.tokenizer.bytes(it).len()).sum();
+            if bytes >= TELLING_BYTES {
+                std::mem::take(&mut self.held).into_iter().for_each(|it| self.advance(it));
+            }
+            return;
+        }
+        if !std::mem::take(&mut self.held).is_empty()
+            && let Stage::Choosing(paths, _) = &mut self.stage
+        {
+            paths.retain(|path| !path.is_optional);
+        }
+        self.advance(token);
+    }
+
+    fn advance(&mut self, token: u32) {
         self.reasoning_tokens += usize::from(self.parser.is_reasoning());
         if self.forced.pop_front().is_some() {
             self.show(token, true);

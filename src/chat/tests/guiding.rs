@@ -238,3 +238,20 @@ fn a_model_that_wants_prose_is_not_pushed_into_another_opener() {
     assert!(!guide.allows_first_pick(b'T'.into()));
     assert_eq!([b'<'.into(), b'1'.into(), END + 1].map(|it| guide.allows(it)), [false, true, true]);
 }
+
+#[test]
+fn a_tag_that_only_starts_as_an_opener_does_gives_way_to_the_answer() {
+    let conversation =
+        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
+    let tokenizer = Arc::new(vocabulary(&["<|tool_call|>"]).1);
+    let mut guide = answering(&GRANITE, &conversation, &tokenizer);
+    for token in b"<t".map(u32::from) {
+        assert!(guide.allows_first_pick(token));
+        guide.accept(token);
+        assert_eq!(guide.forced(), None);
+    }
+    assert!(!guide.allows_first_pick(b'h'.into()) && !guide.allows(b'o'.into()));
+    b"12".map(u32::from).into_iter().for_each(|token| guide.accept(token));
+    guide.finish(Finish::EndToken);
+    assert_eq!((&*guide.parser.sorted.answer, guide.parser.sorted.calls.len()), ("12", 0));
+}
