@@ -247,6 +247,7 @@ class Content(serving.TestCase):
                 self.assertIn(f"'{key}[0].{field}' is required", error["message"])
         for role in "system", "tool":
             server.chat([{"role": role, "content": None}, *HELLO])
+            server.chat([{"role": role, "tool_call_id": "1"}, *HELLO])
             server.json(CHAT, {"messages": [{"role": role, "text": "A"}, *HELLO]}, status=400)
 
     def test_a_result_that_is_data_is_shown_as_json(self):
@@ -288,7 +289,23 @@ class Content(serving.TestCase):
         request = {"messages": HELLO, "input": "Hello", "response_format": seven}
         self.assertEqual(server.json(RESPONSES, request)["output"][0]["content"][0]["text"], "7")
         self.assertEqual(server.json(MESSAGES, request)["content"][0]["text"], "7")
-        server.json(RESPONSES, request | {"text": {"format": OBJECT}}, status=400)
+        reply = server.json(RESPONSES, request | {"text": {"format": OBJECT}})
+        self.assertEqual(reply["output"][0]["content"][0]["text"], "7")
+        eight = seven | {"schema": {"const": 8}}
+        server.json(RESPONSES, request | {"text": {"format": eight}}, status=400)
+
+    def test_an_encoded_file_in_any_wrapping_becomes_a_note(self):
+        server, data = self.serve(), "iVBORw0KGgo/" * 3000
+        for part in [
+            {"type": "image-data", "data": data},
+            {"type": "file", "url": f"data:application/pdf;base64,{data}"},
+            {"type": "resource", "resource": {"blob": data}},
+        ]:
+            prompt = server.json("/apply-template", with_result([part])[0][1])["prompt"]
+            self.assertRegex(prompt, f"{part['type']}.*A file was left out")
+            self.assertLess(len(prompt), 1000)
+        gene = server.json("/apply-template", with_result({"gene": "ACGT" * 600})[0][1])
+        self.assertIn("ACGT" * 600, gene["prompt"])
 
     def test_a_file_in_a_result_becomes_a_note(self):
         parts = [{"type": "text", "text": "A", "id": "1"}, {"type": "file", "file": {}}, {"b": 1}]

@@ -106,9 +106,10 @@ pub fn tools(field: &Field, read: fn(&Field) -> Outcome<Option<Tool>>) -> Outcom
     field.items()?.filter_map(|tool| read(&tool).transpose()).collect()
 }
 
-/// Refuses a tool of a type that we do not know, if its schema shows it to be the client's own.
+/// Refuses a tool of a type that we do not know, if its name and schema show it to be the client's own.
 pub fn refuse_own_tool(tool: &Field) -> Outcome<()> {
-    if SCHEMA_KEYS.iter().chain(&["function"]).all(|key| tool.at(key).is_absent()) {
+    let lacks = |key: &str| tool.at(key).is_absent();
+    if lacks("function") && (lacks("name") || SCHEMA_KEYS.into_iter().all(lacks)) {
         return Ok(());
     }
     Err(tool.at("type").invalid("must be function, or left out, for a tool with its own schema"))
@@ -171,8 +172,10 @@ fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Outcome<ToolChoice> {
 /// The schema that `format` asks for, or chat's field, or one of llama.cpp's and vLLM's.
 pub fn schema(request: &Field, format: &Field) -> Outcome<Option<Value>> {
     const DIFFERS: &str = "differs from the request's other schema; send only one";
-    let of_chat = request.at("response_format");
+    // JSON mode beside a schema is that schema.
+    let (of_chat, any_object) = (request.at("response_format"), object! {"type": "object"});
     let mut schema = match (schema_of_format(format)?, schema_of_format(&of_chat)?) {
+        (Some(mode), Some(other)) | (Some(other), Some(mode)) if mode == any_object => Some(other),
         (Some(own), Some(other)) if own != other => return Err(of_chat.invalid(DIFFERS)),
         (own, other) => own.or(other),
     };
@@ -187,8 +190,7 @@ pub fn schema(request: &Field, format: &Field) -> Outcome<Option<Value>> {
             }
             given => given.clone(),
         };
-        // JSON mode beside a schema is that schema.
-        if schema.is_some_and(|other| other != given && other != object! {"type": "object"}) {
+        if schema.is_some_and(|other| other != given && other != any_object) {
             return Err(field.invalid(DIFFERS));
         }
         schema = Some(given);

@@ -28,10 +28,16 @@ impl<'a> Field<'a> {
         Self { value, path }
     }
 
-    /// A member that must be there, though it may be null.
+    /// A member that some clients leave out when it is empty. Beside an unknown one, it was misspelt.
     pub fn spelt(&self, key: &str) -> Outcome<Self> {
         let member = self.at(key);
-        if self.value.get(key).is_some() { Ok(member) } else { Err(member.invalid("is required")) }
+        let labels = ["role", "type", "name", "id", "call_id", "tool_call_id", "status"];
+        let is_bare = self.value.members().iter().all(|(key, _)| labels.contains(&&**key));
+        if is_bare || self.value.get(key).is_some() {
+            Ok(member)
+        } else {
+            Err(member.invalid("is required"))
+        }
     }
 
     /// This field, or if it is absent another spelling of it.

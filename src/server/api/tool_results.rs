@@ -15,6 +15,8 @@ const MEDIA: [(&str, &str); 5] = [
 ];
 /// The members in which a part holds its media, beside those that are named after its type.
 const PAYLOADS: [&str; 5] = ["data", "source", "base64", "file_id", "file_data"];
+/// Shorter base64 may be a key or a cursor, which the model must send back.
+const LEAST_FILE_BYTES: usize = 2048;
 
 pub fn text(content: &Field) -> String {
     text_by(content, |part| common::text_part(part).map(String::from))
@@ -37,7 +39,34 @@ pub fn text_by(content: &Field, mut read: impl FnMut(&Field) -> Outcome<String>)
 }
 
 pub fn as_json(data: &Value) -> String {
-    Style::SPACED.format(data)
+    Style::SPACED.format(&without_files(data))
+}
+
+/// Clients wrap files in many ways, and one alone would fill the context.
+fn without_files(data: &Value) -> Value {
+    match data {
+        Value::String(text) if is_encoded_file(text) => note("A file").into(),
+        Value::Array(items) => Value::Array(items.iter().map(without_files).collect()),
+        Value::Object(members) => Value::Object(
+            members.iter().map(|(key, it)| (key.clone(), without_files(it))).collect(),
+        ),
+        other => other.clone(),
+    }
+}
+
+/// Hexadecimal digits and a gene's letters lack a case or the digits.
+fn is_encoded_file(text: &str) -> bool {
+    let has = |test: fn(&u8) -> bool| text.as_bytes().iter().any(test);
+    let is_base64 = !has(|byte| !byte.is_ascii_alphanumeric() && !b"+/=-_".contains(byte))
+        && [u8::is_ascii_lowercase, u8::is_ascii_uppercase, u8::is_ascii_digit]
+            .into_iter()
+            .all(has);
+    text.len() >= LEAST_FILE_BYTES
+        && (is_base64 || text.starts_with("data:") && text.contains(";base64,"))
+}
+
+fn note(what: &str) -> String {
+    format!("[{what} was left out here, because you cannot read that.]")
 }
 
 /// What a model is told in place of a part, if that is media. Data may have a `type` of `file` too.
@@ -47,5 +76,5 @@ pub fn left_out(part: &Value) -> Option<String> {
     let (_, what) = MEDIA.into_iter().find(|(medium, _)| *medium == word)?;
     let is_payload = |key: &str| PAYLOADS.contains(&key) || key.trim_end_matches("_url") == word;
     let is_media = kind != word || part.members().iter().any(|(key, _)| is_payload(key));
-    is_media.then(|| format!("[{what} was left out here, because you cannot read that.]"))
+    is_media.then(|| note(what))
 }
