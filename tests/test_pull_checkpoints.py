@@ -72,6 +72,14 @@ class Safetensors(mock_hub.TestCase):
         self.hub.files["README.md"] += b" Now better."
         self.assertEqual(Path(self.pulsar("pull", REPOSITORY).stdout.strip()).read_bytes(), data)
 
+    def test_it_is_kept_if_the_user_has_edited_it(self):
+        path, _, link, target = self.convert_without_settings()
+        edited = path.read_bytes()[:-1] + b"?"
+        path.write_bytes(edited)
+        link.symlink_to(target)
+        self.pulsar("pull", REPOSITORY)
+        self.assertEqual(path.read_bytes(), edited)
+
     def test_it_is_kept_if_only_dates_change_or_it_cannot_be_redone(self):
         path, _, link, target = self.convert_without_settings()
         before = path.stat().st_ino

@@ -1,7 +1,6 @@
 //! A repository that has only safetensors. Its q8_0 GGUF is kept in the snapshot, beside them.
 
 use std::fs;
-use std::io::Read;
 use std::path::Path;
 
 use super::Name;
@@ -11,12 +10,12 @@ use super::listing::{File, Listing};
 use super::quant::Quant;
 use crate::error::{Context, Error, Result, note};
 use crate::formats::Format;
-use crate::gguf::Gguf;
 use crate::quantize::{Conversion, INDEX, Recipe, SETTING_FILES, VISION_FILES};
 use crate::sys::files::{is_same_file, with_suffix};
 use crate::util::decode_text;
 
 pub const TAG: &str = "Q8_0";
+const LACKED: &str = ".lacked";
 
 pub fn is_checkpoint(files: &[File]) -> bool {
     files.iter().any(|file| file.path == "config.json") && files.iter().any(is_weights)
@@ -90,7 +89,7 @@ pub fn outline<'a>(
 pub fn run(name: &Name, cache: &Cache, snapshot: &Path) -> Result<Cached> {
     let model = Cached { snapshot: snapshot.into(), quant: converted(name, 0) };
     let path = model.path();
-    let is_done = || path.exists() && !is_outdated(name, &model);
+    let is_done = || path.exists() && !is_outdated(&model);
     if is_done() {
         return Ok(model);
     }
@@ -103,47 +102,36 @@ pub fn run(name: &Name, cache: &Cache, snapshot: &Path) -> Result<Cached> {
         pairs.all(|[a, b]| is_same_file(&a, &b) || !a.exists() && !b.exists())
     };
     let is_twin = |other: &Cached| {
-        other.quant.stem == model.quant.stem && has_same_sources(other) && !is_outdated(name, other)
+        other.quant.stem == model.quant.stem && has_same_sources(other) && !is_outdated(other)
     };
     // A vision encoder is a second file, which only converting makes.
     let sees = snapshot.join(VISION_FILES[0]).exists();
     let twin = cache.quants().into_iter().find(is_twin).filter(|_| !sees);
     if !is_done() && twin.is_none_or(|twin| fs::hard_link(twin.path(), &path).is_err()) {
-        let why = if path.exists() { " again, since its settings have changed" } else { "" };
+        let why = if path.exists() { " again, with settings that it lacked" } else { "" };
         note!("converting {} to q8_0{why}", name.repository);
         conversion(snapshot).run(&path)?;
+        let _ = fs::remove_file(with_suffix(&path, LACKED));
     }
     Ok(model)
 }
 
-/// Whether this is a conversion of ours, and settings that came after it would give another header.
-/// The dates alone would not do: a copy of the cache has new ones.
-pub fn is_outdated(name: &Name, model: &Cached) -> bool {
-    let (path, snapshot) = (model.path(), &model.snapshot);
-    let Ok(about) = fs::symlink_metadata(&path) else { return false };
-    let begun = about.created().or(about.modified()).ok();
-    let is_later = |setting: &&str| {
-        let link = snapshot.join(setting);
-        let mut both = [fs::symlink_metadata(&link), fs::metadata(&link)].into_iter().flatten();
-        both.any(|found| found.modified().ok() >= begun)
-    };
-    // A repository's own GGUF may have the same file name.
-    let is_ours = || {
-        let has_title = |gguf: Gguf| {
-            gguf.metadata.get::<&str>("general.name").ok().flatten() == Some(&*name.repository)
-        };
-        about.is_file() && Gguf::open_headers(&path).is_ok_and(has_title)
-    };
-    let starts_with = |header: Vec<u8>| {
-        let mut start = vec![0; header.len()];
-        fs::File::open(&path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && start == header
-    };
-    model.quant.stem == converted(name, 0).stem
-        && SETTING_FILES.iter().chain(&VISION_FILES).any(is_later)
-        && is_checkpoint(&files_in(snapshot))
-        && is_ours()
-        && !conversion(snapshot).header().is_ok_and(|(header, _)| starts_with(header))
+/// [`run`], where the hub has not said which setting files there should be. Lists those that are missing.
+pub fn run_unlisted(name: &Name, cache: &Cache, snapshot: &Path) -> Result<Cached> {
+    let model = run(name, cache, snapshot)?;
+    let mut lacked = [&SETTING_FILES[..], &VISION_FILES].concat();
+    lacked.retain(|setting| !snapshot.join(setting).exists());
+    let list = with_suffix(&model.path(), LACKED);
+    fs::write(&list, lacked.join("\n")).context(|| list.display())?;
+    Ok(model)
+}
+
+/// Whether a setting file that a conversion lacked has come. A GGUF that was edited since is the user's.
+pub fn is_outdated(model: &Cached) -> bool {
+    let (path, list) = (model.path(), with_suffix(&model.path(), LACKED));
+    let time = |path: &Path| fs::metadata(path).and_then(|about| about.modified()).ok();
+    let has_come = |setting: &str| model.snapshot.join(setting).is_file();
+    time(&path) <= time(&list) && fs::read_to_string(&list).is_ok_and(|it| it.lines().any(has_come))
 }
 
 /// The disk space that the GGUF has yet to take.

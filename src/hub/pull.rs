@@ -40,8 +40,8 @@ impl Pull<'_> {
 
     fn find(&self) -> Result<Option<Cached>> {
         let mut cached = survey::cached(self.name, &self.cache);
-        for model in cached.iter().filter(|model| convert::is_outdated(self.name, model)) {
-            if let Err(error) = convert::run(self.name, &self.cache, &model.snapshot) {
+        for model in cached.iter().filter(|model| convert::is_outdated(model)) {
+            if let Err(error) = convert::run_unlisted(self.name, &self.cache, &model.snapshot) {
                 note!("warning: using a conversion that lacks the newer settings: {error}");
             }
         }
@@ -89,7 +89,7 @@ impl Pull<'_> {
             );
             note!("  once the hub can be reached, pulsar pull {} mends that", self.name);
         }
-        Some(convert::run(self.name, &self.cache, &snapshot))
+        Some(convert::run_unlisted(self.name, &self.cache, &snapshot))
     }
 
     fn fetch_gguf(&self, listing: &Listing, mut quants: Vec<Quant>) -> Result<Cached> {
