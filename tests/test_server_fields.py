@@ -287,10 +287,10 @@ class Content(serving.TestCase):
     def test_chats_response_format_holds_on_every_route(self):
         server, seven = self.serve(), {"type": "json_schema", "schema": {"const": 7}}
         request = {"messages": HELLO, "input": "Hello", "response_format": seven}
-        self.assertEqual(server.json(RESPONSES, request)["output"][0]["content"][0]["text"], "7")
+        self.assertEqual(server.json(RESPONSES, request)["output"][-1]["content"][0]["text"], "7")
         self.assertEqual(server.json(MESSAGES, request)["content"][0]["text"], "7")
         reply = server.json(RESPONSES, request | {"text": {"format": OBJECT}})
-        self.assertEqual(reply["output"][0]["content"][0]["text"], "7")
+        self.assertEqual(reply["output"][-1]["content"][0]["text"], "7")
         eight = seven | {"schema": {"const": 8}}
         server.json(RESPONSES, request | {"text": {"format": eight}}, status=400)
 
