@@ -59,10 +59,9 @@ struct Allowance(usize);
 impl Allowance {
     fn take(bytes: usize) -> Result<Self> {
         let (total, allowance) = (PINNED_BYTES.fetch_add(bytes, Relaxed) + bytes, Self(bytes));
-        let most = MOST_PINNED_BYTES.load(Relaxed);
-        if total > most {
-            let error = Error::new(format!("more than {} of RAM must be pinned", Size::from(most)));
-            return Err(error.cure("raise --pin-gb to 0.5 or more, or lower --batch"));
+        if total > MOST_PINNED_BYTES.load(Relaxed) {
+            let error = Error::new(format!("at least {} of RAM must be pinned", Size::from(total)));
+            return Err(error.cure("raise --pin-gb, or lower --batch"));
         }
         Ok(allowance)
     }
