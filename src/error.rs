@@ -47,6 +47,11 @@ impl Error {
         self.message = format!("{}\n  {cure}", self.message);
         self
     }
+
+    /// The first line, without any cure.
+    pub fn cause(&self) -> &str {
+        self.message.lines().next().unwrap_or_default()
+    }
 }
 
 impl fmt::Display for Error {

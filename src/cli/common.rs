@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Args, Setting};
 use crate::error::{Context, Result, ensure, note};
-use crate::sys::files::has_unread_bytes;
+use crate::sys::files::unread_bytes;
 use crate::util::{Size, decode_text, exact_text};
 
 pub const MODEL: Setting = Setting::value(
@@ -59,7 +59,8 @@ pub fn prompt_text(args: &Args) -> Result<Option<String>> {
 /// With `-p`, stdin may belong to the caller's loop or never close, so it is not read. Call this
 /// late, when a pipe's writer has had time to start.
 pub fn note_unread_stdin(args: &Args) {
-    if args.has(PROMPT) && !stdin().is_terminal() && has_unread_bytes(stdin().as_fd()) {
+    let has_data = || unread_bytes(stdin().as_fd()).is_some_and(|bytes| bytes > 0);
+    if args.has(PROMPT) && !stdin().is_terminal() && has_data() {
         note!("note: with -p, stdin is not read; to use it, pipe the whole prompt and give -f -");
     }
 }

@@ -37,7 +37,7 @@ impl Gguf {
             if self.is_synthetic() {
                 copy.allow_blank()?;
             }
-            copy.check_complete().map_err(|error| Error::new(cause_of(&error)).cure(COPY_AGAIN))?;
+            copy.check_complete().map_err(|error| Error::new(error.cause()).cure(COPY_AGAIN))?;
             if is_same_file(&shard.path, &path) {
                 return Ok(copy);
             }
@@ -73,11 +73,6 @@ impl Gguf {
     pub fn drives(&self) -> Vec<&Arc<Drive>> {
         drives_of(&self.shards)
     }
-}
-
-/// Without its cure, which was meant for a model's only file.
-fn cause_of(error: &Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().into()
 }
 
 /// Each once, in the order of [`Gguf::drives`].
@@ -145,7 +140,7 @@ impl Shard {
         let copy = self.copies().nth(index).expect("a copy's index");
         copy.is_dropped.store(true, Relaxed);
         if copy.drive.mark_failed() {
-            let (folder, cause) = (copy.drive.folder.display(), cause_of(error));
+            let (folder, cause) = (copy.drive.folder.display(), error.cause());
             note!("note: going on without the drive of {folder}: {cause}");
         }
         true

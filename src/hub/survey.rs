@@ -76,10 +76,7 @@ pub(super) fn rows(
 
 pub(super) fn note_fallback(error: &Error) {
     if !super::settings::is_offline() {
-        note!(
-            "note: using what is in the cache: {}",
-            error.to_string().lines().next().unwrap_or("")
-        );
+        note!("note: using what is in the cache: {}", error.cause());
     }
 }
 

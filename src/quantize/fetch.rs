@@ -57,7 +57,7 @@ impl Fetcher {
     /// Fetches a damaged shard anew. It is moved aside, since a downloader leaves a file of the
     /// full length alone, and is put back if nothing comes.
     pub(super) fn replace(&self, shard: &Path, output: &Path, damage: &Error) -> Result<()> {
-        note!("warning: {}", damage.to_string().lines().next().unwrap_or_default());
+        note!("warning: {}", damage.cause());
         let aside = with_suffix(shard, ASIDE);
         fs::rename(shard, &aside).context(|| format!("cannot move {}", shard.display()))?;
         self.fetch(shard, output).inspect_err(|_| _ = fs::rename(&aside, shard))

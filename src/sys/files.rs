@@ -157,11 +157,12 @@ fn seek(file: &File, offset: u64, whence: i32) -> io::Result<u64> {
     u64::try_from(found).map(|found| found.max(offset)).map_err(|_| io::Error::last_os_error())
 }
 
-/// Whether a pipe or a file has bytes that could be read at once. It takes none of them.
-pub fn has_unread_bytes(file: BorrowedFd) -> bool {
-    let mut count: libc::c_int = 0;
+/// How many bytes could be read at once from a terminal, a pipe or a file. It takes none of them.
+pub fn unread_bytes(file: BorrowedFd) -> Option<usize> {
+    let mut count: libc::c_uint = 0;
     // SAFETY: the call writes one int to `count`, a live local, and the descriptor is open.
-    unsafe { libc::ioctl(file.as_raw_fd(), libc::FIONREAD, &mut count) == 0 && count != 0 }
+    let status = unsafe { libc::ioctl(file.as_raw_fd(), libc::FIONREAD, &mut count) };
+    (status == 0).then_some(count as usize)
 }
 
 /// Whether two paths lead to one existing file, by whatever links.

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use libc::STDIN_FILENO;
 
+use super::files::unread_bytes;
 use super::signals::die_of;
 
 const BRACKETED_PASTE_ON: &[u8] = b"\x1b[?2004h";
@@ -102,17 +103,15 @@ impl Terminal {
         let mut wanted = libc::pollfd { fd: STDIN_FILENO, events: libc::POLLIN, revents: 0 };
         // SAFETY: the call gets one live `pollfd`.
         let ready = unsafe { libc::poll(&mut wanted, 1, patience.as_millis() as i32) };
-        let mut waiting = 0;
-        // SAFETY: this request writes one integer, to a live local.
-        let is_open = unsafe { libc::ioctl(STDIN_FILENO, libc::FIONREAD, &mut waiting) } == 0;
-        if !is_open || wanted.revents & !libc::POLLIN != 0 {
+        let is_open = wanted.revents & !libc::POLLIN == 0;
+        let Some(waiting) = unread_bytes(io::stdin().as_fd()).filter(|_| is_open) else {
             return Some(Event::Closed);
-        }
+        };
         // Ctrl-C empties the queue, and a read would then block.
         if ready <= 0 || waiting == 0 || WAS_AWAY.load(SeqCst) {
             return None;
         }
-        let mut bytes = vec![0u8; i32::max(waiting, 0) as usize];
+        let mut bytes = vec![0u8; waiting];
         // SAFETY: the call writes at most `bytes.len()` bytes to `bytes`.
         let len = unsafe { libc::read(STDIN_FILENO, bytes.as_mut_ptr().cast(), bytes.len()) };
         bytes.truncate(usize::try_from(len).ok()?);

@@ -133,10 +133,13 @@ fn a_model_that_reasons_again_past_its_budget_is_put_in_its_answer() {
     assert_eq!((&*sorted.reasoning, &*sorted.answer), ("1", "2"));
 }
 
+fn tool_or_twelve() -> Conversation {
+    Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") }
+}
+
 #[test]
 fn with_both_tools_and_a_schema_the_model_may_do_either() {
-    let conversation =
-        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
+    let conversation = tool_or_twelve();
     assert_eq!(play(&HERMES, Answer, &conversation, None, "1").answer, "12");
     assert_eq!(play(&HERMES, Answer, &conversation, None, "<").calls.len(), 1);
 }
@@ -153,8 +156,7 @@ fn answering(
 
 #[test]
 fn beside_a_schema_a_call_may_open_with_any_marker_that_the_parser_reads() {
-    let conversation =
-        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
+    let conversation = tool_or_twelve();
     let controls = [
         "<|tool_call|>",
         "<|python_tag|>",
@@ -219,32 +221,30 @@ fn end_call_with(
 fn one_token_may_end_both_the_arguments_and_the_call() {
     let [rome, oslo] = [r#"{"city": "Rome"}"#, r#"{"city": "Oslo"}"#];
     let offered = Conversation { tools: vec![weather()], ..asking("?") };
-    let required = Conversation { tool_choice: ToolChoice::Required, ..offered.clone() };
+    let required = Conversation { tool_choice: ToolChoice::Required, ..offered };
     for dialect in [&GRANITE, &HERMES] {
         assert_eq!(end_call_with(dialect, &required, "\"}}]", "}"), [rome]);
     }
-    let either = Conversation { schema: Some(object! {"const": 12}), ..offered };
+    let either = tool_or_twelve();
     assert_eq!(end_call_with(&GRANITE, &either, "\"}}]", "} and prose"), [rome]);
     let second = format!(r#" {{"name": "get_weather", "arguments": {oslo}}}]"#);
     assert_eq!(end_call_with(&GRANITE, &either, "\"}},", &second), [rome, oslo]);
 }
 
+fn granite_choosing() -> Guide {
+    answering(&GRANITE, &tool_or_twelve(), &Arc::new(vocabulary(&["<|tool_call|>"]).1))
+}
+
 #[test]
 fn a_model_that_wants_prose_is_not_pushed_into_another_opener() {
-    let conversation =
-        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
-    let tokenizer = Arc::new(vocabulary(&["<|tool_call|>"]).1);
-    let mut guide = answering(&GRANITE, &conversation, &tokenizer);
+    let mut guide = granite_choosing();
     assert!(!guide.allows_first_pick(b'T'.into()));
     assert_eq!([b'<'.into(), b'1'.into(), END + 1].map(|it| guide.allows(it)), [false, true, true]);
 }
 
 #[test]
 fn a_tag_that_only_starts_as_an_opener_does_gives_way_to_the_answer() {
-    let conversation =
-        Conversation { tools: vec![weather()], schema: Some(object! {"const": 12}), ..asking("?") };
-    let tokenizer = Arc::new(vocabulary(&["<|tool_call|>"]).1);
-    let mut guide = answering(&GRANITE, &conversation, &tokenizer);
+    let mut guide = granite_choosing();
     for token in b"<t".map(u32::from) {
         assert!(guide.allows_first_pick(token));
         guide.accept(token);

@@ -141,12 +141,13 @@ impl Editor {
         let draft = &mut entry.draft;
         // Pasted backslashes and quotes are the text's own.
         let is_typed = !matches!(entry.last_key.replace(Key::Enter), Some(Key::Pasted(_)));
-        let is_fence = is_typed && fence_depth(&draft.text[draft.line()]).is_some();
-        match draft.text.split_once('\n') {
-            None if is_fence => (entry.is_fenced, draft.cursor) = (true, draft.text.len()),
-            Some((first, rest)) if entry.is_fenced && fence_depth(first).is_some() => {
-                let line = &draft.text[draft.line()];
-                let closes = fence_depth(first).is_some_and(|depth| closes_fence(line, depth));
+        let opening = draft.text.lines().next().and_then(fence_depth);
+        match (draft.text.split_once('\n'), opening) {
+            (None, Some(_)) if is_typed => {
+                (entry.is_fenced, draft.cursor) = (true, draft.text.len())
+            }
+            (Some((_, rest)), Some(depth)) if entry.is_fenced => {
+                let closes = closes_fence(&draft.text[draft.line()], depth);
                 if is_typed && closes && draft.line().end == draft.text.len() {
                     return Some(rest.rsplit_once('\n').map_or("", |(inner, _)| inner).into());
                 }
@@ -155,7 +156,7 @@ impl Editor {
                 draft.cursor = draft.line().end;
                 draft.cut(draft.cursor - 1);
             }
-            None if is_chat_command(&draft.text) => return Some(draft.text.clone()),
+            (None, _) if is_chat_command(&draft.text) => return Some(draft.text.clone()),
             _ if self.text_follows(when) => {}
             _ => return Some(draft.text.clone()),
         }

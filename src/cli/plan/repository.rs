@@ -47,9 +47,7 @@ pub fn run(name: &Name, hardware: &Hardware, options: &Options, is_json: bool) -
                 let room = if row.fits_disk { "" } else { " (over this disk's free space)" };
                 writeln!(out, "{decode:12.1}  {prefill:13.0}  {}{room}", places(placement))?;
             }
-            Err(error) => {
-                writeln!(out, "would not run: {}", error.to_string().lines().next().unwrap_or(""))?
-            }
+            Err(error) => writeln!(out, "would not run: {}", error.cause())?,
         }
     }
     writeln!(out)?;

@@ -45,7 +45,9 @@ pub fn as_json(data: &Value) -> String {
 /// Clients wrap files in many ways, and one alone would fill the context.
 fn without_files(data: &Value) -> Value {
     match data {
-        Value::String(text) if is_encoded_file(text) => note("A file").into(),
+        Value::String(text) if text.len() >= LEAST_FILE_BYTES && is_encoded(text) => {
+            note("A file").into()
+        }
         Value::Array(items) => Value::Array(items.iter().map(without_files).collect()),
         Value::Object(members) => Value::Object(
             members.iter().map(|(key, it)| (key.clone(), without_files(it))).collect(),
@@ -55,14 +57,13 @@ fn without_files(data: &Value) -> Value {
 }
 
 /// Hexadecimal digits and a gene's letters lack a case or the digits.
-fn is_encoded_file(text: &str) -> bool {
+fn is_encoded(text: &str) -> bool {
     let has = |test: fn(&u8) -> bool| text.as_bytes().iter().any(test);
     let is_base64 = !has(|byte| !byte.is_ascii_alphanumeric() && !b"+/=-_".contains(byte))
         && [u8::is_ascii_lowercase, u8::is_ascii_uppercase, u8::is_ascii_digit]
             .into_iter()
             .all(has);
-    text.len() >= LEAST_FILE_BYTES
-        && (is_base64 || text.starts_with("data:") && text.contains(";base64,"))
+    is_base64 || text.starts_with("data:") && text.contains(";base64,")
 }
 
 fn note(what: &str) -> String {
